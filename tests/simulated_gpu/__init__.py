@@ -1,0 +1,9 @@
+"""A simulated GPU, on which the real CUDA builds of the bindings, torch and vLLM run.
+
+One preloaded library stands in for the CUDA driver, the runtime, cuBLAS and NVML. Device memory
+is sparse files. Copies, memsets and a few kernels take effect; every other kernel does nothing.
+"""
+
+from .gpu import Mapping, SimulatedGpu
+
+__all__ = ["Mapping", "SimulatedGpu"]

@@ -1,0 +1,175 @@
+"""A test's handle on the simulated devices: their environment, their state and their faults."""
+
+import ctypes
+import functools
+import os
+import re
+import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_bool, c_char_p, c_double, c_int, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+from .build import CONTROL_LIBRARY, DRIVER_LIBRARY, build
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+_COUNTER = struct.Struct("56sQ")  # struct counter in call.c
+_UUID_TEXT_BYTES = 41
+_SIGNATURES = {
+    "machine_create": (c_void_p, [c_char_p, c_int, c_uint64, c_uint64]),
+    "machine_close": (None, [c_void_p]),
+    "machine_uuid_text": (None, [c_int, c_char_p]),
+    "machine_add_fault": (c_bool, [c_void_p, c_char_p, c_int, c_int, c_int, c_int]),
+    "machine_clear_faults": (None, [c_void_p]),
+    "machine_set_reclaim_delay": (None, [c_void_p, c_double]),
+    "machine_raise_xid": (None, [c_void_p, c_int, c_int]),
+    "ledger_allocate": (c_int, [c_void_p, c_int, c_uint64]),
+    "ledger_used": (c_uint64, [c_void_p, c_int]),
+    "ledger_peak": (c_uint64, [c_void_p, c_int]),
+    "ledger_reset_peak": (None, [c_void_p, c_int]),
+}
+
+
+@dataclass(frozen=True)
+class Mapping:
+    address: int
+    size: int
+    access: str  # "none", "read" or "read-write"
+
+
+class SimulatedGpu:
+    """The devices of one machine. Processes started with `env` share them.
+
+    `state_dir` must not have served another instance. A `device` is an index on the machine,
+    as in NVML, whatever a process's CUDA_VISIBLE_DEVICES says.
+    """
+
+    def __init__(
+        self,
+        state_dir: Path,
+        memory_bytes: int = 4 * GIB,
+        devices: int = 2,
+        context_bytes: int = 64 * MIB,
+    ) -> None:
+        self.state_dir = state_dir.resolve()
+        self.memory_bytes = memory_bytes
+        self.context_bytes = context_bytes
+        libraries, self._control = _load_control_library()
+
+        self.state_dir.mkdir(parents=True, exist_ok=True)
+        self._machine = self._control.machine_create(
+            bytes(self.state_dir), devices, memory_bytes, context_bytes
+        )
+        if not self._machine:
+            raise ValueError(f"Cannot simulate {devices} devices in {state_dir}: is it in use?")
+        weakref.finalize(self, _close, self._control, self._machine)
+
+        self.uuids = [self._uuid(device) for device in range(devices)]
+        self.env = {
+            "SIMULATED_GPU_DIR": str(self.state_dir),
+            "LD_PRELOAD": _prepend(libraries / DRIVER_LIBRARY, "LD_PRELOAD"),
+            "LD_LIBRARY_PATH": _prepend(libraries, "LD_LIBRARY_PATH"),
+            "TRITON_LIBCUDA_PATH": str(libraries),
+            # FlashInfer's sampler compiles with nvcc, and is not among the emulated kernels.
+            "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        }
+
+    def used_bytes(self, device: int = 0) -> int:
+        return self._control.ledger_used(self._machine, self._checked(device))
+
+    def peak_bytes(self, device: int = 0) -> int:
+        return self._control.ledger_peak(self._machine, self._checked(device))
+
+    def reset_peak(self, device: int = 0) -> None:
+        self._control.ledger_reset_peak(self._machine, self._checked(device))
+
+    @contextmanager
+    def hold(self, nbytes: int, device: int = 0) -> Iterator[None]:
+        """Takes device memory, as another tenant of the GPU would."""
+        fd = self._control.ledger_allocate(self._machine, self._checked(device), nbytes)
+        if fd < 0:
+            raise MemoryError(f"Device {device} does not have {nbytes} bytes free")
+        try:
+            yield
+        finally:
+            os.close(fd)
+
+    def fail(
+        self,
+        function_name: str,
+        error: int = 2,
+        skip: int = 0,
+        times: int = 1,
+        pid: int | None = None,
+    ) -> None:
+        """Lets `skip` calls of a function pass, then makes the next `times` return `error`."""
+        name = re.sub(r"_v\d$", "", function_name).encode()
+        if not self._control.machine_add_fault(self._machine, name, error, skip, times, pid or 0):
+            raise RuntimeError("Too many faults: call clear_faults()")
+
+    def clear_faults(self) -> None:
+        self._control.machine_clear_faults(self._machine)
+
+    def set_reclaim_delay(self, seconds: float) -> None:
+        """Keeps the memory that a process held when it died in use for this long.
+
+        The delay starts at the first allocation or query of used memory after the death.
+        """
+        self.used_bytes()  # Settles earlier deaths under the old delay.
+        self._control.machine_set_reclaim_delay(self._machine, seconds)
+
+    def raise_xid(self, xid: int, device: int = 0) -> None:
+        """Delivers an XID to the NVML event sets that have registered the device."""
+        self._control.machine_raise_xid(self._machine, self._checked(device), xid)
+
+    def calls(self, pid: int) -> dict[str, int]:
+        """How often a process has called each function, named without its `_v2`."""
+        counters = _COUNTER.iter_unpack(self._process_file("calls", pid))
+        return {name.rstrip(b"\0").decode(): count for name, count in counters if count}
+
+    def mappings(self, pid: int) -> list[Mapping]:
+        """A process's VMM mappings in address order; after its death, the last that it had."""
+        latest = {}
+        for line in self._process_file("mappings", pid).decode().split("\n")[:-1]:
+            address, size, access = line.split()
+            latest[int(address)] = Mapping(int(address), int(size), access)
+        return [mapping for _, mapping in sorted(latest.items()) if mapping.access != "unmapped"]
+
+    def _process_file(self, subdirectory: str, pid: int) -> bytes:
+        path = self.state_dir / subdirectory / str(pid)
+        return path.read_bytes() if path.exists() else b""
+
+    def _uuid(self, device: int) -> str:
+        text = ctypes.create_string_buffer(_UUID_TEXT_BYTES)
+        self._control.machine_uuid_text(device, text)
+        return text.value.decode()
+
+    def _checked(self, device: int) -> int:
+        if not 0 <= device < len(self.uuids):
+            raise IndexError(f"There is no device {device}")
+        return device
+
+
+@functools.cache
+def _load_control_library() -> tuple[Path, ctypes.CDLL]:
+    libraries = build()
+    control = ctypes.CDLL(str(libraries / CONTROL_LIBRARY))
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(control, name)
+        function.restype, function.argtypes = result, arguments
+    return libraries, control
+
+
+def _close(control: ctypes.CDLL, machine: int) -> None:
+    # Counting deletes the files of dead processes' memory, which can be large.
+    control.machine_set_reclaim_delay(machine, 0)
+    control.ledger_used(machine, 0)
+    control.machine_close(machine)
+
+
+def _prepend(path: Path, variable: str) -> str:
+    return os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))

@@ -1,0 +1,266 @@
+/* NVML, which sees every device whatever CUDA_VISIBLE_DEVICES says. */
+#include <nvml.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "call.h"
+#include "device.h"
+#include "ledger.h"
+
+enum { MAX_USERS = 128, POLL_MILLISECONDS = 5 };
+
+#define ENTER_NVML()      \
+    ENTER(NEEDS_NOTHING); \
+    TRY(initializations > 0 ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED)
+
+struct nvmlDevice_st {
+    char unused;
+};
+
+struct nvmlEventSet_st {
+    uint64_t next_xid;
+    /* XIDs raised before a device was registered are never delivered. */
+    uint64_t first_wanted[MAX_DEVICES];
+};
+
+static struct nvmlDevice_st devices[MAX_DEVICES];
+static int initializations;
+
+static uint64_t xids_raised(void)
+{
+    return __atomic_load_n(&this_machine()->state->xid_count, __ATOMIC_ACQUIRE);
+}
+
+static nvmlReturn_t copy_text(char *buffer, unsigned capacity, const char *text)
+{
+    bool fits = (unsigned)snprintf(buffer, capacity, "%s", text) < capacity;
+    return fits ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+nvmlReturn_t nvmlInitWithFlags(unsigned)
+{
+    ENTER(NEEDS_NOTHING);
+    if (!this_machine())
+        return NVML_ERROR_DRIVER_NOT_LOADED;
+    initializations++;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInit_v2(void)
+{
+    return nvmlInitWithFlags(0);
+}
+
+nvmlReturn_t nvmlShutdown(void)
+{
+    ENTER_NVML();
+    initializations--;
+    return NVML_SUCCESS;
+}
+
+const char *nvmlErrorString(nvmlReturn_t)
+{
+    return "simulated NVML error";
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned capacity)
+{
+    ENTER_NVML();
+    return copy_text(version, capacity, "580.0.0");
+}
+
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version)
+{
+    ENTER_NVML();
+    *version = DRIVER_CUDA_VERSION;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
+{
+    ENTER_NVML();
+    *count = this_machine()->state->devices;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
+{
+    ENTER_NVML();
+    if (index >= (unsigned)this_machine()->state->devices)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    *device = &devices[index];
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *device)
+{
+    ENTER_NVML();
+    for (int index = 0; index < this_machine()->state->devices; index++) {
+        char uuid[UUID_TEXT_BYTES];
+        machine_uuid_text(index, uuid);
+        if (strcmp(uuid, wanted) == 0) {
+            *device = &devices[index];
+            return NVML_SUCCESS;
+        }
+    }
+    return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *device)
+{
+    unsigned bus;
+    if (sscanf(bus_id, "%*x:%x", &bus) != 1)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    return nvmlDeviceGetHandleByIndex_v2(bus - FIRST_PCI_BUS, device);
+}
+
+nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index)
+{
+    ENTER_NVML();
+    *index = device - devices;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t, char *name, unsigned capacity)
+{
+    ENTER_NVML();
+    return copy_text(name, capacity, DEVICE_NAME);
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *text, unsigned capacity)
+{
+    ENTER_NVML();
+    char uuid[UUID_TEXT_BYTES];
+    machine_uuid_text(device - devices, uuid);
+    return copy_text(text, capacity, uuid);
+}
+
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t, int *major, int *minor)
+{
+    ENTER_NVML();
+    *major = COMPUTE_MAJOR;
+    *minor = COMPUTE_MINOR;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
+{
+    ENTER_NVML();
+    memory->total = this_machine()->state->memory_bytes;
+    memory->used = ledger_used(this_machine(), device - devices);
+    memory->free = memory->total - memory->used;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *processes)
+{
+    ENTER_NVML();
+    struct ledger_user users[MAX_USERS];
+    unsigned capacity = *count;
+    *count = ledger_users(this_machine(), device - devices, users, MAX_USERS);
+    if (*count > capacity)
+        return NVML_ERROR_INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++)
+        processes[i] = (nvmlProcessInfo_t){.pid = users[i].pid, .usedGpuMemory = users[i].bytes};
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t, nvmlMemoryErrorType_t, nvmlEccCounterType_t,
+                                         unsigned long long *count)
+{
+    ENTER_NVML();
+    *count = 0;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t, unsigned *correctable, unsigned *uncorrectable,
+                                       unsigned *pending, unsigned *failed)
+{
+    ENTER_NVML();
+    *correctable = *uncorrectable = *pending = *failed = 0;
+    return NVML_SUCCESS;
+}
+
+/* The only field is the recovery action, and none is ever needed. */
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t, int count, nvmlFieldValue_t *fields)
+{
+    ENTER_NVML();
+    for (int i = 0; i < count; i++) {
+        bool known = fields[i].fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
+        fields[i].nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        fields[i].valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+        fields[i].value.ullVal = 0;
+    }
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t, unsigned long long *types)
+{
+    ENTER_NVML();
+    *types = nvmlEventTypeXidCriticalError;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set)
+{
+    ENTER_NVML();
+    *set = malloc(sizeof **set);
+    (*set)->next_xid = xids_raised();
+    for (int device = 0; device < MAX_DEVICES; device++)
+        (*set)->first_wanted[device] = UINT64_MAX;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set)
+{
+    ENTER_NVML();
+    free(set);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types,
+                                      nvmlEventSet_t set)
+{
+    ENTER_NVML();
+    if (types != nvmlEventTypeXidCriticalError)
+        return NVML_ERROR_NOT_SUPPORTED;
+    if (set->first_wanted[device - devices] == UINT64_MAX)
+        set->first_wanted[device - devices] = xids_raised();
+    return NVML_SUCCESS;
+}
+
+static bool take_xid(nvmlEventSet_t set, nvmlEventData_t *event)
+{
+    LOCK_PROCESS();
+    while (set->next_xid < xids_raised()) {
+        uint64_t number = set->next_xid++;
+        struct xid xid = this_machine()->state->xids[number % XID_HISTORY];
+        if (number < set->first_wanted[xid.device])
+            continue;
+        *event = (nvmlEventData_t){
+            .device = &devices[xid.device],
+            .eventType = nvmlEventTypeXidCriticalError,
+            .eventData = xid.code,
+            .gpuInstanceId = UINT_MAX,
+            .computeInstanceId = UINT_MAX,
+        };
+        return true;
+    }
+    return false;
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned milliseconds)
+{
+    {
+        ENTER_NVML(); /* in a block of its own, so that other threads can run during the wait */
+    }
+    for (uint64_t waited = 0; !take_xid(set, event); waited += POLL_MILLISECONDS) {
+        if (waited >= milliseconds)
+            return NVML_ERROR_TIMEOUT;
+        usleep(POLL_MILLISECONDS * 1000);
+    }
+    return NVML_SUCCESS;
+}
