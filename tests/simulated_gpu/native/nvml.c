@@ -1,4 +1,5 @@
 /* NVML, which sees every device whatever CUDA_VISIBLE_DEVICES says. */
+#define NVML_NO_UNVERSIONED_FUNC_DEFS /* torch calls the unversioned nvmlInit */
 #include <nvml.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,6 +54,11 @@ nvmlReturn_t nvmlInit_v2(void)
     return nvmlInitWithFlags(0);
 }
 
+nvmlReturn_t nvmlInit(void)
+{
+    return nvmlInitWithFlags(0);
+}
+
 nvmlReturn_t nvmlShutdown(void)
 {
     ENTER_NVML();
@@ -75,6 +81,13 @@ nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version)
 {
     ENTER_NVML();
     *version = DRIVER_CUDA_VERSION;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t *state)
+{
+    ENTER_NVML();
+    *state = (nvmlConfComputeSystemState_t){.ccFeature = NVML_CC_SYSTEM_FEATURE_DISABLED};
     return NVML_SUCCESS;
 }
 

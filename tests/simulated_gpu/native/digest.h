@@ -1,0 +1,15 @@
+/* A running digest of the weights that matrix multiplications have read.
+ *
+ * It stands in for the model's arithmetic: equal weights give equal output, and missing, misplaced
+ * or overwritten weights change it.
+ */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+uint64_t mix(uint64_t state, uint64_t value);
+
+void reset_weight_digest(void);
+int digest_weights(uint64_t address, size_t size);
+uint64_t weight_digest(void);

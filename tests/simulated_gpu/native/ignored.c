@@ -1,0 +1,38 @@
+/* Functions that succeed without doing anything, because nothing simulated depends on them. */
+
+#define IGNORED(function) \
+    int function(void)    \
+    {                     \
+        return 0;         \
+    }
+
+IGNORED(__cudaInitModule)
+IGNORED(__cudaRegisterFatBinaryEnd)
+IGNORED(__cudaRegisterManagedVar)
+IGNORED(__cudaRegisterVar)
+IGNORED(__cudaUnregisterFatBinary)
+
+IGNORED(cuCtxSetLimit)
+IGNORED(cuFuncSetAttribute)
+IGNORED(cuFuncSetCacheConfig)
+IGNORED(cuLogsRegisterCallback)
+IGNORED(cuLogsUnregisterCallback)
+IGNORED(cuModuleUnload)
+
+IGNORED(cudaFuncSetAttribute)
+IGNORED(cudaProfilerStart)
+IGNORED(cudaProfilerStop)
+IGNORED(cudaThreadExchangeStreamCaptureMode)
+
+IGNORED(cublasGemmStridedBatchedEx)
+IGNORED(cublasSgemmStridedBatched)
+IGNORED(cublasSetMathMode)
+IGNORED(cublasSetPointerMode_v2)
+IGNORED(cublasSetSmCountTarget)
+IGNORED(cublasSetWorkspace_v2)
+IGNORED(cublasLtDestroy)
+IGNORED(cublasLtMatmulDescDestroy)
+IGNORED(cublasLtMatmulDescSetAttribute)
+IGNORED(cublasLtMatmulPreferenceDestroy)
+IGNORED(cublasLtMatmulPreferenceSetAttribute)
+IGNORED(cublasLtMatrixLayoutSetAttribute)
