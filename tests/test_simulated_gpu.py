@@ -1,0 +1,395 @@
+"""The simulated GPU enforces what other tests rely on, seen through the real client libraries."""
+
+import importlib.util
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from tests.simulated_gpu import Mapping, SimulatedGpu
+from tests.simulated_gpu.probe import Probe, ProbeError
+
+MIB = 1 << 20
+GRANULE = 2 * MIB
+INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED = 1, 2, 3
+NO_DEVICE, INVALID_DEVICE, INVALID_CONTEXT = 100, 101, 201
+ILLEGAL_ADDRESS, NOT_PERMITTED = 700, 800
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+IMPORT_DRIVER = "from tests.simulated_gpu.driver_calls import *"
+INITIALIZE = f"{IMPORT_DRIVER}; assert status(cu.cuInit(0)) == 0"
+WITH_CONTEXT = f"{INITIALIZE}; assert bind_context() == 0"
+WITH_NVML = "import pynvml as nvml; nvml.nvmlInit()"
+
+
+def probe_env(gpu):
+    return {**gpu.env, "PYTHONPATH": str(CHECKOUT)}
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    return SimulatedGpu(tmp_path)
+
+
+@pytest.fixture
+def start(gpu):
+    probes = []
+
+    def start(setup=WITH_CONTEXT, pass_fds=(), **env):
+        probe = Probe({**probe_env(gpu), **env}, pass_fds)
+        probes.append(probe)
+        probe(setup)
+        return probe
+
+    yield start
+    for probe in probes:
+        probe.kill()
+
+
+@pytest.fixture
+def export_to_test(start):
+    """Starts a process with one granule that reads b"weights", and receives its descriptor."""
+    descriptors = []
+
+    def export_to_test():
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            exporter = start(pass_fds=[theirs.fileno()])
+            exporter("handle = create(); address = mapped(handle); write(address, b'weights')")
+            exporter(f"import socket; channel = socket.socket(fileno={theirs.fileno()})")
+            exporter("socket.send_fds(channel, [b'.'], [export(handle)])")
+            _, [fd], _, _ = socket.recv_fds(ours, 1, 1)
+        descriptors.append(open(fd, "rb"))  # noqa: SIM115
+        return exporter, descriptors[-1]
+
+    yield export_to_test
+    for descriptor in descriptors:
+        descriptor.close()
+
+
+class TestDevices:
+    def test_processes_that_never_use_cuda_leave_no_trace(self, gpu):
+        before = set(gpu.state_dir.rglob("*"))
+        shell = subprocess.run(["/bin/sh", "-c", "echo hi"], env=gpu.env, capture_output=True)
+        assert (shell.returncode, shell.stdout, shell.stderr) == (0, b"hi\n", b"")
+        assert set(gpu.state_dir.rglob("*")) == before
+
+    def test_vmm_needs_init_and_transfers_need_a_context(self, gpu, start):
+        probe = start(IMPORT_DRIVER)
+        assert probe("try_create()") == NOT_INITIALIZED
+        probe("cu.cuInit(0); address = mapped(create())")
+        assert probe("write(address, b'x')") == INVALID_CONTEXT
+        assert probe("status(cu.cuMemsetD8(address, 0, 1))") == INVALID_CONTEXT
+        assert gpu.used_bytes() == GRANULE
+
+        assert probe("bind_context(), write(address, b'x')") == (0, 0)
+        assert gpu.used_bytes() == GRANULE + gpu.context_bytes
+        probe("from concurrent.futures import ThreadPoolExecutor as Pool")
+        assert probe("Pool().submit(write, address, b'x').result()") == INVALID_CONTEXT
+
+    def test_a_forked_child_cannot_use_its_parents_cuda(self, start):
+        probe = start()
+        probe("import os\nif os.fork() == 0: os._exit(try_create())")
+        assert probe("os.waitstatus_to_exitcode(os.wait()[1])") == NOT_INITIALIZED
+
+    @pytest.mark.parametrize("visible", ["1,0", "{1},{0}"])
+    def test_visible_devices_reorder_cuda_but_not_nvml(self, gpu, start, visible):
+        probe = start(INITIALIZE, CUDA_VISIBLE_DEVICES=visible.format(*gpu.uuids))
+        probe("import uuid; ids = [value(cu.cuDeviceGetUuid(i)).bytes for i in (0, 1)]")
+        assert probe("[f'GPU-{uuid.UUID(bytes=id)}' for id in ids]") == gpu.uuids[::-1]
+        probe("create(device=0)")
+        assert (gpu.used_bytes(0), gpu.used_bytes(1)) == (0, GRANULE)
+
+        probe(f"{WITH_NVML}; devices = map(nvml.nvmlDeviceGetHandleByIndex, (0, 1))")
+        assert probe("[nvml.nvmlDeviceGetUUID(device) for device in devices]") == gpu.uuids
+
+    def test_no_visible_device(self, start):
+        assert start(IMPORT_DRIVER, CUDA_VISIBLE_DEVICES="")("status(cu.cuInit(0))") == NO_DEVICE
+
+
+class TestVirtualMemory:
+    def test_misuse_is_refused(self, start):
+        probe = start()
+        probe("size = 2 * GRANULE; handle = create(size); private = create(exportable=False)")
+        probe("empty = reserve(size); taken = mapped(handle, size); small = reserve()")
+        probe("released = create(); cu.cuMemRelease(released); None")
+        misuses = [
+            "try_create(GRANULE + 4096)",
+            "status(cu.cuMemAddressReserve(4096, 0, 0, 0))",
+            "status(cu.cuMemAddressReserve(GRANULE, 3, 0, 0))",
+            "map_at(empty, handle, GRANULE)",
+            "map_at(empty, handle, GRANULE, offset=GRANULE)",
+            "map_at(empty + 4096, private)",
+            "map_at(small, handle, size)",
+            "map_at(taken + GRANULE, private)",
+            "map_at(GRANULE, private)",
+            "map_at(empty, released)",
+            "set_access(empty, READ)",
+            "unmap(empty)",
+            "unmap(taken, GRANULE)",
+            "status(cu.cuMemAddressFree(taken, size))",
+            "status(cu.cuMemAddressFree(empty, GRANULE))",
+            "status(cu.cuMemRelease(released))",
+            "status(cu.cuMemExportToShareableHandle(private, FD_TYPE, 0))",
+            "status(cu.cuMemImportFromShareableHandle(0, FD_TYPE))",
+        ]
+        assert {call: probe(call) for call in misuses} == dict.fromkeys(misuses, INVALID_VALUE)
+        assert probe("unmap(taken, size), status(cu.cuMemAddressFree(taken, size))") == (0, 0)
+
+    def test_memory_lives_until_its_last_handle_and_mapping_are_gone(self, gpu, start):
+        probe = start(INITIALIZE)
+        address = probe("handle = create(); address = reserve(); map_at(address, handle); address")
+        assert gpu.mappings(probe.pid) == [Mapping(address, GRANULE, "none")]
+        probe("cu.cuMemRelease(handle); set_access(address, READ)")
+        assert gpu.mappings(probe.pid) == [Mapping(address, GRANULE, "read")]
+        assert gpu.used_bytes() == GRANULE
+        probe("unmap(address)")
+        assert (gpu.mappings(probe.pid), gpu.used_bytes()) == ([], 0)
+
+    def test_fresh_memory_is_junk_and_large_pools_stay_sparse(self, gpu, start):
+        probe = start()
+        probe("size = 1 << 30; pool = mapped(create(size), size)")
+        assert all(probe("read(pool, 8) + read(pool + GRANULE, 8) + read(pool + size - 8, 8)"))
+        probe("status(cu.cuMemsetD8(pool + 1, 0, size - 1))")
+        assert not any(probe("read(pool + 1, 8) + read(pool + size - 8, 8)"))
+        assert all(probe("read(pool, 1)"))
+        assert sum(file.stat().st_blocks * 512 for file in gpu.state_dir.rglob("*")) < 16 * MIB
+
+    def test_copies_cross_mappings_and_honour_pitch(self, start):
+        probe = start()
+        probe(
+            dedent("""
+            base = reserve(2 * GRANULE)
+            map_at(base, create()), map_at(base + GRANULE, create())
+            set_access(base, READ_WRITE, 2 * GRANULE)
+            seam, other = base + GRANULE - 3, int(value(cu.cuMemAlloc(16)))
+            write(other, b"abcdef"), cu.cuMemcpyDtoD(seam, other, 6)
+            copy = cu.CUDA_MEMCPY2D()
+            copy.srcMemoryType = copy.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+            copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch = seam, 3, other, 2
+            copy.WidthInBytes, copy.Height = 2, 2
+            assert status(cu.cuMemcpy2D(copy)) == 0
+            """)
+        )
+        assert probe("read(seam, 6), read(other, 4)") == (b"abcdef", b"abde")
+
+    def test_unmap_is_refused_until_launched_work_is_awaited(self, start):
+        probe = start()
+        probe("first, second = (value(cu.cuStreamCreate(1)) for _ in range(2))")
+        probe("event = value(cu.cuEventCreate(0))")
+        for wait in [
+            "cu.cuCtxSynchronize()",
+            "cu.cuStreamSynchronize(first)",
+            "cu.cuEventRecord(event, first); cu.cuEventSynchronize(event)",
+            "cu.cuEventRecord(event, first); cu.cuStreamWaitEvent(second, event, 0);"
+            "cu.cuStreamSynchronize(second)",
+        ]:
+            probe("address = mapped(create()); status(cu.cuMemsetD8Async(address, 1, 8, first))")
+            assert probe("cu.cuStreamSynchronize(second); unmap(address)") == NOT_PERMITTED
+            assert probe(f"{wait}; unmap(address)") == 0
+
+    @pytest.mark.parametrize(
+        "access",
+        [
+            "write(mapped(handle, access=READ), b'garbage')",
+            "status(cu.cuMemsetD8(mapped(handle, access=READ), 0, 8))",
+            "status(cu.cuMemsetD8(mapped(handle), 0, GRANULE + 1))",
+            "address = reserve(); map_at(address, handle); write(address, b'garbage')",
+            "address = mapped(handle); unmap(address); write(address, b'garbage')",
+        ],
+    )
+    def test_an_illegal_write_breaks_only_the_writer(self, start, export_to_test, access):
+        exporter, memory = export_to_test()
+        importer = start(pass_fds=[memory.fileno()])
+        importer(f"handle = import_fd({memory.fileno()})")
+        assert importer(access) == ILLEGAL_ADDRESS
+        assert importer("status(cu.cuCtxSynchronize()), try_create()") == (ILLEGAL_ADDRESS,) * 2
+        assert exporter("read(address, 7)") == b"weights"
+
+    def test_the_cpu_cannot_dereference_a_device_address(self, start):
+        probe = start()
+        probe("import ctypes, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))")
+        with pytest.raises(ProbeError, match=f"status {-signal.SIGSEGV}"):
+            probe("ctypes.string_at(mapped(create()), 1)")
+
+
+class TestSharingAndAccounting:
+    def test_a_descriptor_alone_keeps_memory_alive(self, gpu, start, export_to_test):
+        exporter, memory = export_to_test()
+        exporter.kill()
+        assert gpu.used_bytes() == GRANULE
+
+        importer = start(pass_fds=[memory.fileno()])
+        assert importer(f"read(mapped(import_fd({memory.fileno()})), 7)") == b"weights"
+        assert gpu.used_bytes() == GRANULE + gpu.context_bytes
+        memory.close()
+        importer.kill()
+        assert gpu.used_bytes() == 0
+
+    def test_memory_of_a_hidden_device_cannot_be_imported(self, start, export_to_test):
+        _, memory = export_to_test()
+        importer = start(pass_fds=[memory.fileno()], CUDA_VISIBLE_DEVICES="1")
+        call = f"status(cu.cuMemImportFromShareableHandle({memory.fileno()}, FD_TYPE))"
+        assert importer(call) == INVALID_DEVICE
+
+    def test_a_tenant_causes_out_of_memory_and_sets_the_peak(self, gpu, start):
+        probe = start(INITIALIZE)
+        with gpu.hold(gpu.memory_bytes - GRANULE):
+            assert probe("try_create(), try_create()") == (0, OUT_OF_MEMORY)
+        assert (gpu.used_bytes(), gpu.peak_bytes()) == (GRANULE, gpu.memory_bytes)
+        gpu.reset_peak()
+        assert (gpu.peak_bytes(0), gpu.peak_bytes(1)) == (GRANULE, 0)
+
+    def test_only_the_memory_of_the_dead_is_reclaimed_late(self, gpu, start):
+        delay = 0.5
+        gpu.set_reclaim_delay(delay)
+        probe = start(INITIALIZE)
+        probe("create(); status(cu.cuMemRelease(create()))")
+        assert gpu.used_bytes() == GRANULE
+
+        killed_at = time.monotonic()
+        probe.kill()
+        while gpu.used_bytes() and time.monotonic() < killed_at + 30:
+            time.sleep(0.01)
+        assert gpu.used_bytes() == 0
+        assert time.monotonic() - killed_at > 0.9 * delay
+
+
+class TestFaults:
+    def test_a_fault_skips_repeats_and_is_counted(self, gpu, start):
+        probe = start()
+        gpu.fail("cuMemCreate", skip=1, times=2)
+        assert probe("[try_create() for _ in range(4)]") == [0, OUT_OF_MEMORY, OUT_OF_MEMORY, 0]
+        assert gpu.calls(probe.pid)["cuMemCreate"] == 4
+
+    def test_a_fault_can_target_one_process_and_be_cleared(self, gpu, start):
+        victim, bystander = start(), start()
+        gpu.fail("cuMemAlloc", error=NOT_PERMITTED, times=9, pid=victim.pid)
+        allocate = "status(cu.cuMemAlloc(1))"
+        assert (bystander(allocate), victim(allocate)) == (0, NOT_PERMITTED)
+        gpu.clear_faults()
+        assert victim(allocate) == 0
+
+
+class TestNvml:
+    def test_memory_and_processes(self, gpu, start):
+        user = start()
+        probe = start(f"{WITH_NVML}; device = nvml.nvmlDeviceGetHandleByUUID({gpu.uuids[0]!r})")
+        assert probe("nvml.nvmlDeviceGetMemoryInfo(device).used") == gpu.context_bytes
+        pids = "[process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(device)]"
+        assert probe(pids) == [user.pid]
+        user.kill()
+        assert probe(pids) == []
+
+    def test_xids_reach_only_earlier_registrations_for_their_device(self, gpu, start):
+        probe = start(f"{WITH_NVML}; events = nvml.nvmlEventSetCreate()")
+        gpu.raise_xid(13)
+        probe("nvml.nvmlDeviceRegisterEvents(nvml.nvmlDeviceGetHandleByIndex(0), 8, events)")
+        gpu.raise_xid(79, device=1)
+        gpu.raise_xid(48)
+        start()("write(reserve(), b'page fault')")
+        next_xid = "nvml.nvmlEventSetWait_v2(events, 10).eventData"
+        assert [probe(next_xid), probe(next_xid)] == [48, 31]
+        with pytest.raises(ProbeError, match="Timeout"):
+            probe(next_xid)
+
+
+# The callbacks and the pool must outlive every tensor, so they are globals.
+POOL_OVER_VMM = """
+import ctypes
+from ctypes import c_int, c_size_t, c_void_p
+
+@ctypes.CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)
+def allocate(size, device, stream):
+    return mapped(create(size), size)
+
+@ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)
+def free(address, size, device, stream):
+    pass
+
+callbacks = [ctypes.cast(callback, c_void_p).value for callback in (allocate, free)]
+allocator = torch._C._cuda_customAllocator(*callbacks)
+pool = torch.cuda.MemPool(allocator)
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs a CUDA build of torch")
+class TestTorch:
+    """Importing torch is slow, so each test forks from one process that has not touched CUDA."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def gpu(tmp_path_factory):
+        return SimulatedGpu(tmp_path_factory.mktemp("gpu"))
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def parent(gpu):
+        probe = Probe(probe_env(gpu))
+        try:
+            if not probe(f"{IMPORT_DRIVER}; import os, torch; torch.version.cuda"):
+                pytest.skip("needs a CUDA build of torch")
+            yield probe
+        finally:
+            probe.kill()
+
+    @pytest.fixture
+    def probe(self, parent):
+        # The child answers until it exits; the parent then answers the request that ended it.
+        parent("if child := os.fork(): os.waitpid(child, 0)")
+        yield parent
+        parent("os._exit(0)")
+
+    def test_copies_fills_and_integer_casts(self, probe):
+        probe("x = torch.arange(6).reshape(2, 3).cuda(); x[:, 1] = -7")
+        assert probe("x.clone().int().tolist()") == [[0, -7, 2], [3, -7, 5]]
+        assert probe("x.t().contiguous().tolist()") == [[0, 3], [-7, -7], [2, 5]]
+        assert probe("torch.full([2], 2.5, dtype=torch.half, device='cuda').tolist()") == [2.5] * 2
+
+    def test_out_of_memory(self, gpu, probe):
+        probe("gibibyte = lambda: torch.empty(1 << 30, dtype=torch.uint8, device='cuda').numel()")
+        with gpu.hold(gpu.memory_bytes - 512 * MIB), pytest.raises(ProbeError, match="OutOfMemory"):
+            probe("gibibyte()")
+        gpu.fail("cudaMalloc", times=9)
+        with pytest.raises(ProbeError, match="OutOfMemoryError"):
+            probe("gibibyte()")
+        gpu.clear_faults()
+        assert probe("gibibyte()") == 1 << 30
+
+    def test_a_pool_over_vmm_can_be_made_read_only(self, gpu, probe):
+        probe(POOL_OVER_VMM)
+        address = probe(
+            "with torch.cuda.use_mem_pool(pool): x = torch.ones(2, device='cuda')\nx.data_ptr()"
+        )
+        assert gpu.mappings(probe("os.getpid()")) == [Mapping(address, GRANULE, "read-write")]
+        assert probe("unmap(x.data_ptr())") == NOT_PERMITTED
+        assert probe("set_access(x.data_ptr(), READ), x.tolist()") == (0, [1, 1])
+        with pytest.raises(ProbeError, match="illegal memory access"):
+            probe("x.zero_(); torch.cuda.synchronize()")
+
+    def test_graphs_replay_their_work_at_the_captured_addresses(self, probe):
+        probe(POOL_OVER_VMM)
+        probe(
+            dedent("""
+            with torch.cuda.use_mem_pool(pool):
+                weight = torch.ones(8, 8, device="cuda")
+            x, y = torch.zeros(1, 8, device="cuda"), torch.zeros(1, 8, device="cuda")
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                y.copy_(x.fill_(3))
+                torch.nn.functional.linear(y, weight)
+            """)
+        )
+        assert probe("y.tolist()") == [[0] * 8]
+        assert probe("graph.replay(); y.tolist()") == [[3] * 8]
+
+        probe("address = weight.data_ptr()")
+        assert probe("unmap(address), map_at(address, create())") == (0, 0)
+        probe("set_access(address, READ); graph.replay(); torch.cuda.synchronize()")
+        assert probe("unmap(address)") == 0
+        with pytest.raises(ProbeError, match="illegal memory access"):
+            probe("graph.replay(); torch.cuda.synchronize()")
