@@ -1,6 +1,7 @@
 """The simulated GPU enforces what other tests rely on, seen through the real client libraries."""
 
 import importlib.util
+import os
 import signal
 import socket
 import subprocess
@@ -63,7 +64,7 @@ def export_to_test(start):
             exporter(f"import socket; channel = socket.socket(fileno={theirs.fileno()})")
             exporter("socket.send_fds(channel, [b'.'], [export(handle)])")
             _, [fd], _, _ = socket.recv_fds(ours, 1, 1)
-        descriptors.append(open(fd, "rb"))  # noqa: SIM115
+        descriptors.append(os.fdopen(fd, "rb"))
         return exporter, descriptors[-1]
 
     yield export_to_test
@@ -192,6 +193,11 @@ class TestVirtualMemory:
             assert probe("cu.cuStreamSynchronize(second); unmap(address)") == NOT_PERMITTED
             assert probe(f"{wait}; unmap(address)") == 0
 
+    def test_work_older_than_a_mapping_does_not_block_its_unmap(self, start):
+        probe = start()
+        probe("older = mapped(create()); status(cu.cuMemsetD8(older, 1, 8))")
+        assert probe("unmap(mapped(create())), unmap(older)") == (0, NOT_PERMITTED)
+
     @pytest.mark.parametrize(
         "access",
         [
@@ -316,6 +322,31 @@ allocator = torch._C._cuda_customAllocator(*callbacks)
 pool = torch.cuda.MemPool(allocator)
 """
 
+# Kernels are recognised by name, so empty ones with vLLM's names stand in for its sampler.
+SAMPLER = """
+import torch, triton
+
+@triton.jit
+def _prepare_pos_seq_lens_kernel(a, b, c, d, e):
+    pass
+
+@triton.jit
+def _gumbel_sample_kernel(vocabulary):
+    pass
+
+@triton.jit
+def _gumbel_combine_kernel(argmax, argmax_stride, maxima, maxima_stride, sampled):
+    pass
+
+def sample(forward):
+    token = torch.zeros(1, dtype=torch.int64, device="cuda")
+    _prepare_pos_seq_lens_kernel[(1,)](*[token] * 5)
+    forward()
+    _gumbel_sample_kernel[(1,)](1 << 20)
+    _gumbel_combine_kernel[(1,)](token, 1, token, 7, token)
+    return token.item()
+"""
+
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs a CUDA build of torch")
 class TestTorch:
@@ -393,3 +424,20 @@ class TestTorch:
         assert probe("unmap(address)") == 0
         with pytest.raises(ProbeError, match="illegal memory access"):
             probe("graph.replay(); torch.cuda.synchronize()")
+
+    def test_the_sampled_token_depends_on_the_steps_weights_alone(self, probe, tmp_path):
+        (tmp_path / "sampler.py").write_text(SAMPLER)  # Triton reads its kernels from a file.
+        probe(f"import sys; sys.path.append({str(tmp_path)!r}); from sampler import sample")
+        probe(
+            dedent("""
+            x, weight = torch.ones(1, 8, device="cuda"), torch.ones(8, 8, device="cuda")
+            forward = lambda weight=weight: torch.nn.functional.linear(x, weight)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                forward()
+            """)
+        )
+        token = probe("sample(forward)")
+        assert probe("forward(x); sample(graph.replay)") == token
+        assert probe("sample(lambda: forward(weight.clone()))") == token
+        assert probe("weight[7, 7].fill_(2); sample(graph.replay)") != token

@@ -38,7 +38,7 @@ def build() -> Path:
     output = _CACHE / digest.hexdigest()[:16]
 
     _CACHE.mkdir(parents=True, exist_ok=True)
-    with open(_CACHE / "lock", "w") as lock:
+    with (_CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not output.exists():
             with tempfile.TemporaryDirectory(dir=_CACHE) as scratch:

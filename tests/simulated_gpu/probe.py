@@ -44,7 +44,8 @@ class Probe:
 
     def __call__(self, code: str) -> Any:
         """Runs the code. Returns its final expression, which must have a literal value."""
-        assert self._process.stdin and self._process.stdout
+        assert self._process.stdin
+        assert self._process.stdout
         print(repr(code), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         if not answer:

@@ -30,6 +30,7 @@ struct region {
     size_t size;
     struct allocation *allocation;
     enum access access[MAX_DEVICES]; /* by ordinal */
+    uint64_t mapped_after_launch;
 };
 
 /* Zero when addresses run out. Addresses are never reused, so stale pointers always fault. */

@@ -17,6 +17,7 @@ struct CUstream_st {
     bool in_use;
     int ordinal;
     CUgraph capture;
+    uint64_t latest_launch;
     struct clock clock;
 };
 
@@ -29,6 +30,7 @@ struct CUevent_st {
 static struct CUstream_st streams[MAX_STREAMS];
 static int stream_count = MAX_DEVICES;
 static struct clock awaited_by_host;
+static uint64_t launch_count;
 
 static CUstream resolve(CUstream stream)
 {
@@ -54,6 +56,7 @@ int submit(CUstream stream, work_function run, const void *arguments, size_t siz
         return 0;
     }
     stream->clock.launches[stream - streams]++;
+    stream->latest_launch = ++launch_count;
     return run ? run(arguments) : 0;
 }
 
@@ -74,10 +77,15 @@ int synchronize_device(int ordinal)
     return 0;
 }
 
-bool has_unsynchronized_work(int ordinal)
+uint64_t latest_launch(void)
+{
+    return launch_count;
+}
+
+bool has_unsynchronized_work(int ordinal, uint64_t after_launch)
 {
     for (int i = 0; i < stream_count; i++)
-        if (streams[i].ordinal == ordinal &&
+        if (streams[i].ordinal == ordinal && streams[i].latest_launch > after_launch &&
             streams[i].clock.launches[i] > awaited_by_host.launches[i])
             return true;
     return false;

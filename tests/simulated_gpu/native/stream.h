@@ -8,6 +8,7 @@
 #include <cuda.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef int (*work_function)(const void *arguments);
 
@@ -16,7 +17,9 @@ int submit(CUstream stream, work_function run, const void *arguments, size_t siz
 
 int synchronize_stream(CUstream stream);
 int synchronize_device(int ordinal);
-bool has_unsynchronized_work(int ordinal);
+/* Launches are numbered from one, across all streams. */
+uint64_t latest_launch(void);
+bool has_unsynchronized_work(int ordinal, uint64_t after_launch);
 
 /* The graph that the stream is capturing into, or NULL. */
 CUgraph capture_of(CUstream stream);

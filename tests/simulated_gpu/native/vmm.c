@@ -193,6 +193,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
     struct region *mapping = add_region(VMM_MAPPING, address, size);
     mapping->allocation = handle->allocation;
     mapping->allocation->references++;
+    mapping->mapped_after_launch = latest_launch();
     journal(mapping, true);
     return 0;
 }
@@ -233,9 +234,14 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
 {
     ENTER(NEEDS_HEALTH);
     TRY(check_whole_mappings(address, size));
-    /* A real unmap does not wait for running work, which then faults only now and then. */
-    if (has_unsynchronized_work(find_region(VMM_MAPPING, address)->allocation->ordinal))
-        return refuse(CUDA_ERROR_NOT_PERMITTED, "launched work has not been synchronised");
+    /* A real unmap does not wait for running work, which then faults only now and then. Work that
+     * is older than a mapping cannot be using it, which vLLM's probe for VMM support relies on. */
+    for (uint64_t at = address; at < address + size;) {
+        const struct region *mapping = find_region(VMM_MAPPING, at);
+        if (has_unsynchronized_work(mapping->allocation->ordinal, mapping->mapped_after_launch))
+            return refuse(CUDA_ERROR_NOT_PERMITTED, "launched work has not been synchronised");
+        at += mapping->size;
+    }
     for (struct region *mapping; (mapping = find_overlap(VMM_MAPPING, address, size));) {
         journal(mapping, false);
         remove_region(VMM_MAPPING, mapping);
