@@ -381,6 +381,15 @@ class TestTorch:
         assert probe("x.t().contiguous().tolist()") == [[0, 3], [-7, -7], [2, 5]]
         assert probe("torch.full([2], 2.5, dtype=torch.half, device='cuda').tolist()") == [2.5] * 2
 
+    def test_expandable_segments_on_reordered_devices(self, gpu, probe):
+        probe("os.environ.update(CUDA_VISIBLE_DEVICES='1,0')")
+        probe("torch._C._accelerator_setAllocatorSettings('expandable_segments:True')")
+        assert probe("f'GPU-{torch.cuda.get_device_properties(0).uuid}'") == gpu.uuids[1]
+        assert probe("torch.ones(2, device='cuda:0').to('cuda:1').tolist()") == [1, 1]
+        assert gpu.mappings(probe("os.getpid()"))
+        probe("torch.cuda.empty_cache()")
+        assert not gpu.mappings(probe("os.getpid()"))
+
     def test_out_of_memory(self, gpu, probe):
         probe("gibibyte = lambda: torch.empty(1 << 30, dtype=torch.uint8, device='cuda').numel()")
         with gpu.hold(gpu.memory_bytes - 512 * MIB), pytest.raises(ProbeError, match="OutOfMemory"):

@@ -8,6 +8,12 @@
 
 enum { PAGE = 4096, HOLE_PUNCH_THRESHOLD = 1 << 20 };
 
+/* A copy between devices needs no peer access, so the owning device's rights count too. */
+static enum access rights_to(const struct region *region)
+{
+    return region->access[active_ordinal()] | region->access[region->allocation->ordinal];
+}
+
 int check_access(uint64_t address, size_t size, enum access needed)
 {
     const char *verb = needed == READ ? "read" : "write";
@@ -17,7 +23,7 @@ int check_access(uint64_t address, size_t size, enum access needed)
         return 0;
     for (uint64_t at = address; at - address < size;) {
         const struct region *region = find_device_memory(at);
-        if (!region || (region->access[active_ordinal()] & needed) != needed)
+        if (!region || (rights_to(region) & needed) != needed)
             return illegal_address(verb, address, size);
         at = region->start + region->size;
     }
