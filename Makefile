@@ -1,0 +1,51 @@
+# Every target installs what it needs. Python 3.11 or later and make are enough to start;
+# the tests also need a C compiler.
+PYTHON ?= python3
+ENGINE ?= vllm
+
+UV := .tools/uv/bin/uv
+BIN := .venv-vllm/bin
+
+# Without bytecode caches every engine process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test check lint bench env-vllm lock
+
+demo: env-$(ENGINE)
+	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
+
+test: lint
+	$(BIN)/python -m pytest --durations=10
+
+check: lint
+	$(BIN)/python -m pytest -q -m "not engine"
+
+lint: .venv-vllm/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-vllm/.dev
+	$(BIN)/python -m benchmarks.failover $(BENCH_ARGS)
+
+env-vllm: .venv-vllm/.installed
+
+$(UV): requirements/uv.txt
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet -r $<
+	touch $@
+
+.venv-vllm/.installed: pyproject.toml requirements/vllm.txt $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-vllm
+	$(UV) pip install --python .venv-vllm -c requirements/vllm.txt -e '.[vllm,cuda]'
+	touch $@
+
+.venv-vllm/.dev: .venv-vllm/.installed
+	$(UV) pip install --python .venv-vllm -c requirements/vllm.txt --group dev
+	touch $@
+
+# Pins the versions anew. Existing pins are kept unless pyproject.toml rules them out.
+lock: $(UV)
+	$(UV) pip compile --quiet --no-header --no-annotate --python $(PYTHON) pyproject.toml \
+		--extra vllm --extra cuda --group dev -o requirements/vllm.txt

@@ -1,0 +1,3 @@
+from llm_recover.cli.main import app
+
+app(prog_name="llm-recover")

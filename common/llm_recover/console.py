@@ -1,0 +1,44 @@
+"""What the commands print."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from llm_recover.errors import RecoverError, UsageError
+
+
+def log_to_stderr(tag: str) -> None:
+    logging.basicConfig(
+        level=logging.INFO,
+        format=f"[{tag}] %(levelname)s %(asctime)s %(message)s",
+        datefmt="%m-%d %H:%M:%S",
+    )
+
+
+@contextmanager
+def exit_on_error(program: str) -> Iterator[None]:
+    """Our own errors end the program with one line: status 2 for misuse, otherwise 1."""
+    try:
+        yield
+    except RecoverError as error:
+        print(f"{program}: error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, UsageError) else 1) from error
+
+
+def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    # Imported late, so that the long-running servers do not carry it.
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column.upper(), overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def printable(value: object) -> str:
+    """Text from elsewhere, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))

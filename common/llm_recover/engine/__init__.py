@@ -1,0 +1,1 @@
+"""What runs inside an engine, and the interface that an engine plugin implements."""

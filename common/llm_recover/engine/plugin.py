@@ -1,0 +1,75 @@
+"""What the supervisor needs to know about an engine, without importing it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from llm_recover.errors import UsageError
+
+ENTRY_POINT_GROUP = "llm_recover.engines"
+
+
+class Tls(Struct, frozen=True):
+    certfile: str
+    keyfile: str | None = None
+    ca_certs: str | None = None
+    cert_reqs: int = 0
+    ciphers: str | None = None
+
+
+class Endpoint(Struct, frozen=True):
+    """Where the stock engine would have listened. The gateway listens there instead."""
+
+    host: str
+    port: int
+    unix_path: str | None = None
+    tls: Tls | None = None
+
+    def __str__(self) -> str:
+        if self.unix_path:
+            return f"unix:{self.unix_path}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Service:
+    """What an engine command asks for."""
+
+    endpoint: Endpoint
+    flags: Mapping[str, str] = field(default_factory=dict)  # our options, as typed
+    readiness_routes: frozenset[str] = frozenset()
+    refused_routes: Mapping[str, str] = field(default_factory=dict)  # path to reason
+
+
+class EnginePlugin(Protocol):
+    def recognises(self, command: Sequence[str]) -> bool:
+        """Whether `command` starts this engine's server."""
+
+    def describe(self, command: Sequence[str]) -> Service:
+        """Read the command's flags. Raises `UsageError` for what cannot work."""
+
+    def environment(self, scratch: Path) -> Mapping[str, str]:
+        """Variables for one engine, whose sockets belong in its own directory `scratch`."""
+
+    def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
+        """A small server with recovery on."""
+
+
+def installed_plugins() -> dict[str, EnginePlugin]:
+    return {entry.name: entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def plugin_for(command: Sequence[str]) -> EnginePlugin:
+    plugins = installed_plugins()
+    for plugin in plugins.values():
+        if plugin.recognises(command):
+            return plugin
+    raise UsageError(
+        f"{' '.join(command[:2])!r} is not the serve command of a supported engine "
+        f"({', '.join(sorted(plugins))}); for example: llm-recover serve -- vllm serve MODEL"
+    )

@@ -1,0 +1,25 @@
+"""The errors whose message alone tells a user what went wrong."""
+
+
+class RecoverError(Exception):
+    """Base of every error that this project raises on purpose."""
+
+
+class UsageError(RecoverError):
+    """An option, flag or installed version that recovery cannot work with."""
+
+
+class ProtocolError(RecoverError):
+    """A peer sent something that is not a valid message."""
+
+
+class GmsError(RecoverError):
+    """GMS refused a request or could not be reached."""
+
+
+class DeviceError(RecoverError):
+    """A memory operation failed."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device has no room. Worth retrying while a dead process's memory is reclaimed."""

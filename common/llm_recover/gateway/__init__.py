@@ -1,0 +1,1 @@
+"""The public port. It stays open while engines come and go."""

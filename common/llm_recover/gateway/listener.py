@@ -1,0 +1,37 @@
+"""The public socket, opened as the stock engine would have opened it."""
+
+import socket
+import ssl
+from pathlib import Path
+
+from llm_recover import unix
+from llm_recover.engine.plugin import Endpoint, Tls
+from llm_recover.errors import UsageError
+
+
+def open_socket(endpoint: Endpoint) -> socket.socket:
+    if endpoint.unix_path:
+        return unix.bind(Path(endpoint.unix_path))
+    ipv6 = ":" in endpoint.host
+    try:
+        return socket.create_server(
+            (endpoint.host, endpoint.port),
+            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+            dualstack_ipv6=ipv6,
+        )
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"cannot listen on {endpoint}: {error}") from error
+
+
+def tls_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(tls.certfile, tls.keyfile)
+        context.verify_mode = ssl.VerifyMode(tls.cert_reqs)
+        if tls.ca_certs:
+            context.load_verify_locations(tls.ca_certs)
+        if tls.ciphers:
+            context.set_ciphers(tls.ciphers)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot set up TLS from {tls}: {error}") from error
+    return context

@@ -1,0 +1,99 @@
+"""The connections to the serving engine, and the switch that holds requests while none serves."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import aiohttp
+
+from llm_recover.gateway.replies import unavailable
+from llm_recover.units import MIB
+
+MAX_HEADER_BYTES = MIB
+MAX_HEADERS = 512
+# Plugins set the engine's own keep-alive above this, so that it never closes a connection that
+# we are about to reuse.
+KEEP_ALIVE_SECONDS = 60
+
+
+class Upstream:
+    """`is_healthy` asks the engine itself. A negative answer has already started the recovery."""
+
+    def __init__(self, socket: Path, is_healthy: Callable[[], Awaitable[bool]]) -> None:
+        self._is_healthy = is_healthy
+        self._closing: asyncio.Future[None] | None = None
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(
+                str(socket), limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS
+            ),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._closing is not None
+
+    def cut_off(self) -> Awaitable[None]:
+        """Break every connection now; a dead engine's sockets close only after its memory."""
+        self._closing = self._closing or asyncio.ensure_future(self.session.close())
+        return self._closing
+
+    async def has_failed(self) -> bool:
+        return self.is_cut_off or not await self._is_healthy()
+
+
+class Switch:
+    def __init__(self, hold_limit: int, hold_timeout: float) -> None:
+        self._hold_limit, self._hold_timeout = hold_limit, hold_timeout
+        self._upstream: Upstream | None = None
+        self._changed = asyncio.Event()
+        self._closed_because: str | None = "the engine is starting"
+        self.held = 0
+
+    def route_to(self, upstream: Upstream) -> None:
+        self._upstream, self._closed_because = upstream, None
+        self._wake()
+
+    def hold(self) -> None:
+        if self._upstream:
+            self._upstream.cut_off()
+        self._upstream = None
+
+    async def close(self, reason: str) -> None:
+        """Refuse the held requests and break those in flight."""
+        upstream, self._upstream, self._closed_because = self._upstream, None, reason
+        self._wake()
+        if upstream:
+            await upstream.cut_off()
+
+    async def upstream(self, resent: bool) -> Upstream:
+        """The serving engine. A request that was in flight is held even over the limit."""
+        if self._upstream is None and self._closed_because is None:
+            if self.held >= self._hold_limit and not resent:
+                raise unavailable(f"the engine is recovering, and {self.held} requests are waiting")
+            await self._wait()
+        if self._upstream is None:
+            raise unavailable(str(self._closed_because))
+        return self._upstream
+
+    async def _wait(self) -> None:
+        self.held += 1
+        try:
+            async with asyncio.timeout(self._hold_timeout):
+                while self._upstream is None and self._closed_because is None:
+                    await self._changed.wait()
+        except TimeoutError:
+            raise unavailable(
+                f"the engine did not recover within {self._hold_timeout:g} s"
+            ) from None
+        finally:
+            self.held -= 1
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()

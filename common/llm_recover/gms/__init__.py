@@ -1,0 +1,1 @@
+"""The GMS wire protocol, its client, and how allocation sets are named."""

@@ -1,0 +1,126 @@
+"""The blocking GMS client."""
+
+import os
+from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from llm_recover import unix
+from llm_recover.errors import GmsError, OutOfMemoryError, ProtocolError
+from llm_recover.gms import protocol
+from llm_recover.gms.protocol import SetInfo, SetKey, Want
+from llm_recover.wire import MAX_DESCRIPTORS, Channel, Message, close_all
+
+# Generous, because a server's first allocation on a GPU initialises the driver.
+_REPLY_TIMEOUT_SECONDS = 120
+
+_Expected = TypeVar("_Expected", bound=Message)
+
+
+class _Connection:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self.channel = Channel(unix.connect(path, _REPLY_TIMEOUT_SECONDS), protocol.CLIENT)
+        except OSError as error:
+            raise GmsError(f"cannot reach GMS at {path}: {error.strerror or error}") from error
+        # Whoever answers here decides which weights we serve.
+        server = unix.peer_of(self.channel.socket)
+        if not server.trusted and os.geteuid() != 0:
+            self.close()
+            raise GmsError(f"the GMS at {path} belongs to another user (uid {server.uid})")
+        self.server_pid = server.pid
+
+    def call(self, request: Message, expected: type[_Expected], wait: float = 0) -> _Expected:
+        try:
+            self.channel.socket.settimeout(wait + _REPLY_TIMEOUT_SECONDS)
+            with suppress(BrokenPipeError):  # a server that hung up on us has left its reason
+                self.channel.send(request)
+            reply = self.channel.receive()
+        except (OSError, ProtocolError) as error:
+            raise GmsError(f"lost the GMS at {self._path}: {error}") from error
+        if isinstance(reply, protocol.Refused):
+            raise (OutOfMemoryError if reply.code == "out_of_memory" else GmsError)(reply.reason)
+        if not isinstance(reply, expected):
+            raise GmsError(f"GMS answered {type(request).__name__} with {type(reply).__name__}")
+        return reply
+
+    def close(self) -> None:
+        self.channel.close()
+
+
+class Lease:
+    """Access to one allocation set. It lasts as long as the connection: `close`, or death."""
+
+    def __init__(
+        self, path: Path, key: SetKey, want: Want, timeout: float, label: str = ""
+    ) -> None:
+        self._connection = _Connection(path)
+        try:
+            request = protocol.Acquire(key, want, timeout, label[-1024:])
+            granted = self._connection.call(request, protocol.Granted, wait=timeout)
+        except BaseException:
+            self.close()
+            raise
+        self.key = key
+        self.writable = granted.writable
+        self.sizes = granted.sizes
+        self.manifest = granted.manifest
+
+    def allocate(self, size: int) -> tuple[int, int]:
+        """A new allocation's id and descriptor. The caller closes the descriptor."""
+        allocation = self._connection.call(protocol.Allocate(size), protocol.Allocated)
+        (descriptor,) = self._connection.channel.take_descriptors()
+        self.sizes[allocation.id] = size
+        return allocation.id, descriptor
+
+    def free(self, allocation: int) -> None:
+        self._connection.call(protocol.Free(allocation), protocol.Done)
+        del self.sizes[allocation]
+
+    def commit(self, manifest: bytes) -> None:
+        """Publish the set. This lease becomes a read lease."""
+        self._connection.call(protocol.Commit(manifest), protocol.Done)
+        self.writable, self.manifest = False, manifest
+
+    def descriptors(self) -> Generator[tuple[int, int], None, None]:
+        """Every allocation's id and descriptor. Each is open only until the next is taken."""
+        ids = list(self.sizes)
+        for start in range(0, len(ids), MAX_DESCRIPTORS):
+            batch = ids[start : start + MAX_DESCRIPTORS]
+            self._connection.call(protocol.Export(batch), protocol.Done)
+            descriptors = self._connection.channel.take_descriptors()
+            try:
+                yield from zip(batch, descriptors, strict=True)
+            finally:
+                close_all(descriptors)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def server_pid(path: Path) -> int:
+    with closing(_Connection(path)) as connection:
+        connection.call(protocol.ListSets(), protocol.Sets)  # proves that it speaks our version
+        return connection.server_pid
+
+
+def server_for(paths: Iterable[Path], device: str) -> Path:
+    """The first of these servers that is not confined to another device."""
+    for path in paths:
+        with closing(_Connection(path)) as connection:
+            if connection.call(protocol.ListSets(), protocol.Sets).only_device in (None, device):
+                return path
+    raise GmsError(f"none of the GMS servers in --recover-gms-socket serves {device}")
+
+
+def list_sets(path: Path) -> list[SetInfo]:
+    with closing(_Connection(path)) as connection:
+        return connection.call(protocol.ListSets(), protocol.Sets).sets
+
+
+def evict(path: Path, fingerprint: str = "") -> list[SetInfo]:
+    """Drop the unleased sets whose fingerprint starts with `fingerprint`, and return them."""
+    with closing(_Connection(path)) as connection:
+        return connection.call(protocol.Evict(fingerprint), protocol.Sets).sets

@@ -1,0 +1,30 @@
+"""Names for allocation sets. Two loads may share memory only if their names are equal."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+
+def fingerprint(facts: Mapping[str, object]) -> str:
+    """A digest of JSON-like facts, whatever the order of their keys."""
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(facts, order="deterministic"))
+
+
+def files_identity(files: Iterable[Path]) -> str:
+    """A digest that changes whenever one of the files is replaced or written, without a read.
+
+    Headers and sizes are the same for every fine-tune of a model, and copying tools restore
+    the modification time. The change time and inode number cannot be set.
+    """
+    facts: dict[str, object] = {}
+    for file in files:
+        stat = file.stat()
+        facts[ascii(str(file.absolute()))] = (
+            stat.st_ino,
+            stat.st_size,
+            stat.st_mtime_ns,
+            stat.st_ctime_ns,
+        )
+    return fingerprint(facts)

@@ -1,0 +1,14 @@
+"""Virtual memory on a GPU or on the host, behind one interface. Nothing here imports torch."""
+
+from llm_recover.memory.backend import Backend
+from llm_recover.memory.host import HOST, HostBackend
+
+
+def open_backend(device: str) -> Backend:
+    """The backend for `"host"` or for a GPU's UUID."""
+    if device == HOST:
+        return HostBackend()
+    # Imported late: a machine without a GPU need not have the CUDA bindings.
+    from llm_recover.memory.cuda import CudaBackend
+
+    return CudaBackend(device)

@@ -1,0 +1,155 @@
+"""The options. Each is a flag, `--recover-shadows`, and a variable, `LLM_RECOVER_SHADOWS`."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from llm_recover.errors import UsageError
+from llm_recover.gms.protocol import MAX_WAIT_SECONDS
+
+ENABLE_VARIABLE = "LLM_RECOVER"
+CPU_VARIABLE = "LLM_RECOVER_CPU"
+_DESTINATION = "recover_"
+
+
+def _switch(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("1 or 0 (true, yes, on; false, no, off)")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("a whole number, 0 or more")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= MAX_WAIT_SECONDS:
+        raise ValueError(f"a number of seconds above 0 and up to {MAX_WAIT_SECONDS}")
+    return seconds
+
+
+def _size(text: str) -> int:
+    """As in vLLM, `4G` and `4GiB` are binary and `4g` and `4GB` are decimal."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(i?B|i)?|B)?", text, re.IGNORECASE)
+    if not match or not float(match[1]):
+        raise ValueError("a size above 0, such as 4GiB or 512MiB")
+    number, prefix, suffix = match.groups("")
+    binary = suffix.lower().startswith("i") or (prefix.isupper() and not suffix)
+    exponent = "KMGT".index(prefix.upper()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** exponent)
+
+
+def _path(text: str) -> Path:
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("a path whose ~ names a user") from None
+
+
+def _paths(text: str) -> tuple[Path, ...]:
+    return tuple(_path(part.strip()) for part in text.split(",") if part.strip())
+
+
+def _option(default: object, parse: Callable[[str], object], metavar: str, about: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "about": about})
+
+
+@dataclass(frozen=True)
+class Options:
+    shadows: int = _option(1, _count, "N", "Parked engines to keep; 0 is allowed.")
+    dir: Path | None = _option(None, _path, "PATH", "Directory for sockets and logs.")
+    wait_for_shadow: bool = _option(False, _switch, "", "Report ready only with a shadow parked.")
+    gms_socket: tuple[Path, ...] = _option(
+        (), _paths, "PATH", "Use this GMS, or a comma-separated list with one for each device."
+    )
+    shadow_memory: int | None = _option(
+        None, _size, "SIZE", "Memory that each shadow may use on each GPU, instead of an estimate."
+    )
+    hang_timeout: float = _option(
+        120.0, _seconds, "SECONDS", "Replace an engine that does not respond for this long."
+    )
+    start_timeout: float = _option(
+        3600.0, _seconds, "SECONDS", "Give up on an engine that takes longer to start."
+    )
+    hold_timeout: float = _option(
+        600.0, _seconds, "SECONDS", "How long a request may wait for a recovery."
+    )
+    hold_limit: int = _option(10_000, _count, "N", "How many requests may wait for a recovery.")
+    drain_timeout: float = _option(
+        30.0, _seconds, "SECONDS", "How long requests may take to finish after SIGTERM."
+    )
+    snapshot_dir: Path | None = _option(None, _path, "PATH", "Reserved for snapshots.")
+    criu: Path | None = _option(None, _path, "PATH", "Reserved for snapshots.")
+
+
+def _flag(name: str, prefix: str = "recover-") -> str:
+    return f"--{prefix}{name.replace('_', '-')}"
+
+
+def _variable(name: str) -> str:
+    return f"{ENABLE_VARIABLE}_{name.upper()}"
+
+
+def _parse(parse: Callable[[str], Any], text: str, origin: str) -> Any:
+    try:
+        return parse(text.strip())
+    except ValueError as error:
+        raise UsageError(f"{origin} must be {error}, not {text!r}") from None
+
+
+def is_on(variable: str, environment: Mapping[str, str]) -> bool:
+    text = environment.get(variable, "")
+    return bool(text.strip() and _parse(_switch, text, variable))
+
+
+def add_flags(parser: "argparse._ActionsContainer", short: bool = False) -> None:
+    """Add `--recover-*`, and with `short` also the names without that prefix."""
+    for option in fields(Options):
+        names = [_flag(option.name, "")] * short + [_flag(option.name)]
+        about = option.metadata["about"]
+        if option.default:
+            about += f" Default: {option.default:g}."
+        kind: dict[str, Any] = (
+            {"action": argparse.BooleanOptionalAction}
+            if option.metadata["parse"] is _switch
+            else {"metavar": option.metadata["metavar"]}
+        )
+        destination = _DESTINATION + option.name
+        parser.add_argument(*names, dest=destination, default=argparse.SUPPRESS, help=about, **kind)
+
+
+def given_flags(parsed: argparse.Namespace) -> dict[str, str]:
+    """The options that `add_flags` found on a command line, as they were typed."""
+    found = vars(parsed)
+    names = (option.name for option in fields(Options))
+    return {name: str(found[key]) for name in names if (key := _DESTINATION + name) in found}
+
+
+def resolve(flags: Mapping[str, str], environment: Mapping[str, str]) -> Options:
+    """A flag beats a variable. An empty value counts as unset."""
+    values = {}
+    for option in fields(Options):
+        name, parse = option.name, option.metadata["parse"]
+        if flags.get(name, "").strip():
+            values[name] = _parse(parse, flags[name], _flag(name))
+        elif environment.get(_variable(name), "").strip():
+            values[name] = _parse(parse, environment[_variable(name)], _variable(name))
+    for name in ("snapshot_dir", "criu"):
+        if name in values:
+            raise UsageError(f"{_flag(name)} ({_variable(name)}): this version has no snapshots")
+    options = Options(**values)
+    if options.wait_for_shadow and not options.shadows:
+        raise UsageError("--recover-wait-for-shadow would wait for ever with --recover-shadows 0")
+    return options

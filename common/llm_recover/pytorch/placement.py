@@ -1,0 +1,96 @@
+"""Gives every storage of a loaded model its place in the weight region."""
+
+import ctypes
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from llm_recover.memory.backend import Backend
+from llm_recover.memory.weights import Slab, WeightRegion
+from llm_recover.pytorch.manifest import StorageRecord
+from llm_recover.pytorch.pool import WeightPool
+from llm_recover.pytorch.storage import repoint, storage_at
+from llm_recover.units import MIB, round_up
+
+# Rounding a slab of this size to 2 MiB wastes under 5%. It is also, with the largest tensor,
+# the most that exists twice at any moment.
+_SLAB_BYTES = 42 * MIB
+_WELL_FILLED = 0.96
+_ALIGNMENT = 512  # as torch's CUDA allocator; kernels rely on it
+
+
+class Item(NamedTuple):
+    record: StorageRecord
+    storage: torch.UntypedStorage
+
+
+class Placement:
+    def __init__(self, backend: Backend, region: WeightRegion, device: torch.device) -> None:
+        self._backend, self._region, self._device = backend, region, device
+
+    def place(self, items: list[Item], pool: WeightPool | None) -> None:
+        """Afterwards the region holds the items and nothing else, and torch owns none of it."""
+        self._backend.synchronize()
+        # By address, so that the allocator's segments empty one after another.
+        items = sorted(items, key=lambda item: item.storage.data_ptr())
+        if pool is not None:
+            self._adopt_segments(items, pool)
+        for batch in _batches([item for item in items if item.record.slab is None]):
+            self._pack(batch)
+            self._return_idle_memory()
+        self._return_idle_memory()
+
+    def _adopt_segments(self, items: list[Item], pool: WeightPool) -> None:
+        """Keep the segments that are full of weights. The others leave the set, to be emptied."""
+        starts = [item.storage.data_ptr() for item in items]
+        for slab, live in pool.live_blocks().items():
+            first = bisect_right(starts, slab.address - 1)
+            last = bisect_right(starts, slab.address + slab.size - 1)
+            weights = [item for item in items[first:last] if item.record.shared]
+            only_weights = live == {item.storage.data_ptr() for item in weights}
+            if only_weights and sum(w.record.size for w in weights) >= _WELL_FILLED * slab.size:
+                pool.keep(slab)
+                for item in weights:
+                    self._settle(item, slab, item.storage.data_ptr() - slab.address)
+            else:
+                # A block that we cannot reach, such as a cuBLAS workspace, stays writable.
+                self._region.disown(slab)
+
+    def _pack(self, batch: list[Item]) -> None:
+        offsets = [0]
+        for item in batch:
+            offsets.append(offsets[-1] + round_up(item.record.size, _ALIGNMENT))
+        slab = self._region.allocate(offsets.pop())
+        for item, offset in zip(batch, offsets, strict=True):
+            self._backend.copy(slab.address + offset, item.storage.data_ptr(), item.record.size)
+        self._backend.synchronize()
+        for item, offset in zip(batch, offsets, strict=True):
+            self._settle(item, slab, offset)
+
+    def _settle(self, item: Item, slab: Slab, offset: int) -> None:
+        item.record.slab, item.record.offset = slab.id, offset
+        if item.record.shared:
+            repoint(item.storage, storage_at(slab.address + offset, item.record.size, self._device))
+        elif self._device.type == "cuda":
+            repoint(item.storage, item.storage.clone())  # out of the pool
+
+    def _return_idle_memory(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        else:
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def _batches(items: list[Item]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += item.record.size
+        if size >= _SLAB_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,45 @@
+"""Between torch's devices and storages and the backends' names and addresses."""
+
+import torch
+
+from llm_recover.errors import UsageError
+from llm_recover.memory.host import HOST
+
+
+def resolve_device(device: torch.device | str) -> torch.device:
+    """The device as its tensors will report it."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or torch.version.hip:
+        raise UsageError(f"{device} is neither the CPU nor an NVIDIA GPU")
+    torch.cuda.init()
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def device_name(device: torch.device) -> str:
+    device = resolve_device(device)
+    if device.type == "cpu":
+        return HOST
+    from llm_recover.memory.cuda import visible_gpus
+
+    return visible_gpus()[device.index]
+
+
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage over memory that torch does not own.
+
+    The public routes, DLPack and the array interface, need the pages to be mapped already.
+    """
+    storage: torch.UntypedStorage = torch._C._construct_storage_from_data_pointer(  # type: ignore[assignment]
+        address, device, size
+    )
+    return storage
+
+
+def repoint(storage: torch.UntypedStorage, target: torch.UntypedStorage) -> None:
+    """Move every tensor over `storage` to the memory of `target`, which takes the old memory.
+
+    Assigning to `.data` would miss the views and aliases that we cannot reach.
+    """
+    storage._swap_data_ptr_(target)  # type: ignore[attr-defined]

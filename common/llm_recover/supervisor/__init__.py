@@ -1,0 +1,1 @@
+"""Starts the engines, notices their failures, and recovers."""

@@ -1,0 +1,46 @@
+"""Asks a running replica for its status."""
+
+from contextlib import closing
+from pathlib import Path
+
+from llm_recover import unix
+from llm_recover.engine import control
+from llm_recover.errors import ProtocolError, RecoverError, UsageError
+from llm_recover.supervisor import run_dir
+from llm_recover.wire import Channel
+
+_TIMEOUT_SECONDS = 10
+
+
+class NotRunningError(RecoverError):
+    pass
+
+
+def get_status(directory: Path) -> control.Status:
+    try:
+        sock = unix.connect(directory / run_dir.CONTROL_SOCKET, _TIMEOUT_SECONDS)
+        with closing(Channel(sock, control.CLIENT)) as channel:
+            channel.send(control.GetStatus())
+            status = channel.receive()
+    except (FileNotFoundError, NotADirectoryError, ConnectionError) as error:
+        raise NotRunningError(f"no replica is running in {directory}") from error
+    except OSError as error:
+        raise RecoverError(f"cannot ask the replica in {directory}: {error}") from error
+    if not isinstance(status, control.Status):
+        raise ProtocolError(f"expected a status, not {status}")
+    return status
+
+
+def only_replica_status() -> control.Status:
+    running = {}
+    for directory in run_dir.registered():
+        try:
+            running[directory.resolve()] = get_status(directory)
+        except NotRunningError:
+            continue
+    if not running:
+        raise NotRunningError("no replica of this user is running; for another's, pass --dir")
+    if len(running) > 1:
+        choices = "".join(f"\n  --dir {path}  ({s.address})" for path, s in running.items())
+        raise UsageError(f"{len(running)} replicas are running; choose one:{choices}")
+    return next(iter(running.values()))

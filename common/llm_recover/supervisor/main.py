@@ -1,0 +1,106 @@
+"""A replica's life, from its command line to its last process."""
+
+import asyncio
+import functools
+import logging
+import os
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, closing, suppress
+from typing import Any
+
+import uvloop
+
+from llm_recover import options as option_parsing
+from llm_recover import unix
+from llm_recover.engine import control
+from llm_recover.engine.plugin import plugin_for
+from llm_recover.errors import ProtocolError
+from llm_recover.gateway.server import Gateway
+from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.process_tree import adopt_orphans
+from llm_recover.supervisor.replica import Replica
+from llm_recover.supervisor.run_dir import RunDir
+from llm_recover.wire import AsyncChannel, accept_forever
+
+logger = logging.getLogger(__name__)
+
+
+def supervise(command: Sequence[str], flags: Mapping[str, str]) -> int:
+    """Serve until told to stop or unable to go on. Returns the exit status."""
+    unix.raise_descriptor_limit()
+    adopt_orphans()
+    return uvloop.run(_run(command, flags))
+
+
+async def _run(command: Sequence[str], flags: Mapping[str, str]) -> int:
+    plugin = plugin_for(command)
+    service = plugin.describe(command)
+    options = option_parsing.resolve({**service.flags, **flags}, os.environ)
+    async with AsyncExitStack() as cleanup:
+        run_dir = cleanup.enter_context(closing(RunDir(options.dir, service.endpoint)))
+        gms, gateway = Gms(options.gms_socket, run_dir.gms_socket), Gateway(service, options)
+        replica = Replica(command, plugin, service, options, run_dir, gms, gateway)
+        _on_signal(replica.ended)
+        await gateway.start()
+        cleanup.push_async_callback(gms.stop)
+        listener = cleanup.enter_context(unix.listen_privately(run_dir.control_socket))
+        accepting = asyncio.ensure_future(
+            accept_forever(listener, functools.partial(_serve_connection, replica))
+        )
+        cleanup.push_async_callback(_cancel, accepting)
+        cleanup.push_async_callback(replica.stop)
+        cleanup.push_async_callback(gateway.close)
+
+        replica.begin()
+        await replica.ended.wait()
+        replica.stopping = True
+        if not replica.exit_status:
+            await _drain(gateway, options.drain_timeout)
+    if replica.exit_status:
+        logger.error("no engine can serve; the cause is above")
+    return replica.exit_status
+
+
+def _on_signal(event: asyncio.Event) -> None:
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signum != signal.SIGHUP or signal.getsignal(signum) is not signal.SIG_IGN:  # nohup
+            asyncio.get_running_loop().add_signal_handler(signum, event.set)
+
+
+async def _drain(gateway: Gateway, timeout: float) -> None:
+    logger.info("stopping: requests have %g s to finish; a second signal ends them", timeout)
+    hurry = asyncio.Event()
+    _on_signal(hurry)
+    waits = [asyncio.ensure_future(gateway.drain(timeout)), asyncio.ensure_future(hurry.wait())]
+    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for wait in waits:
+        await _cancel(wait)
+
+
+async def _cancel(task: asyncio.Future[Any]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
+
+
+async def _serve_connection(replica: Replica, sock: socket.socket) -> None:
+    channel = AsyncChannel(sock, control.SUPERVISOR)
+    with closing(channel), suppress(OSError):  # the peer went away
+        if not unix.peer_of(sock).trusted:
+            return
+        try:
+            opening = await channel.receive()
+        except ProtocolError as error:
+            logger.error("on the control socket: %s", error)
+            return
+        match opening:
+            case control.GetStatus():
+                await channel.send(replica.status())
+            case control.Join(engine) if engine in replica.engines:
+                await replica.engines[engine].serve_lifeline(opening, channel)
+            case control.Ready(name) if name in replica.engines:
+                ready = replica.engines[name]
+                ready.accept_commands(opening, channel)
+                replica.engine_ready(ready, opening)
+                await ready.collect_results(channel)

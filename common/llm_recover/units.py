@@ -1,0 +1,12 @@
+"""Byte counts: rounding and display."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / GIB:.2f} GiB" if abs(count) >= GIB else f"{count / MIB:.0f} MiB"

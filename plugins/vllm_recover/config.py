@@ -1,0 +1,43 @@
+"""Adjusts vLLM's resolved configuration for a supervised engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from llm_recover.console import exit_on_error
+from llm_recover.errors import UsageError
+from llm_recover.options import CPU_VARIABLE
+from vllm_recover import cpu, refusals
+
+
+def create_engine_config(
+    original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any
+) -> Any:
+    config = original(engine_args, *args, **kwargs)
+    with exit_on_error("llm-recover"):
+        refusals.check_model(config.model_config)
+        platform = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
+        if current_platform.is_cuda():
+            _use_extensible_kv_cache(engine_args, config.cache_config)
+            config.parallel_config.worker_cls = "vllm_recover.cuda_worker.CudaWorker"
+        elif platform == cpu.PLATFORM:
+            config.parallel_config.worker_cls = "vllm_recover.cpu.worker.CpuWorker"
+        else:
+            # vLLM's native CPU builds keep weights in oneDNN handles, where we cannot share them.
+            raise UsageError(
+                f"recovery needs an NVIDIA GPU, or {CPU_VARIABLE}=1; vLLM chose {platform}"
+            )
+    return config
+
+
+def _use_extensible_kv_cache(engine_args: Any, cache: Any) -> None:
+    """Parking depends on it. vLLM turns it off for a fixed KV size, which our worker honours."""
+    fixed_size = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
+    if engine_args.enable_extensible_kv_cache is False:
+        raise UsageError(
+            "recovery cannot be combined with --no-enable-extensible-kv-cache: parking needs it"
+        )
+    if not (cache.enable_extensible_kv_cache or fixed_size):
+        raise UsageError("recovery needs the extensible KV cache, which this model turns off")
+    cache.enable_extensible_kv_cache = True

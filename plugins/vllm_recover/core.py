@@ -1,0 +1,46 @@
+"""What runs in vLLM's engine core, the process that owns the scheduler."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from llm_recover.engine import lifeline
+
+# The blocks that the scheduler must not hand out while only the first ones have pages.
+_withheld: list[Any] = []
+
+
+def run_busy_loop(original: Callable[[Any], None], core: Any) -> None:
+    line = lifeline.join("engine core")
+    lifeline.die_on_signals()
+    with line.failures_reported():
+        if line.assignment.is_shadow:
+            _enter_probe(core, min(core.collective_rpc("recover_probe_blocks")))
+        original(core)
+
+
+def park(core: Any) -> None:
+    """Called with no request left and the scheduler paused."""
+    _free_blocks(core).append_n(_withheld)
+    _withheld.clear()
+    core._reset_caches()
+    core.collective_rpc("recover_park")
+
+
+def promote(core: Any, timeout: float) -> dict[str, float]:
+    began = time.perf_counter()
+    core.collective_rpc("recover_back_kv", args=(timeout,))
+    backed = time.perf_counter()
+    core.resume_scheduler()
+    return {"back_kv": backed - began, "resume": time.perf_counter() - backed}
+
+
+def _enter_probe(core: Any, backed_blocks: int) -> None:
+    free = _free_blocks(core)
+    _withheld.extend(b for b in free.get_all_free_blocks() if b.block_id >= backed_blocks)
+    for block in _withheld:
+        free.remove(block)
+
+
+def _free_blocks(core: Any) -> Any:
+    return core.scheduler.kv_cache_manager.block_pool.free_block_queue

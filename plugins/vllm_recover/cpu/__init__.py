@@ -1,0 +1,14 @@
+"""Runs vLLM's ordinary CUDA wheel on a CPU, for trying and testing: `LLM_RECOVER_CPU=1`."""
+
+import os
+
+from llm_recover.console import exit_on_error
+from llm_recover.options import CPU_VARIABLE, is_on
+
+PLATFORM = "vllm_recover.cpu.platform.TorchCpuPlatform"
+
+
+def select_platform() -> str | None:
+    """The `vllm.platform_plugins` entry point."""
+    with exit_on_error("llm-recover"):
+        return PLATFORM if is_on(CPU_VARIABLE, os.environ) else None

@@ -1,0 +1,11 @@
+"""Puts the plain torch operators where vLLM looks for its compiled ones."""
+
+import torch
+
+from vllm_recover.cpu import batch_ops, layer_ops, sampling_ops
+
+
+def install() -> None:
+    for module in (batch_ops, layer_ops, sampling_ops):
+        for operator in module.OPERATORS:
+            setattr(torch.ops._C, operator.__name__, operator)

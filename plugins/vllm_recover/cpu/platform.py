@@ -1,0 +1,44 @@
+"""vLLM's CPU platform, with plain torch in place of the compiled kernels that the wheel lacks."""
+
+import os
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+from llm_recover.units import GIB
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls) -> Any:
+        return CpuArchEnum.OTHER  # x86 would demand triton-cpu
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True  # also where a GPU makes Triton available
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        from vllm_recover.cpu import operators
+
+        operators.install()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode  # which imports the platform
+
+        # As --enforce-eager: torch.compile cannot trace operators that are Python functions.
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.kernel_config.enable_jit_warmup = False
+        if vllm_config.model_config is not None:
+            vllm_config.model_config.enforce_eager = True
+        super().apply_config_platform_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        cache = vllm_config.cache_config
+        if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+            cache.kv_cache_memory_bytes = GIB  # vLLM would take nearly all of the machine's memory
+        super().check_and_update_config(vllm_config)

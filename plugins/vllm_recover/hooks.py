@@ -1,0 +1,48 @@
+"""Every patch that the plugin makes to vLLM, and why no extension point serves.
+
+All else goes through official ones: `--middleware`, `worker_cls` and `register_model_loader`.
+One more patch lasts for a single call: `cpu.worker` replaces the KV cache's allocation.
+A missing target raises, so that an engine never runs half protected.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llm_recover.engine.lifeline import is_supervised
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any], static: bool = False) -> None:
+    """Replace `owner.name` with `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, staticmethod(wrapped) if static else wrapped)
+
+
+def install_in_launcher() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    from vllm_recover import config, flags
+
+    # Plugins cannot add flags. This is the only part of the parser built after they load.
+    wrap(EngineArgs, "add_cli_args", flags.add_flags, static=True)
+    if is_supervised():
+        # Only a platform may adjust the resolved configuration, and the user's must stay.
+        wrap(EngineArgs, "create_engine_config", config.create_engine_config)
+
+
+def install_in_core() -> None:
+    from vllm.v1.engine.core import EngineCoreProc
+
+    from vllm_recover import core
+
+    # The engine core's class cannot be chosen, and nothing announces its failure in time.
+    wrap(EngineCoreProc, "run_busy_loop", core.run_busy_loop)
+    # vLLM's own parking (sleep mode, /checkpoint/*) excludes other features, releases the
+    # communicators, opens routes that we would have to hide, and does not run on a CPU.
+    EngineCoreProc.recover_park = core.park
+    EngineCoreProc.recover_promote = core.promote

@@ -1,0 +1,77 @@
+"""What the CUDA and the CPU worker have in common. The core calls the `recover_*` methods."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import msgspec
+from vllm.distributed import get_world_group
+from vllm.v1.worker.gpu_worker import Worker
+
+from llm_recover.engine import lifeline
+from llm_recover.engine.control import KvPlan, RankPlan
+from llm_recover.engine.weights import RankWeights
+from llm_recover.units import round_up
+from vllm_recover.loader import describe_checkpoint, loading_through
+
+# Before promotion a shadow has pages for this many tokens: enough for warm-up and the canary.
+_PROBE_TOKENS = 512
+
+
+class RecoverableWorker(Worker, ABC):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.lifeline = lifeline.join(f"worker of rank {kwargs['rank']}")
+        self.assignment = self.lifeline.assignment
+        self.is_ready = False
+        super().__init__(*args, **kwargs)
+        # The first engine's KV plan, if this is a later one.
+        self.inherited = self.assignment.plans[self.rank].kv if self.assignment.is_shadow else None
+        if self.distributed_init_method.startswith("file://"):
+            self.lifeline.report_leftover(self.distributed_init_method.removeprefix("file://"))
+
+    def load_model(self, **kwargs: Any) -> None:
+        checkpoint = describe_checkpoint(self.vllm_config)
+        group = get_world_group().cpu_group
+        self.weights = RankWeights(self.assignment, checkpoint, self.device, group)
+        with loading_through(self.weights, self.vllm_config.load_config):
+            super().load_model(**kwargs)
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        groups = kv_cache_config.kv_cache_groups
+        # One block more in each group for a partial one, and the null block.
+        blocks = 1 + sum(round_up(_PROBE_TOKENS, g.block_size) // g.block_size + 1 for g in groups)
+        self.probe_blocks: int = min(blocks, kv_cache_config.num_blocks)
+        super().initialize_from_config(kv_cache_config)
+
+    # Only one rank's exceptions reach the core. The others' would leave it waiting.
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        with self.lifeline.failures_reported():
+            return super().execute_model(*args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        with self.lifeline.failures_reported():
+            return super().sample_tokens(*args, **kwargs)
+
+    def recover_plan(self) -> Any:
+        """Asked for once, when the engine is otherwise ready."""
+        lifeline.die_on_signals()
+        self.is_ready = True
+        return msgspec.to_builtins(RankPlan(self.weights.plan, self.inherited or self.kv_plan()))
+
+    def shutdown(self) -> None:
+        if self.is_ready:  # before that, the engine's own message is the better one
+            self.lifeline.report_fatal("is shutting down")
+        super().shutdown()
+
+    def recover_probe_blocks(self) -> int:
+        return self.probe_blocks
+
+    @abstractmethod
+    def kv_plan(self) -> KvPlan:
+        """What this rank of the first engine has settled."""
+
+    @abstractmethod
+    def recover_park(self) -> None: ...
+
+    @abstractmethod
+    def recover_back_kv(self, timeout: float) -> None: ...
