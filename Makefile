@@ -9,16 +9,19 @@ BIN := .venv-vllm/bin
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint bench env-vllm lock
+.PHONY: demo test test-gpu check lint bench env-vllm lock
 
 demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
 test: lint
-	$(BIN)/python -m pytest --durations=10
+	$(BIN)/python -m pytest -m "not gpu" --durations=10
 
 check: lint
-	$(BIN)/python -m pytest -q -m "not engine"
+	$(BIN)/python -m pytest -q -m "not gpu and not engine"
+
+test-gpu: .venv-vllm/.dev
+	$(BIN)/python -m pytest -m gpu tests/device
 
 lint: .venv-vllm/.dev
 	$(BIN)/ruff check .

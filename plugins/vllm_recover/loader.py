@@ -47,11 +47,11 @@ def describe_checkpoint(config: Any) -> Checkpoint:
     facts = {
         "engine": f"vllm {vllm.__version__}, torch {torch.__version__}",
         # vLLM's own key names a checkpoint by its headers, which every fine-tune shares.
-        "layout": dataclasses.asdict(dataclasses.replace(key, checkpoint="")),
+        "layout": dataclasses.asdict(dataclasses.replace(key, checkpoint="", revision=None)),
         "architecture": model.hf_config.to_json_string(),
         "implementation": [model.model_impl, model.convert_type, model.max_model_len],
         "loader": [load.load_format, normalize_value(load.model_loader_extra_config)],
-        "kernels": [config.attention_config.compute_hash(), envs.compile_factors()],
+        "kernels": [normalize_value(config.attention_config), envs.compile_factors()],
         "lora": config.lora_config is not None,
     }
     return Checkpoint(f"vllm {model.model}", facts, lambda: _identify_files(config))

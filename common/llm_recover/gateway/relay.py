@@ -70,8 +70,7 @@ async def relay_http(
         )
     except aiohttp.ClientError as error:
         raise await _explain(upstream, error) from error
-    # Leaving this block early closes the connection, and that makes the engine cancel.
-    async with answer:
+    with upstream.reading(answer):
         whole = answer.content_length is not None and answer.content_length <= _READ_WHOLE_BYTES
         try:
             # The head waits for the first bytes of the body: a stream still in prefill is resent.

@@ -1,7 +1,8 @@
 """The connections to the serving engine, and the switch that holds requests while none serves."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
@@ -16,12 +17,18 @@ MAX_HEADERS = 512
 KEEP_ALIVE_SECONDS = 60
 
 
+def _interrupt(answer: aiohttp.ClientResponse) -> None:
+    if not answer.content.is_eof():  # a whole answer is still good, however slow its client
+        answer.close()
+
+
 class Upstream:
     """`is_healthy` asks the engine itself. A negative answer has already started the recovery."""
 
     def __init__(self, socket: Path, is_healthy: Callable[[], Awaitable[bool]]) -> None:
         self._is_healthy = is_healthy
         self._closing: asyncio.Future[None] | None = None
+        self._answers: set[aiohttp.ClientResponse] = set()
         self.session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(
                 str(socket), limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS
@@ -41,7 +48,21 @@ class Upstream:
     def cut_off(self) -> Awaitable[None]:
         """Break every connection now; a dead engine's sockets close only after its memory."""
         self._closing = self._closing or asyncio.ensure_future(self.session.close())
+        for answer in self._answers:
+            _interrupt(answer)
         return self._closing
+
+    @contextmanager
+    def reading(self, answer: aiohttp.ClientResponse) -> Iterator[None]:
+        """Closing the session alone would leave the reader of a body waiting for ever."""
+        self._answers.add(answer)
+        try:
+            if self.is_cut_off:
+                _interrupt(answer)
+            yield
+        finally:
+            self._answers.remove(answer)
+            answer.release()  # closes an unfinished answer, and that makes the engine cancel it
 
     async def has_failed(self) -> bool:
         return self.is_cut_off or not await self._is_healthy()

@@ -1,7 +1,7 @@
 """Names for allocation sets. Two loads may share memory only if their names are equal."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import msgspec
 import xxhash
@@ -9,7 +9,14 @@ import xxhash
 
 def fingerprint(facts: Mapping[str, object]) -> str:
     """A digest of JSON-like facts, whatever the order of their keys."""
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(facts, order="deterministic"))
+    encoded = msgspec.json.encode(facts, order="deterministic", enc_hook=_as_text)
+    return xxhash.xxh3_128_hexdigest(encoded)
+
+
+def _as_text(value: object) -> str:
+    if not isinstance(value, str | PurePath):
+        raise TypeError(f"an identity holds JSON-like values, not {value!r}; convert it with str()")
+    return "".join(str(value))  # a plain str, also from a subclass
 
 
 def files_identity(files: Iterable[Path]) -> str:

@@ -14,9 +14,8 @@ from llm_recover.pytorch.pool import WeightPool
 from llm_recover.pytorch.storage import repoint, storage_at
 from llm_recover.units import MIB, round_up
 
-# Rounding a slab of this size to 2 MiB wastes under 5%. It is also, with the largest tensor,
-# the most that exists twice at any moment.
-_SLAB_BYTES = 42 * MIB
+# The slab that is being packed exists twice, so it is closed as soon as it is well filled.
+_MIN_SLAB_BYTES = 16 * MIB
 _WELL_FILLED = 0.96
 _ALIGNMENT = 512  # as torch's CUDA allocator; kernels rely on it
 
@@ -37,7 +36,8 @@ class Placement:
         items = sorted(items, key=lambda item: item.storage.data_ptr())
         if pool is not None:
             self._adopt_segments(items, pool)
-        for batch in _batches([item for item in items if item.record.slab is None]):
+        unplaced = [item for item in items if item.record.slab is None]
+        for batch in _batches(unplaced, self._backend.granularity):
             self._pack(batch)
             self._return_idle_memory()
         self._return_idle_memory()
@@ -83,13 +83,13 @@ class Placement:
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def _batches(items: list[Item]) -> Iterator[list[Item]]:
+def _batches(items: list[Item], granularity: int) -> Iterator[list[Item]]:
     batch: list[Item] = []
     size = 0
     for item in items:
         batch.append(item)
-        size += item.record.size
-        if size >= _SLAB_BYTES:
+        size += round_up(item.record.size, _ALIGNMENT)
+        if size >= max(_MIN_SLAB_BYTES, _WELL_FILLED * round_up(size, granularity)):
             yield batch
             batch, size = [], 0
     if batch:

@@ -174,6 +174,8 @@ class Policy:
         if self._outage is None or not self._outage.untried:
             self._stopped = True
             return [GiveUp()]
+        if self._outage.untried[0] == "cold" and self.in_phase(Phase.DYING):
+            return []  # the old weights can make way only when nothing maps them
         return [Start(self._new_engine(), reload_weights=self._outage.untried.pop(0) == "cold")]
 
     def _new_engine(self) -> str:

@@ -1,0 +1,33 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import count
+
+import pytest
+
+from tests.support.servers import GmsServer
+
+
+@pytest.fixture
+def gms(tmp_path):
+    with GmsServer(tmp_path / "gms") as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    """Starts replicas of the scriptable engine."""
+    # Imported here, so that the GPU suite runs without the HTTP libraries.
+    from tests.support.scripted import ScriptedReplica
+
+    numbers = count()
+    with ExitStack() as replicas:
+        yield lambda *options, directory=None, **kwargs: replicas.enter_context(
+            ScriptedReplica(directory or tmp_path / f"replica{next(numbers)}", *options, **kwargs)
+        )
+
+
+@pytest.fixture
+def background():
+    """Runs a call in a thread and returns its future."""
+    with ThreadPoolExecutor(16) as pool:
+        yield pool.submit

@@ -1,0 +1,1 @@
+"""The memory layer and the library, on the host and on a GPU. `make test-gpu` runs the latter."""

@@ -1,0 +1,174 @@
+"""Starts real servers on loopback, watches them, and ends them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from llm_recover.gms import client
+from llm_recover.supervisor.client import NotRunningError, get_status
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def environment(**extra):
+    """Ours, without anything that would configure recovery or let an engine call out."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("LLM_RECOVER") and name != "PYTHONDONTWRITEBYTECODE"
+    }
+    return {
+        **inherited,
+        "PYTHONPATH": f"{ROOT}:{ROOT / 'tests' / 'support'}",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        **{name: str(value) for name, value in extra.items()},
+    }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def wait_until(condition, timeout=20, interval=0.01):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {timeout} s: {condition}")
+        time.sleep(interval)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    """A command whose output goes to a file."""
+
+    def __init__(self, command, directory, env, port=None, **popen):
+        self.directory, self.port, self.url = directory, port, f"http://127.0.0.1:{port}"
+        directory.mkdir(parents=True, exist_ok=True)
+        self.log_path = directory / "output.log"
+        with self.log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in command], env=env, stdout=log, stderr=log, **popen
+            )
+        self.pid = self.process.pid
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def processes(self):
+        root = psutil.Process(self.pid)
+        return [root, *root.children(recursive=True)]
+
+    def wait_until(self, condition, timeout=20):
+        def while_running():
+            assert self.process.poll() is None, f"it exited:\n{self.log[-8000:]}"
+            return condition()
+
+        try:
+            return wait_until(while_running, timeout, interval=max(timeout / 2000, 0.01))
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}\n{self.log[-8000:]}") from None
+
+    def stop(self):
+        if self.process.poll() is None:
+            family = self.processes()
+            self.process.terminate()
+            try:
+                self.process.wait(60)
+            finally:
+                for process in family:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        return self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Replica(Server):
+    """A server with recovery on."""
+
+    timeout = 20
+
+    def __init__(self, command, directory, env, port=None, **popen):
+        self.run_dir = directory / "run"
+        env = {"LLM_RECOVER_DIR": str(self.run_dir), **env}
+        super().__init__(command, directory, env, port, **popen)
+
+    def status(self):
+        try:
+            return get_status(self.run_dir)
+        except NotRunningError:
+            return None
+
+    def engines(self, state):
+        status = self.status()
+        return [engine for engine in status.engines if engine.state == state] if status else []
+
+    def wait_for(self, state, count=1):
+        """The first of `count` engines in that state."""
+        return self.wait_until(
+            lambda: len(found := self.engines(state)) >= count and found[0], self.timeout
+        )
+
+    def wait_for_recovery(self, number=1):
+        return self.wait_until(lambda: self.status().recoveries[number - 1 :], self.timeout)[0]
+
+    def wait_for_alert(self):
+        return self.wait_until(lambda: (s := self.status()) and s.alerts, self.timeout)[0]
+
+    def kill_primary(self):
+        primary = self.wait_for("serving")
+        kill_engine(primary)
+        return primary
+
+
+def kill_engine(engine):
+    for pid in engine.pids:
+        with suppress(ProcessLookupError):  # the supervisor was quicker
+            os.kill(pid, signal.SIGKILL)
+
+
+class GmsServer(Server):
+    def __init__(self, directory, *arguments, env=None):
+        self.socket = directory / "gms.sock"
+        command = [sys.executable, "-m", "gms_server", "--socket", self.socket, *arguments]
+        super().__init__(command, directory, env or environment())
+        self.wait_until(lambda: "listening" in self.log)
+
+    def sets(self):
+        return client.list_sets(self.socket)
+
+
+def run(*command, env=None, timeout=300, **kwargs):
+    return subprocess.run(
+        [str(word) for word in command],
+        env=env or environment(),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **kwargs,
+    )

@@ -1,0 +1,237 @@
+"""The real supervisor and GMS, with the scriptable engine."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from llm_recover.gms import client
+from tests.support.scriptable_engine import WEIGHT_BYTES
+from tests.support.servers import BIN, environment, is_alive, kill_engine, run, wait_until
+
+
+def shared_memory_files(replica):
+    files = [Path("/dev/shm") / name.read_text() for name in replica.script_dir.glob("*.shm")]
+    assert files
+    return [file for file in files if file.exists()]
+
+
+def test_the_death_of_any_process_promotes_the_shadow_and_prepares_another(scripted):
+    replica = scripted()
+    for number, process in enumerate([0, 1], start=1):
+        primary, shadow = replica.wait_for("serving"), replica.wait_for("parked")
+        os.kill(primary.pids[process], signal.SIGKILL)
+        recovery = replica.wait_for_recovery(number)
+        assert (recovery.cause, recovery.path) == ("exit", "shadow")
+        assert recovery.seconds == pytest.approx(sum(recovery.phases.values()))
+        assert replica.answering_engine() == shadow.id
+        replica.wait_for("parked")
+        assert not any(map(psutil.pid_exists, primary.pids))
+    assert replica.log.index("e2 is serving") < replica.log.index("starting e3")
+    assert len(shared_memory_files(replica)) == 2
+
+
+def test_a_reported_exception_fails_over_without_waiting_for_the_process(scripted):
+    replica = scripted()
+    replica.wait_for("parked")
+    replica.script("e2.slow-promotion")
+    with pytest.raises(httpx.ReadTimeout):
+        replica.http.get("/fatal", timeout=0.3)
+    replica.unscript("e2.slow-promotion")
+    assert replica.wait_for_recovery().reason == "the server raised ZeroDivisionError"
+    kept = replica.run_dir / "last-failure.log"
+    wait_until(lambda: kept.exists() and "ZeroDivisionError: scripted" in kept.read_text())
+
+
+def test_a_stopped_engine_is_a_hang(scripted):
+    replica = scripted("--hang-timeout", "2")
+    replica.wait_for("parked")
+    os.kill(replica.wait_for("serving").pids[0], signal.SIGSTOP)
+    assert replica.answering_engine() == "e2"
+    assert replica.wait_for_recovery().cause == "hang"
+
+
+def test_without_a_shadow_the_gms_rung_attaches(scripted):
+    replica = scripted("--shadows", "0")
+    replica.kill_primary()
+    assert replica.wait_for_recovery().path == "gms"
+    assert [(e.id, e.started_from) for e in replica.status().engines] == [("e2", "gms")]
+
+
+@pytest.mark.parametrize("fault", ["fail-start", "wrong-canary", "fail-promotion"])
+def test_a_failed_gms_rung_falls_to_cold_and_frees_the_old_weights(scripted, gms, fault):
+    replica = scripted("--shadows", "0", "--gms-socket", gms.socket, script=[f"e2.{fault}"])
+    replica.kill_primary()
+    assert replica.wait_for_recovery().path == "cold"
+    assert replica.wait_for("serving").started_from == "cold"
+    assert [held.key.fingerprint for held in gms.sets()] == ["load-by-e3"]
+
+
+def test_a_failed_promotion_takes_the_next_shadow(scripted):
+    replica = scripted("--shadows", "2", script=["e2.fail-promotion"])
+    replica.wait_for("parked", count=2)
+    replica.kill_primary()
+    assert replica.wait_for_recovery().path == "shadow"
+    assert replica.answering_engine() == "e3"
+
+
+def test_a_shadow_that_is_still_starting_is_waited_for(scripted):
+    replica = scripted(script=["e2.slow-start"])
+    replica.wait_for("serving")
+    replica.wait_for("starting")
+    replica.kill_primary()
+    replica.wait_until(lambda: replica.status().state == "recovering")
+    replica.unscript("e2.slow-start")
+    assert replica.wait_for_recovery().path == "gms"
+    assert replica.answering_engine() == "e2"
+
+
+def test_a_shadow_that_fails_the_canary_raises_an_alert_and_never_serves(scripted):
+    replica = scripted(script=["e2.wrong-canary", "e3.slow-start"])
+    assert "e2: it failed the canary" in replica.wait_for_alert()
+    assert replica.answering_engine() == "e1"
+    replica.unscript("e3.slow-start")
+    assert replica.wait_for("parked").id == "e3"
+    assert replica.status().alerts == []
+
+
+def test_a_dead_shadow_is_replaced(scripted):
+    replica = scripted()
+    kill_engine(replica.wait_for("parked"))
+    replica.wait_until(lambda: [engine.id for engine in replica.engines("parked")] == ["e3"])
+    assert replica.status().recoveries == []
+
+
+def test_a_bad_first_start_fails_once_with_the_engines_message_and_status(scripted):
+    replica = scripted(script=["all.fail-start"])
+    assert replica.process.wait(20) == 7
+    assert replica.log.count("scripted: no such model") == 1
+
+
+def test_a_start_has_a_deadline(scripted):
+    replica = scripted("--start-timeout", "1", script=["e1.slow-start"])
+    assert replica.process.wait(20) == 1
+    assert "did not start within 1 s" in replica.log
+
+
+def test_when_every_rung_fails_held_requests_get_503_and_the_replica_exits(scripted):
+    replica = scripted("--shadows", "0", script=["e2.fail-start", "e3.fail-start"])
+    replica.kill_primary()
+    assert replica.http.get("/").status_code == 503
+    assert replica.process.wait(20) == 7
+    assert "starting e4" not in replica.log
+
+
+def test_weights_stay_leased_while_no_engine_lives(scripted, gms):
+    replica = scripted("--shadows", "0", "--gms-socket", gms.socket)
+    replica.wait_until(lambda: (status := replica.status()) and status.gms.committed_bytes)
+    replica.kill_primary()
+    replica.wait_until(lambda: gms.sets()[0].readers == 1)
+    assert client.evict(gms.socket) == []
+    assert replica.wait_for_recovery().path == "gms"
+    replica.stop()
+    assert [held.size for held in gms.sets()] == [WEIGHT_BYTES]
+
+
+def test_after_the_death_of_gms_the_replica_serves_on_and_can_still_recover(scripted):
+    replica = scripted("--shadows", "0")
+    replica.wait_for("serving")
+    os.kill(replica.status().gms.pid, signal.SIGKILL)
+    replica.wait_until(lambda: replica.status().gms.pid is None)
+    assert replica.answering_engine() == "e1"
+    replica.kill_primary()
+    assert replica.wait_for_recovery().path == "cold"
+
+
+def test_sigterm_drains_and_leaves_nothing(scripted, background, tmp_path):
+    replica = scripted(script=["e1.slow-answer"], env={"TMPDIR": tmp_path})
+    replica.wait_for("parked")
+    pids = [process.pid for process in replica.processes()]
+    answer = background(replica.answering_engine)
+    replica.wait_for_count("started")
+    replica.process.terminate()
+    replica.wait_until(lambda: replica.http.get("/counts").status_code == 503)
+    replica.unscript("e1.slow-answer")
+    assert answer.result() == "e1"
+    assert replica.process.wait(20) == 0
+    assert not any(map(psutil.pid_exists, pids))
+    assert shared_memory_files(replica) == []
+    assert list(replica.run_dir.iterdir()) == []
+    assert list(tmp_path.glob("llm-recover-*/*")) == []
+
+
+def test_draining_has_a_deadline(scripted, background):
+    replica = scripted("--drain-timeout", "0.2", "--shadows", "0", script=["e1.slow-answer"])
+    replica.wait_for("serving")
+    answer = background(replica.http.get, "/")
+    replica.wait_for_count("started")
+    replica.process.terminate()
+    assert answer.result().status_code == 503
+    assert replica.process.wait(20) == 0
+
+
+def test_a_killed_supervisor_orphans_nothing_and_its_directory_can_be_reused(scripted):
+    replica = scripted()
+    replica.wait_for("parked")
+    pids = [process.pid for process in replica.processes()]
+    (replica.run_dir / "notes.txt").write_text("the user's")
+    replica.process.kill()
+    wait_until(lambda: not any(map(is_alive, pids)))
+    assert shared_memory_files(replica) == []
+    again = scripted(directory=replica.directory, port=replica.port)
+    again.wait_for("serving")
+    assert again.answering_engine() == "e1"
+    assert (replica.run_dir / "notes.txt").read_text() == "the user's"
+
+
+def test_a_directory_or_port_that_is_in_use_or_unsafe_is_refused(scripted, tmp_path):
+    first = scripted("--shadows", "0")
+    first.wait_for("serving")
+    public = tmp_path / "public"
+    public.mkdir()
+    public.chmod(0o777)
+    for second, message in [
+        (scripted("--dir", first.run_dir), "another replica is using"),
+        (scripted(port=first.port), "Address already in use"),
+        (scripted("--dir", public), "nobody else can write"),
+    ]:
+        assert second.process.wait(20) == 2
+        assert message in second.log
+    assert first.answering_engine() == "e1"
+    assert first.status().state == "serving"
+
+
+def test_a_missing_gms_is_named(scripted, tmp_path):
+    replica = scripted("--gms-socket", tmp_path / "absent.sock")
+    assert replica.process.wait(20) == 1
+    assert f"cannot reach GMS at {tmp_path / 'absent.sock'}" in replica.log
+
+
+def test_status_finds_the_only_replica_even_in_a_very_long_directory(scripted, tmp_path):
+    env = {"TMPDIR": tmp_path}
+
+    def status(*arguments):
+        return run(BIN / "llm-recover", "status", *arguments, env=environment(**env))
+
+    assert "no replica" in status().stderr
+    replica = scripted(directory=tmp_path / ("long name " * 20), env=env)
+    replica.wait_for("parked")
+    replica.kill_primary()
+    replica.wait_for("parked")
+    replica.wait_for_recovery()
+
+    report = json.loads(status("--json").stdout)
+    serving = report["engines"][0]
+    assert (serving["id"], serving["state"], serving["started_from"]) == ("e2", "serving", "gms")
+    assert all(map(is_alive, [*serving["pids"], report["gms"]["pid"]]))
+    assert report["gms"]["committed_bytes"] == WEIGHT_BYTES
+    assert {"cause", "path", "seconds", "phases"} <= report["recoveries"][0].keys()
+    assert ["e2", "serving", "gms"] in [line.split()[:3] for line in status().stdout.splitlines()]
+
+    scripted("--shadows", "0", env=env).wait_for("serving")
+    assert "2 replicas are running" in status().stderr
+    assert status("--dir", replica.run_dir).returncode == 0
