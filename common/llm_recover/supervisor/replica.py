@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 # Backing the KV cache may have to wait for the driver to reclaim the dead engine's memory.
 _PROMOTION_TIMEOUT_SECONDS = 60
+# Cleaning up after a killed engine is the resource tracker's job here, not a leak to warn of.
+_QUIET_TRACKER = "ignore:resource_tracker:UserWarning"
 
 _SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
     Phase.STARTING: "starting",
@@ -157,6 +159,7 @@ class Replica:
             **os.environ,
             **self._plugin.environment(scratch),
             "PYTHONUNBUFFERED": "1",  # we end engines with SIGKILL, which flushes nothing
+            "PYTHONWARNINGS": ",".join(filter(None, [_QUIET_TRACKER, os.getenv("PYTHONWARNINGS")])),
             control.ENGINE_VARIABLE: start.engine,
             control.SOCKET_VARIABLE: str(self._run_dir.control_socket),
         }

@@ -1,0 +1,1 @@
+"""Measurements against the stock engine in the same run."""

@@ -1,0 +1,209 @@
+"""Failover time, throughput and memory, each against the stock engine in the same run.
+
+Runs on the CPU. Exits with status 1 if a target is missed. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import math
+import os
+import signal
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import psutil
+from safetensors import safe_open
+
+from llm_recover.console import print_table
+from llm_recover.supervisor.recoveries import format_phases
+from llm_recover.units import MIB
+from tests.support import engines
+from tests.support.engines import Protected, Stock
+from tests.support.servers import kill_engine
+
+PROMPT = "The three longest rivers in Europe are the"
+IDLE_SECONDS = 20
+STREAMS, TOKENS = 8, 48
+
+
+def say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def first_token(server, since=None):
+    since = since or time.perf_counter()
+    return server.first_token_time(PROMPT) - since
+
+
+def settle():
+    """Engines spin for a moment after their last step. A failure comes at no special time."""
+    time.sleep(2)
+
+
+def warm_first_token(server):
+    settle()
+    return first_token(server)
+
+
+def tokens_per_second(server):
+    settle()
+    prompts = [f"Story number {number} begins:" for number in range(STREAMS)]
+    began = time.perf_counter()
+    with ThreadPoolExecutor(STREAMS) as pool:
+        list(pool.map(lambda prompt: server.complete(prompt, TOKENS), prompts))
+    return STREAMS * TOKENS / (time.perf_counter() - began)
+
+
+def restart_seconds(kind, directory, count):
+    """From SIGKILL to a first token. The first start only warms the caches."""
+    seconds, killed_at = [], None
+    for _ in range(count + 1):
+        with Stock(kind, directory, *kind.cpu_flags) as stock:
+            stock.wait_until_up()
+            if killed_at:
+                seconds.append(first_token(stock, killed_at))
+                say(f"stock restart: {seconds[-1]:.1f} s")
+            # Python's resource tracker lives on, to clean /dev/shm.
+            doomed = [p for p in stock.processes() if "resource_tracker" not in str(p.cmdline())]
+            killed_at = time.perf_counter()
+            for process in doomed:
+                process.kill()
+    return seconds
+
+
+def fail_over(kind, replica, by_exception):
+    """Seconds from the failure to a first token, for a warm first token, and by phase."""
+    replica.wait_for("parked")
+    primary, recoveries = replica.wait_for("serving"), len(replica.status().recoveries)
+    warm = warm_first_token(replica)
+    if by_exception:  # raised by the step that the measured request causes
+        os.kill(kind.workers(primary.pids)[0], signal.SIGUSR1)
+    settle()
+    failed_at = time.perf_counter()
+    if not by_exception:
+        kill_engine(primary)
+    gap = first_token(replica, failed_at)
+    recovery = replica.wait_for_recovery(recoveries + 1)
+    assert recovery.path == "shadow", recovery
+    label = "exception" if by_exception else "SIGKILL"
+    say(
+        f"{label}: {gap * 1000:.0f} ms, warm {warm * 1000:.0f} ms; {format_phases(recovery.phases)}"
+    )
+    return {"gap": gap, "warm": warm, "phases": recovery.phases}
+
+
+def parked_cpu_share(shadow):
+    def cpu_seconds():
+        family = [psutil.Process(shadow.pids[0])]
+        family += family[0].children(recursive=True)
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    settle()
+    before = cpu_seconds()
+    time.sleep(IDLE_SECONDS)
+    return (cpu_seconds() - before) / IDLE_SECONDS
+
+
+def weight_bytes():
+    with safe_open(engines.model_path() / "model.safetensors", "numpy") as file:
+        names = file.keys()
+        return 4 * sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+
+
+def anonymous_bytes(pid):
+    return sum(region.anonymous for region in engines.regions(pid))
+
+
+def measure_steady_state(kind, stock, replica, rounds):
+    shadow, primary = replica.wait_for("parked"), replica.wait_for("serving")
+    result = {"parked_cpu": parked_cpu_share(shadow), "stock_rate": [], "protected_rate": []}
+    for number in range(rounds + 1):
+        pair = [("stock_rate", stock), ("protected_rate", replica)]
+        for name, server in pair if number % 2 else reversed(pair):
+            rate = tokens_per_second(server)
+            if number:  # the first round warms up
+                result[name].append(rate)
+                say(f"{name}: {rate:.1f} tokens/s")
+    workers = [kind.workers(engine.pids)[0] for engine in (primary, shadow)]
+    (stock_worker,) = kind.workers(process.pid for process in stock.processes())
+    kv_bytes = sum(region.size for region in engines.kv_regions(workers[0]))
+    # A private copy would show as anonymous memory beyond what a stock worker needs for the rest.
+    runtime = anonymous_bytes(stock_worker) - weight_bytes() - kv_bytes
+    private = sum(max(anonymous_bytes(pid) - runtime, 0) for pid in workers)
+    shared = sum(region.pss for pid in workers for region in engines.weight_regions(pid))
+    ours = [replica.pid, replica.status().gms.pid]
+    return result | {
+        "weight_copies": (shared + private) / weight_bytes(),
+        "parked_kv_bytes": sum(region.size for region in engines.kv_regions(workers[1])),
+        "our_private_bytes": sum(psutil.Process(pid).memory_full_info().uss for pid in ours),
+    }
+
+
+def measure(kind, directory, arguments):
+    restarts = restart_seconds(kind, directory / "restart", arguments.restarts)
+    began = time.perf_counter()
+    flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch
+    with Protected(kind, directory / "protected", *flags) as replica:
+        start = first_token(replica.wait_until_up(), began)
+        replica.wait_for("parked")
+        with Stock(kind, directory / "stock", *kind.cpu_flags) as stock:
+            steady = measure_steady_state(kind, stock.wait_until_up(), replica, arguments.rounds)
+        kills = [fail_over(kind, replica, False) for _ in range(arguments.kills)]
+        raises = [fail_over(kind, replica, True) for _ in range(arguments.exceptions)]
+    return {"restarts": restarts, "start": start, "kills": kills, "exceptions": raises, **steady}
+
+
+def verdicts(result):
+    """Rows of: what, measured, target, met."""
+    restart, gaps = median(result["restarts"]), [kill["gap"] for kill in result["kills"]]
+    stock, protected = median(result["stock_rate"]), median(result["protected_rate"])
+    copies, ours = result["weight_copies"], result["our_private_bytes"] / MIB
+    yield "Stock warm restart to first token", f"{restart:.1f} s", "", True
+    yield "Protected start to first token", f"{result['start']:.1f} s", "", True
+    for name, gap, target in [("median", median(gaps), 100), ("worst", max(gaps), 50)]:
+        measured = f"{gap * 1000:.0f} ms, {restart / gap:.0f}x faster"
+        yield f"SIGKILL to first token, {name}", measured, f">= {target}x", restart / gap >= target
+    for name, runs in [("SIGKILL", result["kills"]), ("exception", result["exceptions"])]:
+        warm = median(run["warm"] for run in runs) * 1000
+        extra = median(run["gap"] for run in runs) * 1000 - warm
+        measured = f"{extra:.0f} ms (warm: {warm:.0f} ms)"
+        yield f"Over a warm first token, {name}", measured, "<= 200 ms", extra <= 200
+    measured = f"{protected / stock:.1%} ({protected:.1f} of {stock:.1f} tokens/s)"
+    yield "Throughput with a parked shadow", measured, ">= 97%", protected / stock >= 0.97
+    yield "Copies of the weights", f"{copies:.2f}", "1", round(copies) == 1
+    kv, cpu = result["parked_kv_bytes"], result["parked_cpu"]
+    yield "Parked shadow: KV pages", f"{kv} bytes", "0", kv == 0
+    yield "Parked shadow: CPU", f"{cpu:.2%} of a core", "< 2%", cpu < 0.02
+    yield "Supervisor, gateway and GMS, private", f"{ours:.0f} MiB", "< 200 MiB", ours < 200
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=engines.ENGINES, default="vllm")
+    parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--exceptions", type=int, default=5)
+    parser.add_argument("--restarts", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7, help="of throughput, on each server")
+    parser.add_argument("--json", type=Path, help="also write every sample here")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as directory:
+        result = measure(engines.ENGINES[arguments.engine], Path(directory), arguments)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(result, indent=1))
+    rows = list(verdicts(result))
+    print_table(
+        ["measure", "measured", "target", ""],
+        [[*row, "" if met else "MISSED"] for *row, met in rows],
+    )
+    phases = [kill["phases"] for kill in result["kills"]]
+    medians = {name: median(run[name] for run in phases) for name in phases[0]}
+    print(f"\nPromotion after SIGKILL, medians: {format_phases(medians)}")
+    sys.exit(not all(met for *_, met in rows))
+
+
+if __name__ == "__main__":
+    main()

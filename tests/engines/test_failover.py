@@ -1,0 +1,206 @@
+"""One replica of a real engine and a real model, failed over again and again."""
+
+import ctypes
+import hashlib
+import os
+import re
+import shutil
+import signal
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+import torch
+import transformers
+
+from llm_recover.gms import client
+from llm_recover.gms.protocol import Want
+from llm_recover.memory.host import HostBackend
+from llm_recover.memory.weights import WeightRegion
+from tests.engines.answers import PROMPTS, answers, assert_answers_like
+from tests.support import engines
+from tests.support.engines import Protected, Stock, cpu_environment, model_path
+from tests.support.servers import kill_engine
+
+pytestmark = pytest.mark.engine
+
+WEIGHT_BYTES = 4 * 134_515_008
+
+
+def litter():
+    return {*Path("/dev/shm").iterdir(), *Path(tempfile.gettempdir()).glob("vllm_dist_*")}
+
+
+@pytest.fixture(scope="module")
+def stock(kind, tmp_path_factory):
+    """What the engine does with the plugin installed and not asked for."""
+    with Stock(kind, tmp_path_factory.mktemp("stock"), *kind.cpu_flags) as server:
+        server.wait_until_up()
+        return SimpleNamespace(
+            answers=answers(server),
+            sampled=server.complete(PROMPTS[0], temperature=1, seed=7)["text"],
+            routes=server.http.get("/openapi.json").json()["paths"].keys(),
+            commands=[" ".join(process.cmdline()) for process in server.processes()],
+            regions=[r for process in server.processes() for r in engines.regions(process.pid)],
+        )
+
+
+@pytest.fixture(scope="module")
+def replica(kind, stock, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("replica")
+    model = shutil.copytree(model_path(), directory / "model")
+    flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch
+    before = litter()
+    with Protected(kind, directory, *flags, model=model) as server:
+        server.litter_before = before
+        server.wait_for("serving")
+        # No later engine can have read its weights from disk.
+        (model / "model.safetensors").unlink()
+        yield server
+
+
+def fail_and_check(replica, stock, fail):
+    """The shadow takes over, and the very next request is answered as by the stock engine."""
+    shadow, primary = replica.wait_for("parked"), replica.wait_for("serving")
+    earlier = len(replica.status().recoveries)
+    fail(primary)
+    assert_answers_like(replica, stock.answers)
+    (recovery,) = replica.status().recoveries[earlier:]
+    assert (recovery.cause, recovery.path) == ("exit", "shadow")
+    assert (replica.wait_for("serving").id, shadow.started_from) == (shadow.id, "gms")
+    replica.wait_until(lambda: not any(map(psutil.pid_exists, primary.pids)))
+    return recovery
+
+
+def test_without_the_flag_the_plugin_changes_nothing(stock):
+    assert not [command for command in stock.commands if re.search("llm.recover |gms_", command)]
+    assert not [region for region in stock.regions if "memfd:llm-recover" in region.name]
+
+
+def test_the_cpu_platform_computes_what_transformers_does(stock):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_path())
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_path(), dtype=torch.float32)
+    for prompt, (tokens, logprobs) in zip(PROMPTS, stock.answers, strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        output = model.generate(
+            **inputs,
+            max_new_tokens=len(tokens),
+            do_sample=False,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.cat(output.logits).log_softmax(-1).max(-1)
+        assert "".join(tokens) == tokenizer.decode(best.indices)
+        assert logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+def test_the_primary_answers_as_the_stock_engine(replica, stock):
+    assert_answers_like(replica, stock.answers)
+    assert replica.wait_for("serving").started_from == "cold"
+
+
+def test_the_api_key_protects_the_port_and_no_route_is_added(replica, stock):
+    assert httpx.get(f"{replica.url}/v1/models", trust_env=False).status_code == 401
+    assert replica.http.get("/openapi.json").json()["paths"].keys() == stock.routes
+    assert replica.http.post("/checkpoint/prepare").status_code in (403, 404)
+
+
+def test_a_disconnect_cancels_the_request(replica):
+    def running():
+        metrics = replica.http.get("/metrics").text
+        return float(re.search(r"num_(?:requests_running|running_reqs)\S* (\S+)", metrics)[1])
+
+    request = {"prompt": "Go on:", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    with replica.http.stream("POST", "/v1/completions", json=request) as response:
+        events = response.iter_lines()
+        next(events)
+        replica.wait_until(running)
+    replica.wait_until(lambda: not running(), timeout=10)  # 1000 tokens would take far longer
+
+
+def test_both_engines_map_one_copy_of_the_weights_and_the_shadow_has_no_kv(kind, replica):
+    shadow, primary = (kind.workers(replica.wait_for(s).pids)[0] for s in ("parked", "serving"))
+    committed = replica.status().gms.committed_bytes
+    assert WEIGHT_BYTES <= committed <= 1.05 * WEIGHT_BYTES
+    mapped = [engines.weight_regions(pid) for pid in (primary, shadow)]
+    assert [sum(region.size for region in regions) for regions in mapped] == [committed] * 2
+    assert sum(region.pss for regions in mapped for region in regions) <= committed
+    assert engines.kv_regions(primary)
+    assert not engines.kv_regions(shadow)
+
+
+@pytest.mark.parametrize("process", range(3))
+def test_each_process_killed_alone(replica, stock, process):
+    def kill(primary):
+        assert len(primary.pids) == 3
+        os.kill(primary.pids[process], signal.SIGKILL)
+
+    fail_and_check(replica, stock, kill)
+    assert replica.complete(PROMPTS[0], temperature=1, seed=7)["text"] == stock.sampled
+
+
+def test_an_exception_in_the_worker(kind, replica, stock):
+    def arm(primary):
+        os.kill(kind.workers(primary.pids)[0], signal.SIGUSR1)
+
+    assert "raised RuntimeError" in fail_and_check(replica, stock, arm).reason
+    assert "RuntimeError: an injected fault" in replica.log
+
+
+def test_a_write_to_the_weights_faults_only_its_author(kind, replica, stock):
+    def digest():
+        socket = replica.run_dir / "gms.sock"
+        lease = client.Lease(socket, client.list_sets(socket)[0].key, Want.READ, timeout=0)
+        with closing(WeightRegion(HostBackend(), lease)) as region:
+            slabs = [ctypes.string_at(slab.address, slab.size) for slab in region.slabs.values()]
+        return hashlib.sha256(b"".join(slabs)).hexdigest()
+
+    def arm(primary):
+        os.kill(kind.workers(primary.pids)[0], signal.SIGUSR2)
+
+    before = digest()
+    assert "died" in fail_and_check(replica, stock, arm).reason
+    assert digest() == before
+
+
+def test_sigterm_to_one_process_is_a_failure_and_aborts_no_request(replica, stock):
+    fail_and_check(replica, stock, lambda primary: os.kill(primary.pids[-1], signal.SIGTERM))
+
+
+def test_with_no_shadow_left_the_gms_rung_answers_the_held_request(replica, stock):
+    earlier = len(replica.status().recoveries)
+    for engine in replica.status().engines[::-1]:
+        kill_engine(engine)
+    assert_answers_like(replica, stock.answers)
+    assert [recovery.path for recovery in replica.status().recoveries[earlier:]] == ["gms"]
+
+
+def test_sigterm_drains_and_leaves_nothing(replica):
+    replica.wait_for("parked")
+    processes = replica.processes()
+    request = {"prompt": "Go on:", "max_tokens": 30, "ignore_eos": True, "stream": True}
+    with replica.http.stream("POST", "/v1/completions", json=request) as response:
+        events = filter(None, response.iter_lines())
+        next(events)
+        replica.process.terminate()
+        rest = list(events)
+    assert rest[-1] == "data: [DONE]"
+    assert '"finish_reason":"length"' in rest[-2]
+    assert replica.process.wait(60) == 0
+    assert not [process for process in processes if process.is_running()]
+    assert [path.name for path in replica.run_dir.iterdir()] in ([], ["last-failure.log"])
+    assert litter() <= replica.litter_before
+
+
+def test_a_bad_model_fails_once_with_the_engines_own_message(kind, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "no-such-architecture"}')
+    env = cpu_environment(LLM_RECOVER=1)
+    with Protected(kind, tmp_path / "replica", *kind.cpu_flags, model=tmp_path, env=env) as server:
+        assert server.process.wait(300) != 0
+    assert "no-such-architecture" in server.log
+    assert re.findall(r"starting (e\d+)", server.log) == ["e1"]

@@ -1,0 +1,251 @@
+"""vLLM's unmodified CUDA worker with recovery, on the simulated GPU.
+
+There a token is a hash of the weights that the step used, so a wrong mapping changes it.
+"""
+
+import os
+import re
+import shutil
+import signal
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+from safetensors import safe_open
+
+from llm_recover.units import GIB, MIB
+from tests.simulated_gpu import SimulatedGpu
+from tests.support.checkpoints import write_llama
+from tests.support.digests import digest
+from tests.support.engines import VLLM, Protected, Stock, model_path
+from tests.support.servers import environment, kill_engine, wait_until
+
+pytestmark = pytest.mark.engine
+
+DEVICE_BYTES = 10 * GIB
+FLAGS = (
+    *("--max-model-len", "1024", "--max-num-seqs", "8", "--max-num-batched-tokens", "256"),
+    *VLLM.fault_flags,
+)
+GRAPHS = ("--compilation-config", '{"cudagraph_capture_sizes": [1, 8]}')
+FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+
+
+@pytest.fixture(scope="module")
+def large_model(tmp_path_factory):
+    """Over half of the device."""
+    directory = tmp_path_factory.mktemp("large")
+    size = write_llama(directory, layers=12, hidden=2048, intermediate=34816)
+    assert size > DEVICE_BYTES / 2
+    yield directory
+    shutil.rmtree(directory)
+
+
+def start(server_class, gpu, directory, *flags, model=None, **variables):
+    env = environment(**gpu.env, NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, HF_HUB_OFFLINE=1)
+    env |= {"VLLM_SERVER_DEV_MODE": "1", **variables}
+    return server_class(VLLM, directory, *FLAGS, *flags, model=model, env=env)
+
+
+@contextmanager
+def protected(directory, *flags, model=None, device_bytes=DEVICE_BYTES):
+    gpu = SimulatedGpu(directory / "gpu", device_bytes)
+    with start(Protected, gpu, directory, *flags, model=model, LLM_RECOVER="1") as replica:
+        replica.gpu = gpu
+        yield replica
+    gpu.set_reclaim_delay(0)
+    wait_until(lambda: gpu.used_bytes() == 0)
+    assert "simulated GPU:" not in replica.log  # how it reports a misuse of the driver
+
+
+def ask_worker(replica, method):
+    response = replica.http.post("/collective_rpc", json={"method": method})
+    return response.raise_for_status().json()["results"][0]
+
+
+def tokens(server):
+    return server.complete("The capital of France is", 6, return_token_ids=True)["token_ids"]
+
+
+def worker_pid(engine):
+    return engine.pids[1]  # with one GPU the worker lives in the engine core
+
+
+def checkpoint_sizes(model):
+    with safe_open(model / "model.safetensors", "pt") as file:
+        names = file.keys()
+        return [file.get_tensor(name).nbytes for name in names]
+
+
+def fail_over(replica, expected_tokens, path="shadow"):
+    """Returns the driver calls that the promotion made."""
+    shadow, earlier = replica.wait_for("parked"), len(replica.status().recoveries)
+    before = Counter(replica.gpu.calls(worker_pid(shadow)))
+    replica.kill_primary()
+    assert replica.wait_for_recovery(earlier + 1).path == path
+    calls = Counter(replica.gpu.calls(worker_pid(shadow))) - before
+    assert tokens(replica) == expected_tokens
+    return calls
+
+
+@pytest.fixture(scope="module")
+def promotions():
+    """Driver calls on the promotion path, by KV block count."""
+    return {}
+
+
+def check_first_failover(replica, promotions):
+    shadow = replica.wait_for("parked")
+    expected, memory = tokens(replica), ask_worker(replica, "describe_memory")
+    assert memory["kv_bytes"] > replica.gpu.memory_bytes - replica.gpu.used_bytes()
+    assert {mapping.access for mapping in replica.gpu.mappings(worker_pid(shadow))} == {"read"}
+    assert re.search(r"Memory budget: weights .* of the KV cache given up", replica.log)
+    calls = fail_over(replica, expected)
+    assert ask_worker(replica, "describe_memory") == memory
+    # One query for each attempt, while the dead engine's memory is on its way back.
+    del calls["cudaMemGetInfo"]
+    promotions[memory["blocks"]] = {n: c for n, c in calls.items() if re.match("cuMem|.*Launch", n)}
+    replica.wait_for("parked")
+    return SimpleNamespace(tokens=expected, used=replica.gpu.used_bytes())
+
+
+class TestEager:
+    @pytest.fixture(scope="class")
+    def replica(self, large_model, tmp_path_factory):
+        with protected(tmp_path_factory.mktemp("eager"), "--enforce-eager", model=large_model) as r:
+            yield r
+
+    @pytest.fixture(scope="class")
+    def first(self, replica, promotions):
+        return check_first_failover(replica, promotions)
+
+    @pytest.mark.usefixtures("first")
+    def test_a_readers_parameters_are_the_checkpoints_and_read_only(self, replica, large_model):
+        serving = replica.wait_for("serving")
+        assert serving.started_from == "gms"
+        read_only = [m for m in replica.gpu.mappings(worker_pid(serving)) if m.access == "read"]
+        parameters = ask_worker(replica, "describe_parameters")
+        assert sum(size for _, size, _ in parameters.values()) == sum(checkpoint_sizes(large_model))
+        with safe_open(large_model / "model.safetensors", "pt") as file:
+            for name, (address, size, found) in parameters.items():
+                layer = name.split(".")[-2]
+                parts = [name.replace(layer, part) for part in FUSED.get(layer, [layer])]
+                assert found == digest(map(file.get_tensor, parts)), name
+                assert any(0 <= address - m.address <= m.size - size for m in read_only), name
+
+    def test_promotion_waits_for_slow_reclaim(self, replica, first):
+        replica.gpu.set_reclaim_delay(10)
+        fail_over(replica, first.tokens)
+        replica.gpu.set_reclaim_delay(0)
+        assert replica.status().recoveries[-1].phases["back_kv"] > 9
+
+    def test_promotion_retries_when_memory_runs_out_halfway(self, replica, first):
+        shadow = replica.wait_for("parked")
+        replica.gpu.fail("cuMemCreate", skip=5, times=4, pid=worker_pid(shadow))
+        assert fail_over(replica, first.tokens)["cuMemUnmap"] == 5
+
+    def test_a_broken_promotion_falls_to_the_gms_rung(self, replica, first):
+        shadow = replica.wait_for("parked")
+        replica.gpu.fail("cuMemSetAccess", error=800, skip=2, pid=worker_pid(shadow))
+        fail_over(replica, first.tokens, path="gms")
+
+    def test_the_primary_dies_while_a_shadow_starts(self, replica, first):
+        shadow = replica.wait_until(
+            lambda: [e for e in replica.engines("starting") if len(e.pids) > 1], replica.timeout
+        )[0]
+        replica.wait_until(lambda: replica.gpu.mappings(worker_pid(shadow)), replica.timeout)
+        os.kill(worker_pid(shadow), signal.SIGSTOP)  # it must not park first
+        replica.kill_primary()
+        replica.wait_until(lambda: replica.status().state == "recovering")
+        os.kill(worker_pid(shadow), signal.SIGCONT)
+        assert tokens(replica) == first.tokens
+        assert replica.wait_for("serving").id == shadow.id
+
+    def test_five_failovers_leak_no_device_memory(self, replica, first):
+        for _ in range(5 - len(replica.status().recoveries)):
+            fail_over(replica, first.tokens)
+        replica.wait_for("parked")
+        assert replica.gpu.used_bytes() == first.used
+
+    def test_a_shadow_without_room_is_an_alert_and_the_primary_serves_on(self, replica, first):
+        gpu, shadow = replica.gpu, replica.wait_for("parked")
+        kill_engine(shadow)
+        replica.wait_for("starting")
+        with gpu.hold(gpu.memory_bytes - gpu.used_bytes() - gpu.context_bytes - 2 * MIB):
+            assert "no shadow could be prepared" in replica.wait_for_alert()
+            assert tokens(replica) == first.tokens
+        assert "out of memory" in replica.log
+
+
+def test_with_cuda_graphs_and_a_utilisation_limit(large_model, tmp_path, promotions):
+    with protected(tmp_path, *GRAPHS, "--gpu-memory-utilization", "0.8", model=large_model) as r:
+        first = check_first_failover(r, promotions)
+        assert r.gpu.calls(worker_pid(r.wait_for("serving")))["cudaGraphLaunch"]
+        assert first.used <= r.gpu.peak_bytes() <= 0.8 * DEVICE_BYTES + r.gpu.context_bytes
+
+
+def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(promotions, capsys):
+    if len(promotions) < 2:
+        pytest.skip("it compares the two runs above")
+    with capsys.disabled():
+        print(f"\ndriver calls in a promotion, by KV blocks: {promotions}")
+    smaller, larger = (promotions[blocks] for blocks in sorted(promotions))
+    assert smaller == larger
+
+
+def test_a_fixed_kv_size_is_kept_and_the_output_is_the_stock_engines(tmp_path):
+    flags = "--enforce-eager", "--num-gpu-blocks-override", "700"
+    with start(Stock, SimulatedGpu(tmp_path / "other"), tmp_path / "stock", *flags) as stock:
+        expected = tokens(stock.wait_until_up())
+    with protected(tmp_path, *flags, device_bytes=2 * GIB) as replica:
+        replica.wait_for("serving")
+        assert tokens(replica) == expected
+        fail_over(replica, expected)
+        assert ask_worker(replica, "describe_memory")["blocks"] == 700
+
+
+def test_a_shadow_is_held_to_its_budget(tmp_path):
+    with protected(tmp_path, "--enforce-eager", "--recover-shadow-memory", "330MiB") as replica:
+        replica.wait_for("serving")
+        assert "no shadow could be prepared" in replica.wait_for_alert()
+        assert re.search(r"\[e2\].*out of memory.* allowed", replica.log)
+        assert tokens(replica)
+
+
+def test_if_no_shadow_fits_the_message_has_the_numbers_and_the_flags(tmp_path):
+    with protected(tmp_path, "--enforce-eager", "--recover-shadow-memory", "9GiB") as replica:
+        assert replica.process.wait(replica.timeout) != 0
+    assert re.search(r"no shadow fits .* \d+ MiB of weights .* 1 x 9\.00 GiB", replica.log)
+    assert "--recover-shadows" in replica.log
+
+
+def test_weights_that_do_not_fit_fail_once(large_model, tmp_path):
+    with protected(tmp_path, "--enforce-eager", model=large_model, device_bytes=GIB) as replica:
+        assert replica.process.wait(replica.timeout) != 0
+    assert "out of memory" in replica.log
+    assert "starting e2" not in replica.log
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_loading_peaks_near_stock_and_commits_little_more_than_the_weights(
+    size, large_model, tmp_path, capsys
+):
+    model, peaks = large_model if size == "large" else model_path(), {}
+    for server_class, recover in [(Stock, "0"), (Protected, "1")]:
+        gpu = SimulatedGpu(tmp_path / f"gpu{recover}", DEVICE_BYTES)
+        variables = {"EXIT_AFTER_LOADING": "1", "LLM_RECOVER": recover}
+        with start(server_class, gpu, tmp_path, "--enforce-eager", model=model, **variables) as s:
+            s.process.wait(600)
+        assert "Model loading took" in s.log
+        peaks[server_class] = gpu.peak_bytes()
+        assert gpu.used_bytes() == 0
+    number, unit = re.search(r"Published (\S+) (\w+) of weights", s.log).groups()
+    committed, sizes = float(number) * {"MiB": MIB, "GiB": GIB}[unit], checkpoint_sizes(model)
+    with capsys.disabled():
+        print(
+            f"\n{sum(sizes) / MIB:.0f} MiB of weights: {committed / MIB:.0f} MiB committed; peak "
+            f"{peaks[Protected] / MIB:.0f} MiB, stock {peaks[Stock] / MIB:.0f} MiB"
+        )
+    assert committed <= 1.05 * sum(sizes) + 32 * MIB
+    assert peaks[Protected] <= peaks[Stock] + max(sizes) + 64 * MIB

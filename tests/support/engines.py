@@ -1,0 +1,141 @@
+"""The real engines, on a CPU: how to start them and how to ask them."""
+
+import functools
+import json
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+from huggingface_hub import snapshot_download
+
+from tests.support.servers import ROOT, Replica, Server, environment, free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+API_KEY = "test-key"
+START_TIMEOUT = 600
+
+
+@functools.cache
+def model_path(name=MODEL):
+    patterns = ["*.json", "model.safetensors", "merges.txt"]
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+@dataclass(frozen=True)
+class EngineKind:
+    name: str
+    switch: tuple[str, ...]  # turns recovery on
+    cpu_flags: tuple[str, ...]
+    fault_flags: tuple[str, ...]
+    worker_title: str
+
+    def command(self, model, port, *flags, venv=None):
+        program = (venv or ROOT / f".venv-{self.name}") / "bin" / self.name
+        address = ["--host", "127.0.0.1", "--port", port, "--api-key", API_KEY]
+        return [program, "serve", model, *address, *flags]
+
+    def workers(self, pids):
+        """The processes that hold the model, by rank."""
+        titled = sorted((" ".join(psutil.Process(pid).cmdline()), pid) for pid in pids)
+        return [pid for title, pid in titled if self.worker_title in title]
+
+
+VLLM = EngineKind(
+    "vllm",
+    switch=("--plugin", "recover"),
+    cpu_flags=(
+        *("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"),
+        *("--max-num-seqs", "8", "--kv-cache-memory-bytes", str(256 << 20)),
+    ),
+    fault_flags=("--worker-extension-cls", "tests.support.vllm_faults.Faults"),
+    worker_title="VLLM::Worker",
+)
+ENGINES = {kind.name: kind for kind in [VLLM]}
+
+
+def cpu_environment(**extra):
+    return environment(LLM_RECOVER_CPU=1, OMP_NUM_THREADS=1, HF_HUB_OFFLINE=1, **extra)
+
+
+class Client:
+    """Mixed into a `Server`."""
+
+    @functools.cached_property
+    def http(self):
+        headers = {"Authorization": f"Bearer {API_KEY}"}
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=START_TIMEOUT, trust_env=False
+        )
+
+    def wait_until_up(self):
+        def is_up():
+            try:
+                return self.http.get("/v1/models").status_code == 200
+            except httpx.TransportError:
+                return False
+
+        self.wait_until(is_up, START_TIMEOUT)
+        return self
+
+    def complete(self, prompt, tokens=16, **extra):
+        request = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        response = self.http.post("/v1/completions", json=request | extra)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]
+
+    def first_token_time(self, prompt):
+        request = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": True}
+        with self.http.stream("POST", "/v1/completions", json=request) as response:
+            lines = response.raise_for_status().iter_lines()
+            event, arrived = next(lines), time.perf_counter()
+            list(lines)
+        assert json.loads(event.removeprefix("data: "))["choices"][0]["text"], event
+        return arrived
+
+
+class Stock(Client, Server):
+    def __init__(self, kind, directory, *flags, model=None, env=None):
+        port = free_port()
+        command = kind.command(model or model_path(), port, *flags)
+        super().__init__(command, directory, env or cpu_environment(), port)
+
+
+class Protected(Client, Replica):
+    timeout = START_TIMEOUT
+
+    def __init__(self, kind, directory, *flags, model=None, env=None, via=(), venv=None, **popen):
+        port = free_port()
+        command = kind.command(model or model_path(), port, *flags, venv=venv)
+        super().__init__([*via, *command], directory, env or cpu_environment(), port, **popen)
+
+
+@dataclass(frozen=True)
+class Region:
+    """One line of /proc/PID/smaps. Sizes are in bytes."""
+
+    start: int
+    size: int
+    permissions: str
+    name: str
+    pss: int
+    anonymous: int
+
+
+def regions(pid):
+    pattern = r"^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *([^\n]*)$.*?^Pss: +(\d+).*?^Anonymous: +(\d+)"
+    smaps = Path(f"/proc/{pid}/smaps").read_text()
+    return [
+        Region(int(a, 16), int(b, 16) - int(a, 16), mode, name, int(pss) << 10, int(anon) << 10)
+        for a, b, mode, name, pss, anon in re.findall(pattern, smaps, re.MULTILINE | re.DOTALL)
+    ]
+
+
+def weight_regions(pid):
+    return [r for r in regions(pid) if "memfd:llm-recover " in r.name and r.permissions == "r--s"]
+
+
+def kv_regions(pid):
+    return [r for r in regions(pid) if "memfd:llm-recover " in r.name and r.permissions == "rw-s"]
