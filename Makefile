@@ -9,12 +9,12 @@ BIN := .venv-vllm/bin
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu check lint bench env-vllm lock
+.PHONY: demo test test-gpu check lint bench env-vllm env-sglang lock
 
 demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
-test: lint
+test: lint env-sglang
 	$(BIN)/python -m pytest -m "not gpu" --durations=10
 
 check: lint
@@ -29,10 +29,12 @@ lint: .venv-vllm/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-vllm/.dev
-	$(BIN)/python -m benchmarks.failover $(BENCH_ARGS)
+bench: .venv-vllm/.dev env-$(ENGINE)
+	$(BIN)/python -m benchmarks.failover --engine $(ENGINE) $(BENCH_ARGS)
 
 env-vllm: .venv-vllm/.installed
+
+env-sglang: .venv-sglang/.installed
 
 $(UV): requirements/uv.txt
 	$(PYTHON) -m venv .tools/uv
@@ -48,7 +50,15 @@ $(UV): requirements/uv.txt
 	$(UV) pip install --python .venv-vllm -c requirements/vllm.txt --group dev
 	touch $@
 
+.venv-sglang/.installed: pyproject.toml requirements/sglang.txt requirements/sglang-no-deps.txt $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-sglang
+	$(UV) pip install --python .venv-sglang -r requirements/sglang.txt -e '.[cuda]'
+	$(UV) pip install --python .venv-sglang --no-deps -r requirements/sglang-no-deps.txt
+	touch $@
+
 # Pins the versions anew. Existing pins are kept unless pyproject.toml rules them out.
 lock: $(UV)
 	$(UV) pip compile --quiet --no-header --no-annotate --python $(PYTHON) pyproject.toml \
 		--extra vllm --extra cuda --group dev -o requirements/vllm.txt
+	$(UV) pip compile --quiet --no-header --no-annotate --python $(PYTHON) pyproject.toml \
+		requirements/sglang.in --extra cuda -o requirements/sglang.txt

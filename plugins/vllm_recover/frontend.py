@@ -1,53 +1,29 @@
-"""What runs in vLLM's API server. It adds no route: the supervisor has a channel of its own."""
+"""What runs in vLLM's API server."""
 
-import asyncio
-import signal
 from typing import Any
 
 import msgspec
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import SamplingParams, envs
 from vllm.inputs import tokens_input
 
 from llm_recover.engine import lifeline
-from llm_recover.engine.agent import run_agent
-from llm_recover.engine.canary import Canary, canary_tokens
+from llm_recover.engine.asgi import AgentMiddleware, App
+from llm_recover.engine.canary import DECODED_TOKENS, Canary, canary_tokens
 from llm_recover.engine.control import RankPlan
-from llm_recover.engine.forwarding import restore_client
 from llm_recover.engine.warm_up import send_warm_up_requests
 
-_DECODED_TOKENS = 3
 
+class Middleware(AgentMiddleware):
+    """Named in `--middleware`, which unlike an endpoint plugin needs no VLLM_PLUGINS."""
 
-class Middleware:
-    """Starts the agent with the server. Unlike an endpoint plugin, it needs no VLLM_PLUGINS."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._agent: asyncio.Task[None] | None = None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            restore_client(scope)
-            return await self._app(scope, receive, send)
-
-        async def start_agent_too(message: Message) -> None:
-            await send(message)
-            if message["type"] == "lifespan.startup.complete":
-                line = lifeline.join("API server")
-                engine = VllmEngine(scope["app"].state, line)
-                self._agent = asyncio.create_task(run_agent(engine, line))
-
-        return await self._app(scope, receive, start_agent_too)
+    def __init__(self, app: App) -> None:
+        super().__init__(app, VllmEngine)
 
 
 class VllmEngine:
-    def __init__(self, state: Any, line: lifeline.Lifeline) -> None:
-        self._state, self._line = state, line
-        self._llm = state.engine_client
-        for signum in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().remove_signal_handler(signum)
-        lifeline.die_on_signals()
+    def __init__(self, application: Any, line: lifeline.Lifeline) -> None:
+        self._state, self._line = application.state, line
+        self._llm = self._state.engine_client
 
     async def warm_up(self) -> None:
         keys = self._state.args.api_key or [envs.VLLM_API_KEY]
@@ -61,10 +37,10 @@ class VllmEngine:
     async def score_canary(self) -> Canary:
         """Fixed tokens through the prefill path, then a forced one through the decode path."""
         model = self._llm.model_config
-        tokens = canary_tokens(model.get_vocab_size(), model.max_model_len - _DECODED_TOKENS)
+        tokens = canary_tokens(model.get_vocab_size(), model.max_model_len - DECODED_TOKENS)
         params = SamplingParams(
             temperature=0,
-            max_tokens=_DECODED_TOKENS,
+            max_tokens=DECODED_TOKENS,
             ignore_eos=True,
             allowed_token_ids=tokens[:1],
             logprobs=0,
@@ -94,8 +70,7 @@ class VllmEngine:
         await self._call_core("recover_park")
 
     async def promote(self, timeout: float) -> dict[str, float]:
-        # A little less, so that our reason for giving up arrives before the supervisor's.
-        return dict(await self._call_core("recover_promote", timeout * 0.9))
+        return dict(await self._call_core("recover_promote", timeout))
 
     def check(self) -> None:
         if self._llm.errored:

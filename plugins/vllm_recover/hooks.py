@@ -1,7 +1,7 @@
 """Every patch that the plugin makes to vLLM, and why no extension point serves.
 
 All else goes through official ones: `--middleware`, `worker_cls` and `register_model_loader`.
-One more patch lasts for a single call: `cpu.worker` replaces the KV cache's allocation.
+Two more last for a single call: the CPU worker's KV allocation, and `llm_recover.engine.gloo`.
 A missing target raises, so that an engine never runs half protected.
 """
 

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from llm_recover.engine import lifeline
 from llm_recover.engine.control import KvPlan, RankPlan
+from llm_recover.engine.gloo import one_thread_for_lone_groups
 from llm_recover.engine.weights import RankWeights
 from llm_recover.units import round_up
 from vllm_recover.loader import describe_checkpoint, loading_through
@@ -27,6 +28,10 @@ class RecoverableWorker(Worker, ABC):
         self.inherited = self.assignment.plans[self.rank].kv if self.assignment.is_shadow else None
         if self.distributed_init_method.startswith("file://"):
             self.lifeline.report_leftover(self.distributed_init_method.removeprefix("file://"))
+
+    def init_device(self) -> None:
+        with one_thread_for_lone_groups():
+            super().init_device()
 
     def load_model(self, **kwargs: Any) -> None:
         checkpoint = describe_checkpoint(self.vllm_config)

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,7 +25,12 @@ from llm_recover.supervisor.recoveries import format_phases
 
 _START_TIMEOUT_SECONDS = 1800
 # The demo talks to nothing but itself and the model hub.
-_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+_LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -75,6 +81,7 @@ def _server(command: list[str], gpu: bool) -> Iterator[tuple[subprocess.Popen[by
     with tempfile.TemporaryDirectory(prefix="llm-recover-demo-") as name:
         environment = {**_LOOPBACK, **os.environ, "LLM_RECOVER_DIR": name}
         environment[CPU_VARIABLE] = str(int(not gpu))
+        command = [sys.executable, "-m", "llm_recover", "serve", "--", *command]
         with (Path(name) / "output").open("wb") as output:
             server = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         try:

@@ -63,7 +63,8 @@ async def _obey(
     try:
         engine.check()
         if command.operation == "promote":
-            phases = await engine.promote(command.timeout)
+            # A little less, so that the engine's reason for giving up arrives before the deadline.
+            phases = await engine.promote(0.9 * command.timeout)
         elif command.operation == "ping":
             await engine.ping()
     except Exception as error:

@@ -9,6 +9,8 @@ from msgspec import Struct
 TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 
 _TOKENS = 32
+# Scored after the prompt, so that the decode path is proven too.
+DECODED_TOKENS = 3
 
 
 def canary_tokens(vocabulary_size: int, limit: int) -> list[int]:

@@ -57,7 +57,7 @@ class EnginePlugin(Protocol):
         """Variables for one engine, whose sockets belong in its own directory `scratch`."""
 
     def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
-        """A small server with recovery on."""
+        """The serve command for a small server."""
 
 
 def installed_plugins() -> dict[str, EnginePlugin]:

@@ -18,6 +18,8 @@ def retry_while_reclaiming(attempt: Callable[[], None], timeout: float) -> None:
         try:
             return attempt()
         except OutOfMemoryError as error:
+            if not timeout:
+                raise
             if time.monotonic() >= deadline:
                 raise OutOfMemoryError(
                     f"no room for the KV cache after waiting {timeout:g} s: {error}"

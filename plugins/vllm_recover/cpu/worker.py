@@ -1,4 +1,4 @@
-"""The worker on a CPU. Its KV cache is a `ParkableBuffer` in host memory."""
+"""The worker on a CPU. Its KV cache is in parkable host memory."""
 
 from typing import Any
 
@@ -7,9 +7,7 @@ from vllm.v1.worker import utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from llm_recover.engine.control import KvPlan
-from llm_recover.errors import RecoverError
-from llm_recover.pytorch import ParkableBuffer
-from llm_recover.units import round_up
+from llm_recover.engine.kv import ParkableKv
 from vllm_recover.worker import RecoverableWorker
 
 
@@ -24,16 +22,19 @@ class CpuWorker(RecoverableWorker, CPUWorker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self._blocks = kv_cache_config.num_blocks
-        self._kv = ParkableBuffer(kv_cache_config.kv_cache_tensors[0].size, "cpu")
+        self._kv = ParkableKv(self.device)
         # The CPU runner has no way to pass an allocator in.
         stock = utils._allocate_kv_cache_buffer
-        utils._allocate_kv_cache_buffer = lambda size, device: self._kv.tensor.view(torch.int8)
+        utils._allocate_kv_cache_buffer = lambda size, device: self._kv.allocate(size).view(
+            torch.int8
+        )
         try:
             super().initialize_from_config(kv_cache_config)
         finally:
             utils._allocate_kv_cache_buffer = stock
-        probe = [self._first_blocks(layer) for layer in self.model_runner.kv_caches]
-        self._kv.back(probe if self.inherited else None)
+        self._kv.probe(self.model_runner.kv_caches, self.probe_blocks, of=self._blocks)
+        if not self.inherited:
+            self._kv.back()
 
     def kv_plan(self) -> KvPlan:
         return KvPlan(self._available_bytes, self._blocks)
@@ -42,15 +43,4 @@ class CpuWorker(RecoverableWorker, CPUWorker):
         self._kv.park()
 
     def recover_back_kv(self, timeout: float) -> None:
-        self._kv.back(timeout=timeout)
-
-    def _first_blocks(self, layer: torch.Tensor) -> range:
-        """The bytes under a layer's probe blocks. Kernels may split a block into several rows."""
-        if layer.untyped_storage().data_ptr() != self._kv.tensor.data_ptr():
-            raise RecoverError("vLLM allocated its KV cache elsewhere, so it could not be parked")
-        probe = layer[: round_up(len(layer) * self.probe_blocks, self._blocks) // self._blocks]
-        last = sum(
-            (size - 1) * step for size, step in zip(probe.shape, probe.stride(), strict=True)
-        )
-        start = probe.data_ptr() - self._kv.tensor.data_ptr()
-        return range(start, start + (last + 1) * probe.element_size())
+        self._kv.back(timeout)

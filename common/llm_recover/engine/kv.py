@@ -1,0 +1,57 @@
+"""A KV cache in parkable memory, for an engine that has no such cache of its own."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from llm_recover.errors import RecoverError
+from llm_recover.memory.kv import retry_while_reclaiming
+from llm_recover.pytorch import ParkableBuffer
+from llm_recover.units import round_up
+
+
+class ParkableKv:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[int, ParkableBuffer] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.tensor.nbytes for buffer in self._buffers.values())
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        """Bytes without pages. They read as zeros once they have some."""
+        buffer = ParkableBuffer(nbytes, self._device)
+        self._buffers[buffer.tensor.data_ptr()] = buffer
+        return buffer.tensor
+
+    def probe(self, layers: Iterable[torch.Tensor], blocks: int, of: int) -> None:
+        """Back only the first `blocks` of each layer, whose first dimension spans `of` blocks."""
+        spans = defaultdict(list)
+        for layer in layers:
+            base = layer.untyped_storage().data_ptr()
+            if base not in self._buffers:
+                raise RecoverError("the engine keeps a KV tensor where it cannot be parked")
+            rows = layer[: round_up(len(layer) * blocks, of) // of]
+            last = sum((n - 1) * step for n, step in zip(rows.shape, rows.stride(), strict=True))
+            start = rows.data_ptr() - base
+            spans[base].append(range(start, start + (last + 1) * rows.element_size()))
+        for base, wanted in spans.items():
+            self._buffers[base].back(wanted)
+
+    def park(self) -> None:
+        for buffer in self._buffers.values():
+            buffer.park()
+
+    def back(self, timeout: float = 0) -> None:
+        """All or nothing."""
+        retry_while_reclaiming(self._back_all, timeout)
+
+    def _back_all(self) -> None:
+        try:
+            for buffer in self._buffers.values():
+                buffer.back()
+        except BaseException:
+            self.park()
+            raise

@@ -1,0 +1,155 @@
+"""What every plugin does with a serve command, before and just after the engine parses it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import yaml
+
+from llm_recover import options
+from llm_recover.engine import lifeline
+from llm_recover.engine.control import Assignment
+from llm_recover.engine.plugin import Endpoint
+from llm_recover.errors import UsageError
+
+# Reasons that hold for any engine.
+ONE_SERVER = "the gateway talks to one Python HTTP/1 server for each engine"
+ONE_HOST = "a replica must run on one host, in processes that the supervisor starts"
+NO_DATA_PARALLELISM = "run one protected replica for each rank"
+NO_PIPELINE = "use tensor parallelism"
+OWN_MEMORY = "recovery manages the engine's memory"
+WRITES_WEIGHTS = "it writes to weights, which are shared read-only"
+OFFLOADS = "offloaded weights cannot be shared with a shadow"
+CONNECTS = "a primary and its shadow would claim the same peers, ports or KV pages"
+READS_CERTIFICATES_ONCE = "the gateway reads certificates once"
+NEEDS_DECODER = "the canary needs a decoder that generates text"
+
+
+def refuse(*rows: tuple[object, str, str]) -> None:
+    """Each row is: whether it applies, the flag, and why recovery cannot work with it."""
+    found = [f"{name}: {reason}" for applies, name, reason in rows if applies]
+    if found:
+        raise UsageError("recovery cannot be combined with " + "; or with ".join(found))
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """How an engine's server is started."""
+
+    name: str
+    version: str  # the supported major.minor
+    switch: str  # the flag that turns recovery on
+    server_module: str  # run with `python -m`, instead of `ENGINE serve`
+    cli_module: str
+    allow_list: str  # the variable that restricts the engine's plugins
+
+    @property
+    def distribution(self) -> str:
+        return self.name.lower()
+
+    def server_arguments(self, command: Sequence[str]) -> list[str] | None:
+        """What follows `ENGINE serve`, which may itself follow an interpreter or a wrapper."""
+        for index, word in enumerate(command):
+            rest = list(command[index + 1 :])
+            if word == self.server_module:
+                return rest
+            if word.rpartition("/")[2] in (self.distribution, self.cli_module):
+                return rest[1:] if rest[:1] == ["serve"] else None
+        return None
+
+    def read(self, command: Sequence[str], parser: argparse.ArgumentParser) -> argparse.Namespace:
+        """Pick `parser`'s flags and ours out of the command and its YAML `--config`."""
+        allowed = os.environ.get(self.allow_list)
+        if allowed is not None and "recover" not in map(str.strip, allowed.split(",")):
+            raise UsageError(f"{self.allow_list}={allowed} omits the plugin; add `recover` to it")
+        parser.add_argument("--config")
+        options.add_flags(parser)
+        arguments = self.server_arguments(command) or []
+        parsed = _parse(parser, arguments)
+        if parsed.config:
+            parsed = _parse(parser, _from_yaml(parsed.config) + arguments)
+        if parsed.ssl_keyfile and not parsed.ssl_certfile:
+            raise UsageError("--ssl-keyfile needs --ssl-certfile")
+        return parsed
+
+    def wants_hooks(self) -> bool:
+        """False in offline use and benchmarks. Raises if recovery is asked of another version."""
+        if self.server_arguments(sys.orig_argv) is None and not lifeline.is_supervised():
+            return False
+        installed = metadata.version(self.distribution)
+        if installed.split(".")[:2] == self.version.split("."):
+            return True
+        flagged = any(word.partition("=")[0] == self.switch.split()[0] for word in sys.argv)
+        if flagged or lifeline.is_supervised() or _variable_is_on():
+            raise UsageError(
+                f"{self.name} {installed} is not supported; "
+                f"recovery needs {self.name} {self.version}.x"
+            )
+        return False
+
+    def activate(
+        self,
+        args: argparse.Namespace,
+        switched_on: bool,
+        check: Callable[[argparse.Namespace], None],
+        endpoint_of: Callable[[argparse.Namespace], Endpoint],
+    ) -> Assignment | None:
+        """Act on the engine's parsed flags: run as stock, become the supervisor, or join it."""
+        if not (lifeline.is_supervised() or switched_on or _variable_is_on()):
+            if options.given_flags(args):
+                raise UsageError(f"the --recover-* flags need {self.switch}")
+            return None
+        check(args)
+        if not lifeline.is_supervised():
+            lifeline.hand_over_to_supervisor()
+        assignment = lifeline.join("API server").assignment
+        if endpoint_of(args) != assignment.endpoint:
+            raise UsageError(
+                f"{self.name} reads its address as {endpoint_of(args)}, but we listen on "
+                f"{assignment.endpoint}; write the address and TLS flags out in full"
+            )
+        args.ssl_certfile = args.ssl_keyfile = args.ssl_ca_certs = None  # the gateway ends TLS
+        return assignment
+
+
+def light_parser(*text_flags: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag in (*text_flags, "--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"):
+        parser.add_argument(flag)
+    return parser
+
+
+def _variable_is_on() -> bool:
+    return options.is_on(options.ENABLE_VARIABLE, os.environ)
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    try:
+        return parser.parse_known_args([_with_dashes(word) for word in arguments])[0]
+    except argparse.ArgumentError as error:
+        raise UsageError(str(error)) from error
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _from_yaml(path: str) -> list[str]:
+    try:
+        config = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read --config {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise UsageError(f"--config {path} must hold a mapping of flag names to values")
+    arguments = []
+    for name, value in config.items():
+        if isinstance(value, bool):
+            arguments.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            arguments.append(f"--{name}={value}")
+    return arguments

@@ -1,0 +1,75 @@
+"""Reads an SGLang serve command without importing SGLang."""
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from llm_recover import options
+from llm_recover.engine import launch
+from llm_recover.engine.plugin import Endpoint, Service, Tls
+
+LAUNCHER = launch.Launcher(
+    name="SGLang",
+    version="1.0",
+    switch="--enable-recover",
+    server_module="sglang.launch_server",
+    cli_module="sglang.cli.main",
+    allow_list="SGLANG_PLUGINS",
+)
+
+_MEMORY_ROUTES = (
+    "/release_memory_occupation",
+    "/resume_memory_occupation",
+    "/checkpoint/prepare",
+    "/checkpoint/restore",
+)
+_WEIGHT_ROUTES = (
+    "/update_weights_from_disk",
+    "/update_weights_from_distributed",
+    "/update_weights_from_ipc",
+    "/update_weights_from_tensor",
+    "/init_weights_update_group",
+    "/begin_weight_update",
+    "/end_weight_update",
+    "/plugin_weight_update",
+    "/weights_checker",
+)
+_ADAPTER_ROUTES = ("/load_lora_adapter", "/load_lora_adapter_from_tensors", "/unload_lora_adapter")
+
+
+def endpoint_of(args: argparse.Namespace) -> Endpoint:
+    """From SGLang's parsed arguments, or from ours."""
+    tls = Tls(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)
+    return Endpoint(args.host, args.port, tls=tls if tls.certfile else None)
+
+
+class SglangPlugin:
+    def recognises(self, command: Sequence[str]) -> bool:
+        return LAUNCHER.server_arguments(command) is not None
+
+    def describe(self, command: Sequence[str]) -> Service:
+        parser = launch.light_parser()
+        parser.add_argument("--host", default="127.0.0.1")
+        parser.add_argument("--port", type=int, default=30000)
+        args = LAUNCHER.read(command, parser)
+        refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
+        refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
+        refused |= dict.fromkeys(_ADAPTER_ROUTES, "a failover would undo it; use --lora-paths")
+        readiness = frozenset(("/health", "/health_generate", "/ping"))
+        return Service(endpoint_of(args), options.given_flags(args), readiness, refused)
+
+    def environment(self, scratch: Path) -> Mapping[str, str]:
+        return {"PROMETHEUS_MULTIPROC_DIR": str(scratch), "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
+
+    def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
+        command = [str(Path(sys.executable).with_name("sglang")), "serve", model]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--sleep-on-idle"]
+        command += ["--context-length", "1024", "--max-total-tokens", "4096"]
+        command += ["--grammar-backend", "none"]
+        if gpu:  # the backends that need no further package
+            return [*command, "--attention-backend", "triton", "--sampling-backend", "pytorch"]
+        return [*command, "--device", "cpu", "--dtype", "float32", "--disable-overlap-schedule"]
+
+
+PLUGIN = SglangPlugin()

@@ -1,0 +1,89 @@
+"""Every hook that the plugin places in SGLang, and what it is for.
+
+All go through SGLang's hook registry. That logs a hook that it cannot apply and carries on, so
+each process checks its own afterwards and exits if one is missing.
+"""
+
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from llm_recover.console import exit_on_error
+from llm_recover.engine.lifeline import is_supervised
+from llm_recover.errors import RecoverError
+from sglang_recover.command import PLUGIN
+
+# Each target under `sglang.srt` is wrapped by a function of ours that takes the original first.
+LAUNCHER = {
+    "server_args.ServerArgs.add_cli_args": "flags.add_flags",
+    "server_args.ServerArgs.from_cli_args": "flags.act_on_flags",
+}
+# Placed once the arguments are resolved: SGLang imports these modules only then.
+API_SERVER = {
+    # SGLang has no flag for a Unix socket.
+    "entrypoints.http_server._reserve_http_socket": "frontend.bind_private_socket",
+    # Its warm-up calls the public port, where a shadow would reach the primary.
+    "entrypoints.http_server._wait_and_warmup": "frontend.leave_warm_up_to_agent",
+    # A killed engine leaves its socket files, and one in /dev/shm, behind.
+    "server_args.PortArgs.init_new": "frontend.report_leftovers",
+}
+SCHEDULER = {
+    "managers.scheduler.Scheduler.__init__": "scheduler.start",
+    # After an exception SGLang waits up to a minute before it exits.
+    "managers.scheduler.Scheduler.run_event_loop": "scheduler.run_event_loop",
+    # Its own parking (/checkpoint/*) needs torch-memory-saver and an admin key, opens routes
+    # that we would have to hide, and leaves a paused scheduler spinning.
+    "managers.scheduler.Scheduler.handle_rpc_request": "scheduler.handle_rpc_request",
+    "model_loader.loader.get_model_loader": "scheduler.get_model_loader",
+    # It sizes the KV cache from free memory, which beside a primary means nothing.
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (
+        "scheduler.available_bytes"
+    ),
+    "distributed.bootstrap._check_tp_memory_balance": "scheduler.check_memory_balance",
+    # Its `kv_cache` region also holds tables that must survive parking; these hold raw KV alone.
+    "mem_cache.memory_pool.MHATokenToKVPool._create_buffers_normal": "scheduler.create_kv_buffers",
+    "mem_cache.memory_pool.MLATokenToKVPool._create_buffers": "scheduler.create_kv_buffers",
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator.configure": "scheduler.configure_kv",
+}
+DETOKENIZER = {
+    "managers.detokenizer_manager.DetokenizerManager.event_loop": "detokenizer.event_loop",
+}
+
+
+def register() -> None:
+    """Called while plugins load. SGLang applies their hooks together, afterwards."""
+    if PLUGIN.recognises(sys.orig_argv):
+        hooks = LAUNCHER
+        if is_supervised():
+            hooks = hooks | {"server_args.ServerArgs.resolve_once": "flags.prepare_api_server"}
+    elif "sglang.srt.managers.scheduler" in sys.modules:
+        hooks = SCHEDULER | DETOKENIZER
+    else:
+        hooks = DETOKENIZER
+    apply_hooks = HookRegistry.apply_hooks
+
+    def apply_ours_too() -> None:
+        HookRegistry.apply_hooks = apply_hooks
+        with exit_on_error("llm-recover"):
+            apply(hooks)
+
+    # Inside an entry point even an import error would be swallowed, so ours come in only here.
+    HookRegistry.apply_hooks = apply_ours_too
+
+
+def apply(hooks: Mapping[str, str]) -> None:
+    targets = {f"sglang.srt.{target}": hook for target, hook in hooks.items()}
+    taken = [target for target in targets if target in HookRegistry._patched]
+    for target, hook in targets.items():
+        HookRegistry.register(target, _resolve(hook), HookType.AROUND)
+    HookRegistry.apply_hooks()
+    if missing := taken + [target for target in targets if target not in HookRegistry._patched]:
+        raise RecoverError(f"SGLang did not apply our hooks on {', '.join(missing)}")
+
+
+def _resolve(hook: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = pkgutil.resolve_name(f"sglang_recover.{hook}")
+    return function

@@ -1,0 +1,81 @@
+"""What cannot work with recovery, refused by name before it can do harm."""
+
+import argparse
+
+from sglang.srt.environ import envs
+
+from llm_recover.engine import launch
+
+# Flags that are refused whenever they are given, by reason.
+REFUSED_IF_SET = {
+    launch.ONE_SERVER: ("grpc_mode", "grpc_port", "enable_http2", "encoder_only"),
+    launch.ONE_HOST: ("use_ray",),
+    launch.READS_CERTIFICATES_ONCE: ("enable_ssl_refresh",),
+    "the gateway reads only a key that is not encrypted": ("ssl_keyfile_password",),
+    launch.NEEDS_DECODER: ("is_embedding", "dllm_algorithm"),
+    launch.OWN_MEMORY: (
+        "enable_memory_saver",
+        "checkpoint_prepare_on_startup",
+        "enable_unified_memory",
+        "cuda_graph_persistence",
+    ),
+    launch.WRITES_WEIGHTS: (
+        "enable_eplb",
+        "elastic_ep_backend",
+        "checkpoint_engine_wait_weights_before_ready",
+    ),
+    launch.OFFLOADS: (
+        "cpu_offload_gb",
+        "enable_paged_experts",
+        "kt_weight_path",
+        "ple_offload_embedding",
+    ),
+    launch.CONNECTS: (
+        "nccl_port",
+        "dist_init_addr",
+        "gated_launch_port",
+        "kv_events_config",
+        "enable_hierarchical_cache",
+        "enable_hisparse",
+        "enable_lmcache",
+        "enable_flexkv",
+        "enable_unified_cache_external_linker",
+    ),
+    "later engines need the model's configuration files": ("delete_ckpt_after_loading",),
+    "a draft model's KV cache cannot be parked": ("speculative_algorithm",),
+    "a shadow has too little KV cache for them": ("warmups",),
+}
+_REFUSED_ABOVE_ONE = {
+    "tokenizer_worker_num": launch.ONE_SERVER,
+    "detokenizer_worker_num": launch.ONE_SERVER,
+    "nnodes": launch.ONE_HOST,
+    "dp_size": launch.NO_DATA_PARALLELISM,
+    "attn_dp_size": launch.NO_DATA_PARALLELISM,
+    "pp_size": launch.NO_PIPELINE,
+}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_arguments(args: argparse.Namespace) -> None:
+    given = vars(args)
+    launch.refuse(
+        *[(given[n], _flag(n), why) for why, names in REFUSED_IF_SET.items() for n in names],
+        *[((given[n] or 1) > 1, _flag(n), why) for n, why in _REFUSED_ABOVE_ONE.items()],
+        (args.offload_group_size > 0, "--offload-group-size", launch.OFFLOADS),
+        (args.disaggregation_mode != "null", "--disaggregation-mode", launch.CONNECTS),
+        (args.weight_cache_mode != "off", "--weight-cache-mode", "GMS holds the weights"),
+        (
+            args.startup_weight_load_mode == "overlap",
+            "--startup-weight-load-mode overlap",
+            launch.WRITES_WEIGHTS,
+        ),
+        (envs.SGLANG_RUST_SERVER.get(), "SGLANG_RUST_SERVER", launch.ONE_SERVER),
+        (
+            envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get(),
+            "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING",
+            launch.OWN_MEMORY,
+        ),
+    )

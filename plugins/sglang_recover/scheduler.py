@@ -1,0 +1,76 @@
+"""The hooks in a scheduler process. They hand everything to the process's `Rank`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from sglang.srt.managers.io_struct import RpcReqOutput
+from sglang.srt.managers.scheduler import control_request_all_gather_object
+
+from llm_recover.engine.gloo import one_thread_for_lone_groups
+from sglang_recover.kv import AllocateIn
+from sglang_recover.rank import Rank
+
+_Original = Callable[..., Any]
+
+_rank: Rank
+
+
+def start(original: _Original, scheduler: Any, server_args: Any, port_args: Any) -> None:
+    global _rank
+    _rank = Rank(scheduler, server_args)
+    with one_thread_for_lone_groups():
+        original(scheduler, server_args, port_args)
+
+
+def run_event_loop(original: _Original, scheduler: Any) -> None:
+    with _rank.lifeline.failures_reported():
+        if _rank.inherited:
+            _rank.enter_probe()
+        original(scheduler)
+
+
+def handle_rpc_request(original: _Original, scheduler: Any, request: Any) -> Any:
+    """An exception in one of our calls is fatal, as it should be."""
+    if not request.method.startswith("recover_"):
+        return original(scheduler, request)
+    results = control_request_all_gather_object(
+        getattr(_rank, request.method)(**request.parameters)
+    )
+    return RpcReqOutput(success=True, message=msgspec.json.encode(results).decode())
+
+
+def get_model_loader(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    loader = original(*args, **kwargs)
+    stock_load = loader.load_model
+
+    def load_model(*, model_config: Any, device_config: Any) -> Any:
+        load = functools.partial(stock_load, model_config=model_config, device_config=device_config)
+        return _rank.load(loader, model_config, load)
+
+    loader.load_model = load_model
+    return loader
+
+
+def available_bytes(original: _Original, configurator: Any, free_before_load_gib: float) -> int:
+    if _rank.inherited:
+        return _rank.inherited.available_bytes
+    stock = original(configurator, free_before_load_gib)
+    return _rank.settle_kv_bytes(configurator, free_before_load_gib, stock)
+
+
+def check_memory_balance(original: _Original, **free_memory: float) -> None:
+    if not _rank.inherited:
+        original(**free_memory)
+
+
+def create_kv_buffers(original: _Original, pool: Any) -> None:
+    with AllocateIn(_rank.kv):
+        original(pool)
+
+
+def configure_kv(original: _Original, configurator: Any, **kwargs: Any) -> Any:
+    pools = original(configurator, **kwargs)
+    _rank.back_new_pool(pools.token_to_kv_pool)
+    return pools
