@@ -5,6 +5,8 @@ ENGINE ?= vllm
 
 UV := .tools/uv/bin/uv
 BIN := .venv-vllm/bin
+# Tests in one file share their engines, so a file stays on one worker.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,10 +17,10 @@ demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
 test: lint env-sglang
-	$(BIN)/python -m pytest -m "not gpu" --durations=10
+	$(PYTEST) -m "not gpu" --durations=10
 
 check: lint
-	$(BIN)/python -m pytest -q -m "not gpu and not engine"
+	$(PYTEST) -q -m "not gpu and not engine"
 
 test-gpu: .venv-vllm/.dev
 	$(BIN)/python -m pytest -m gpu tests/device

@@ -31,3 +31,11 @@ def background():
     """Runs a call in a thread and returns its future."""
     with ThreadPoolExecutor(16) as pool:
         yield pool.submit
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints what tests measured with `record_property("figure", ...)`."""
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for name, value in report.user_properties:
+            if name == "figure":
+                terminalreporter.write_line(f"measured: {value}")

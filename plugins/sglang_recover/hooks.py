@@ -38,6 +38,8 @@ SCHEDULER = {
     # that we would have to hide, and leaves a paused scheduler spinning.
     "managers.scheduler.Scheduler.handle_rpc_request": "scheduler.handle_rpc_request",
     "model_loader.loader.get_model_loader": "scheduler.get_model_loader",
+    # Describing the layout would look for the weight files, which a shadow does not need.
+    "weight_cache.config._weight_files": "loader.skip_weight_files",
     # It sizes the KV cache from free memory, which beside a primary means nothing.
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (
         "scheduler.available_bytes"

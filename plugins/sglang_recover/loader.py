@@ -28,8 +28,7 @@ def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkp
             "no shadow could attach to its weights",
         ),
     )
-    layout = msgspec.to_builtins(build_load_spec(model, checkpoint_id="", device=device))
-    del layout["weight_files"]  # the identity below covers them, and outlives them
+    layout = msgspec.to_builtins(build_load_spec(model, checkpoint_id="-", device=device))
     facts = {
         "engine": f"sglang {metadata.version('sglang')}, torch {torch.__version__}",
         "layout": layout,
@@ -38,6 +37,10 @@ def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkp
         "context": model.context_len,
     }
     return Checkpoint(f"sglang {model.model_path}", facts, lambda: _identify_files(loader, model))
+
+
+def skip_weight_files(original: object, model: Any) -> str:
+    return ""  # `_identify_files` covers them
 
 
 def _identify_files(loader: Any, model: Any) -> str | None:

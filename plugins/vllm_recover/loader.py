@@ -1,5 +1,6 @@
 """Loads the model through GMS: the first engine publishes it, and the others attach."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,8 +36,12 @@ _FORMAT = "recover"
 
 def describe_checkpoint(config: Any) -> Checkpoint:
     model, parallel, load = config.model_config, config.parallel_config, config.load_config
+    # vLLM's key would read the checkpoint's headers, which every fine-tune shares, and which a
+    # shadow must not depend on.
+    nameless = copy.copy(model)
+    nameless.model, nameless.revision = "", None
     key = WeightCacheKey.from_model_config(
-        model,
+        nameless,
         parallel.tensor_parallel_size,
         get_tensor_model_parallel_rank(),
         cache_config=config.cache_config,
@@ -46,8 +51,7 @@ def describe_checkpoint(config: Any) -> Checkpoint:
     )
     facts = {
         "engine": f"vllm {vllm.__version__}, torch {torch.__version__}",
-        # vLLM's own key names a checkpoint by its headers, which every fine-tune shares.
-        "layout": dataclasses.asdict(dataclasses.replace(key, checkpoint="", revision=None)),
+        "layout": dataclasses.asdict(key),
         "architecture": model.hf_config.to_json_string(),
         "implementation": [model.model_impl, model.convert_type, model.max_model_len],
         "loader": [load.load_format, normalize_value(load.model_loader_extra_config)],

@@ -8,7 +8,7 @@ import threading
 import torch
 from torch import nn
 
-from llm_recover.pytorch import SharedWeights
+from llm_recover.pytorch import ParkableBuffer, SharedWeights
 
 MIB = 1 << 20
 
@@ -72,6 +72,13 @@ def write_to_weights(socket, device):
     print("attached", flush=True)
     model.large.data.fill_(0)
     model.large.cpu()
+
+
+def hold_cache(size):
+    cache = ParkableBuffer(int(size), "cuda")
+    cache.back()
+    print("holding", flush=True)
+    threading.Event().wait(300)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import tempfile
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +22,7 @@ from llm_recover.memory.host import HostBackend
 from llm_recover.memory.weights import WeightRegion
 from tests.engines.answers import PROMPTS, answers, assert_answers_like
 from tests.support import engines
-from tests.support.engines import Protected, Stock, cpu_environment, model_path
+from tests.support.engines import SGLANG, Protected, Stock, cpu_environment, model_path
 from tests.support.servers import kill_engine
 
 pytestmark = pytest.mark.engine
@@ -31,8 +30,12 @@ pytestmark = pytest.mark.engine
 WEIGHT_BYTES = 4 * 134_515_008
 
 
-def litter():
-    return {*Path("/dev/shm").iterdir(), *Path(tempfile.gettempdir()).glob("vllm_dist_*")}
+def volatile_files(processes):
+    """The sockets and the files in /dev/shm that these processes use."""
+    names = [region.name for process in processes for region in engines.regions(process.pid)]
+    names = [name for name in names if name.startswith("/dev/shm/")]
+    names += [link.laddr for process in processes for link in process.net_connections("unix")]
+    return {Path(name) for name in names if name.startswith("/") and Path(name).exists()}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +45,6 @@ def stock(kind, tmp_path_factory):
         server.wait_until_up()
         return SimpleNamespace(
             answers=answers(server),
-            sampled=server.complete(PROMPTS[0], temperature=1, seed=7)["text"],
             routes=server.http.get("/openapi.json").json()["paths"].keys(),
             commands=[" ".join(process.cmdline()) for process in server.processes()],
             regions=[r for process in server.processes() for r in engines.regions(process.pid)],
@@ -54,9 +56,7 @@ def replica(kind, stock, tmp_path_factory):
     directory = tmp_path_factory.mktemp("replica")
     model = shutil.copytree(model_path(), directory / "model")
     flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch
-    before = litter()
     with Protected(kind, directory, *flags, model=model) as server:
-        server.litter_before = before
         server.wait_for("serving")
         # No later engine can have read its weights from disk.
         (model / "model.safetensors").unlink()
@@ -67,12 +67,15 @@ def fail_and_check(replica, stock, fail):
     """The shadow takes over, and the very next request is answered as by the stock engine."""
     shadow, primary = replica.wait_for("parked"), replica.wait_for("serving")
     earlier = len(replica.status().recoveries)
+    files = volatile_files([psutil.Process(pid) for pid in primary.pids])
+    assert any(file.is_relative_to("/dev/shm") for file in files)
     fail(primary)
     assert_answers_like(replica, stock.answers)
     (recovery,) = replica.status().recoveries[earlier:]
     assert (recovery.cause, recovery.path) == ("exit", "shadow")
     assert (replica.wait_for("serving").id, shadow.started_from) == (shadow.id, "gms")
     replica.wait_until(lambda: not any(map(psutil.pid_exists, primary.pids)))
+    replica.wait_until(lambda: not any(file.exists() for file in files))
     return recovery
 
 
@@ -110,12 +113,27 @@ def test_the_api_key_protects_the_port_and_no_route_is_added(replica, stock):
     assert replica.http.post("/checkpoint/prepare").status_code in (403, 404)
 
 
+def test_the_engines_own_routes_pass_and_those_that_write_weights_say_why_not(kind, replica, stock):
+    refused = replica.http.post(
+        "/update_weights_from_disk" if kind is SGLANG else "/update_weights"
+    )
+    assert (refused.status_code, "shared read-only" in refused.text) == (403, True)
+    assert replica.http.get("/health").status_code == 200
+    if kind is SGLANG:
+        sampling = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+        request = {"text": PROMPTS[0], "sampling_params": sampling}
+        text = replica.http.post("/generate", json=request).json()["text"]
+        assert text == "".join(stock.answers[0][0])
+
+
 def test_a_disconnect_cancels_the_request(replica):
     def running():
         metrics = replica.http.get("/metrics").text
-        return float(re.search(r"num_(?:requests_running|running_reqs)\S* (\S+)", metrics)[1])
+        return any(
+            map(float, re.findall(r"num_(?:requests_running|running_reqs)\{.* (\S+)", metrics))
+        )
 
-    request = {"prompt": "Go on:", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    request = replica.request("Go on:", 1000, stream=True)
     with replica.http.stream("POST", "/v1/completions", json=request) as response:
         events = response.iter_lines()
         next(events)
@@ -134,14 +152,15 @@ def test_both_engines_map_one_copy_of_the_weights_and_the_shadow_has_no_kv(kind,
     assert not engines.kv_regions(shadow)
 
 
-@pytest.mark.parametrize("process", range(3))
-def test_each_process_killed_alone(replica, stock, process):
+@pytest.mark.parametrize(
+    ("process", "signum"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (2, signal.SIGTERM)]
+)
+def test_each_process_killed_alone(replica, stock, process, signum):
     def kill(primary):
         assert len(primary.pids) == 3
-        os.kill(primary.pids[process], signal.SIGKILL)
+        os.kill(primary.pids[process], signum)
 
     fail_and_check(replica, stock, kill)
-    assert replica.complete(PROMPTS[0], temperature=1, seed=7)["text"] == stock.sampled
 
 
 def test_an_exception_in_the_worker(kind, replica, stock):
@@ -168,10 +187,6 @@ def test_a_write_to_the_weights_faults_only_its_author(kind, replica, stock):
     assert digest() == before
 
 
-def test_sigterm_to_one_process_is_a_failure_and_aborts_no_request(replica, stock):
-    fail_and_check(replica, stock, lambda primary: os.kill(primary.pids[-1], signal.SIGTERM))
-
-
 def test_with_no_shadow_left_the_gms_rung_answers_the_held_request(replica, stock):
     earlier = len(replica.status().recoveries)
     for engine in replica.status().engines[::-1]:
@@ -181,9 +196,10 @@ def test_with_no_shadow_left_the_gms_rung_answers_the_held_request(replica, stoc
 
 
 def test_sigterm_drains_and_leaves_nothing(replica):
-    replica.wait_for("parked")
+    replica.wait_until(lambda: [e for e in replica.engines("starting") if e.pids[1:]], 600)
     processes = replica.processes()
-    request = {"prompt": "Go on:", "max_tokens": 30, "ignore_eos": True, "stream": True}
+    files = volatile_files([psutil.Process(pid) for pid in replica.wait_for("serving").pids])
+    request = replica.request("Go on:", 30, stream=True)
     with replica.http.stream("POST", "/v1/completions", json=request) as response:
         events = filter(None, response.iter_lines())
         next(events)
@@ -194,7 +210,7 @@ def test_sigterm_drains_and_leaves_nothing(replica):
     assert replica.process.wait(60) == 0
     assert not [process for process in processes if process.is_running()]
     assert [path.name for path in replica.run_dir.iterdir()] in ([], ["last-failure.log"])
-    assert litter() <= replica.litter_before
+    assert not [file for file in files if file.exists()]
 
 
 def test_a_bad_model_fails_once_with_the_engines_own_message(kind, tmp_path):

@@ -1,39 +1,56 @@
 """Replicas that come and go around one gms-server."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tests.engines.answers import answers, assert_answers_like
 from tests.support.checkpoints import write_llama
-from tests.support.engines import Protected
-from tests.support.servers import BIN, GmsServer
+from tests.support.engines import ENGINES, Protected
+from tests.support.servers import ROOT, GmsServer
 
 pytestmark = pytest.mark.engine
 
 
-def test_a_replica_attaches_unless_the_checkpoint_has_changed_or_gms_was_lost(kind, gms, tmp_path):
+def test_replicas_of_both_engines_share_a_gms_but_never_stale_weights(gms, tmp_path):
     model = tmp_path / "model"
 
-    def start(name):
-        via = [BIN / "llm-recover", "serve", "--shadows", "0", "--gms-socket", gms.socket, "--"]
-        return Protected(kind, tmp_path / name, *kind.cpu_flags, model=model, via=via)
+    def start(stack, name):
+        replicas = []
+        for kind in ENGINES.values():
+            via = [ROOT / f".venv-{kind.name}" / "bin" / "llm-recover", "serve", "--shadows", "0"]
+            via += ["--gms-socket", gms.socket, "--"]
+            directory = tmp_path / f"{name}-{kind.name}"
+            replica = Protected(kind, directory, *kind.cpu_flags, model=model, via=via)
+            replicas.append(stack.enter_context(replica))
+        return replicas
+
+    def sources(replicas):
+        return {replica.wait_for("serving").started_from for replica in replicas}
 
     write_llama(model, seed=1)
-    with start("first") as first:
-        assert first.wait_for("serving").started_from == "cold"
-        old_answers = answers(first)
-    with start("again") as again:
-        assert again.wait_for("serving").started_from == "gms"
-        assert_answers_like(again, old_answers)
-    assert len(gms.sets()) == 1
+    with ExitStack() as stack:
+        first = start(stack, "first")
+        assert sources(first) == {"cold"}
+        old_answers = [answers(replica) for replica in first]
+        first[0].stop()  # so one engine's replica restarts, and the other's gets a companion
+        second = start(stack, "second")
+        assert sources(second) == {"gms"}
+        for replica, expected in zip(second, old_answers, strict=True):
+            assert_answers_like(replica, expected)
+        assert sorted(held.label.split()[0] for held in gms.sets()) == sorted(ENGINES)
 
     write_llama(model, seed=2)  # the same names, sizes and headers
-    with start("changed") as changed:
-        assert changed.wait_for("serving").started_from == "cold"
-        new_answers = answers(changed)
-        assert new_answers != old_answers
+    with ExitStack() as stack:
+        changed = start(stack, "changed")
+        assert sources(changed) == {"cold"}
+        new_answers = [answers(replica) for replica in changed]
+        assert all(new != old for new, old in zip(new_answers, old_answers, strict=True))
 
         gms.stop()
-        with GmsServer(gms.directory):
-            changed.kill_primary()
-            assert_answers_like(changed, new_answers)
-            assert changed.wait_for_recovery().path == "cold"
+        stack.enter_context(GmsServer(gms.directory))
+        for replica in changed:
+            replica.kill_primary()
+        for replica, expected in zip(changed, new_answers, strict=True):
+            assert_answers_like(replica, expected)
+            assert replica.wait_for_recovery().path == "cold"

@@ -12,12 +12,14 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from safetensors import safe_open
 
 from llm_recover.units import GIB, MIB
 from tests.simulated_gpu import SimulatedGpu
-from tests.support.checkpoints import write_llama
-from tests.support.digests import digest
+from tests.support.checkpoints import (
+    assert_checkpoint_is_mapped_read_only,
+    checkpoint_sizes,
+    write_llama,
+)
 from tests.support.engines import VLLM, Protected, Stock, model_path
 from tests.support.servers import environment, kill_engine, wait_until
 
@@ -29,7 +31,6 @@ FLAGS = (
     *VLLM.fault_flags,
 )
 GRAPHS = ("--compilation-config", '{"cudagraph_capture_sizes": [1, 8]}')
-FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
 
 @pytest.fixture(scope="module")
@@ -72,12 +73,6 @@ def worker_pid(engine):
     return engine.pids[1]  # with one GPU the worker lives in the engine core
 
 
-def checkpoint_sizes(model):
-    with safe_open(model / "model.safetensors", "pt") as file:
-        names = file.keys()
-        return [file.get_tensor(name).nbytes for name in names]
-
-
 def fail_over(replica, expected_tokens, path="shadow"):
     """Returns the driver calls that the promotion made."""
     shadow, earlier = replica.wait_for("parked"), len(replica.status().recoveries)
@@ -110,29 +105,25 @@ def check_first_failover(replica, promotions):
     return SimpleNamespace(tokens=expected, used=replica.gpu.used_bytes())
 
 
+@pytest.fixture(scope="class")
+def replica(large_model, tmp_path_factory):
+    with protected(tmp_path_factory.mktemp("eager"), "--enforce-eager", model=large_model) as eager:
+        yield eager
+
+
+@pytest.fixture(scope="class")
+def first(replica, promotions):
+    return check_first_failover(replica, promotions)
+
+
 class TestEager:
-    @pytest.fixture(scope="class")
-    def replica(self, large_model, tmp_path_factory):
-        with protected(tmp_path_factory.mktemp("eager"), "--enforce-eager", model=large_model) as r:
-            yield r
-
-    @pytest.fixture(scope="class")
-    def first(self, replica, promotions):
-        return check_first_failover(replica, promotions)
-
     @pytest.mark.usefixtures("first")
     def test_a_readers_parameters_are_the_checkpoints_and_read_only(self, replica, large_model):
         serving = replica.wait_for("serving")
         assert serving.started_from == "gms"
-        read_only = [m for m in replica.gpu.mappings(worker_pid(serving)) if m.access == "read"]
+        mappings = replica.gpu.mappings(worker_pid(serving))
         parameters = ask_worker(replica, "describe_parameters")
-        assert sum(size for _, size, _ in parameters.values()) == sum(checkpoint_sizes(large_model))
-        with safe_open(large_model / "model.safetensors", "pt") as file:
-            for name, (address, size, found) in parameters.items():
-                layer = name.split(".")[-2]
-                parts = [name.replace(layer, part) for part in FUSED.get(layer, [layer])]
-                assert found == digest(map(file.get_tensor, parts)), name
-                assert any(0 <= address - m.address <= m.size - size for m in read_only), name
+        assert_checkpoint_is_mapped_read_only(parameters, mappings, large_model)
 
     def test_promotion_waits_for_slow_reclaim(self, replica, first):
         replica.gpu.set_reclaim_delay(10)
@@ -185,11 +176,10 @@ def test_with_cuda_graphs_and_a_utilisation_limit(large_model, tmp_path, promoti
         assert first.used <= r.gpu.peak_bytes() <= 0.8 * DEVICE_BYTES + r.gpu.context_bytes
 
 
-def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(promotions, capsys):
+def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(promotions, record_property):
     if len(promotions) < 2:
         pytest.skip("it compares the two runs above")
-    with capsys.disabled():
-        print(f"\ndriver calls in a promotion, by KV blocks: {promotions}")
+    record_property("figure", f"driver calls in a promotion, by KV blocks: {promotions}")
     smaller, larger = (promotions[blocks] for blocks in sorted(promotions))
     assert smaller == larger
 
@@ -229,7 +219,7 @@ def test_weights_that_do_not_fit_fail_once(large_model, tmp_path):
 
 @pytest.mark.parametrize("size", ["small", "large"])
 def test_loading_peaks_near_stock_and_commits_little_more_than_the_weights(
-    size, large_model, tmp_path, capsys
+    size, large_model, tmp_path, record_property
 ):
     model, peaks = large_model if size == "large" else model_path(), {}
     for server_class, recover in [(Stock, "0"), (Protected, "1")]:
@@ -242,10 +232,10 @@ def test_loading_peaks_near_stock_and_commits_little_more_than_the_weights(
         assert gpu.used_bytes() == 0
     number, unit = re.search(r"Published (\S+) (\w+) of weights", s.log).groups()
     committed, sizes = float(number) * {"MiB": MIB, "GiB": GIB}[unit], checkpoint_sizes(model)
-    with capsys.disabled():
-        print(
-            f"\n{sum(sizes) / MIB:.0f} MiB of weights: {committed / MIB:.0f} MiB committed; peak "
-            f"{peaks[Protected] / MIB:.0f} MiB, stock {peaks[Stock] / MIB:.0f} MiB"
-        )
+    record_property(
+        "figure",
+        f"{sum(sizes) / MIB:.0f} MiB of weights: {committed / MIB:.0f} MiB committed; peak "
+        f"{peaks[Protected] / MIB:.0f} MiB, stock {peaks[Stock] / MIB:.0f} MiB",
+    )
     assert committed <= 1.05 * sum(sizes) + 32 * MIB
     assert peaks[Protected] <= peaks[Stock] + max(sizes) + 64 * MIB

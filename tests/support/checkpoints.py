@@ -1,14 +1,43 @@
-"""Seeded Llama checkpoints of any size, with the test model's tokenizer."""
+"""Seeded checkpoints, with the test model's tokenizer."""
 
 import shutil
 
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 from tests.support.engines import model_path
+from tests.support.faults import digest
 
+_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 _PATTERN_LENGTH = 1_000_003  # a prime, so that no two tensors or rows repeat each other
+
+
+def _copy_tokenizer(directory):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(model_path() / name, directory / name)
+
+
+def write_moe(directory):
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=49152,
+        hidden_size=128,
+        intermediate_size=256,
+        moe_intermediate_size=128,
+        num_experts=4,
+        num_experts_per_tok=2,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=64,
+        max_position_embeddings=1024,
+        initializer_range=0.2,  # so that a wrong expert changes the output
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3MoeForCausalLM(config).save_pretrained(directory)
+    _copy_tokenizer(directory)
+    return directory
 
 
 def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
@@ -26,8 +55,7 @@ def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
         dtype="bfloat16",
     )
     config.save_pretrained(directory)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(model_path() / name, directory / name)
+    _copy_tokenizer(directory)
     with torch.device("meta"):
         shapes = {n: p.shape for n, p in transformers.LlamaForCausalLM(config).named_parameters()}
     generator = torch.Generator().manual_seed(seed)
@@ -38,3 +66,21 @@ def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
     }
     save_file({n: t.view(shapes[n]) for n, t in tensors.items()}, directory / "model.safetensors")
     return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def checkpoint_sizes(model):
+    with safe_open(model / "model.safetensors", "pt") as file:
+        names = file.keys()
+        return [file.get_tensor(name).nbytes for name in names]
+
+
+def assert_checkpoint_is_mapped_read_only(parameters, mappings, model):
+    """`parameters` come from `faults.describe_parameters`, `mappings` from the simulated GPU."""
+    read_only = [mapping for mapping in mappings if mapping.access == "read"]
+    assert sum(size for _, size, _ in parameters.values()) == sum(checkpoint_sizes(model))
+    with safe_open(model / "model.safetensors", "pt") as file:
+        for name, (address, size, found) in parameters.items():
+            layer = name.split(".")[-2]
+            parts = [name.replace(layer, part) for part in _FUSED.get(layer, [layer])]
+            assert found == digest(map(file.get_tensor, parts)), name
+            assert any(0 <= address - m.address <= m.size - size for m in read_only), name

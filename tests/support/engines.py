@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from tests.support.servers import ROOT, Replica, Server, environment, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME = "test-model"
 API_KEY = "test-key"
 START_TIMEOUT = 600
 
@@ -35,7 +36,7 @@ class EngineKind:
     def command(self, model, port, *flags, venv=None):
         program = (venv or ROOT / f".venv-{self.name}") / "bin" / self.name
         address = ["--host", "127.0.0.1", "--port", port, "--api-key", API_KEY]
-        return [program, "serve", model, *address, *flags]
+        return [program, "serve", model, "--served-model-name", NAME, *address, *flags]
 
     def workers(self, pids):
         """The processes that hold the model, by rank."""
@@ -53,11 +54,28 @@ VLLM = EngineKind(
     fault_flags=("--worker-extension-cls", "tests.support.vllm_faults.Faults"),
     worker_title="VLLM::Worker",
 )
-ENGINES = {kind.name: kind for kind in [VLLM]}
+SGLANG = EngineKind(
+    "sglang",
+    switch=("--enable-recover",),
+    cpu_flags=(
+        *("--dtype", "float32", "--device", "cpu", "--context-length", "1024"),
+        *("--max-total-tokens", "5760", "--max-running-requests", "8", "--sleep-on-idle"),
+        *("--disable-overlap-schedule", "--grammar-backend", "none", "--enable-metrics"),
+    ),
+    fault_flags=(),  # it finds tests.support.sglang_faults by its entry point
+    worker_title="sglang::scheduler",
+)
+ENGINES = {kind.name: kind for kind in [VLLM, SGLANG]}
 
 
 def cpu_environment(**extra):
-    return environment(LLM_RECOVER_CPU=1, OMP_NUM_THREADS=1, HF_HUB_OFFLINE=1, **extra)
+    return environment(
+        LLM_RECOVER_CPU=1,
+        OMP_NUM_THREADS=1,
+        HF_HUB_OFFLINE=1,
+        SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=0,  # it would add a second to every start
+        **extra,
+    )
 
 
 class Client:
@@ -73,21 +91,28 @@ class Client:
     def wait_until_up(self):
         def is_up():
             try:
-                return self.http.get("/v1/models").status_code == 200
+                # SGLang listens before its own warm-up, and says so only at /health.
+                return (
+                    self.http.get("/v1/models").is_success and self.http.get("/health").is_success
+                )
             except httpx.TransportError:
                 return False
 
         self.wait_until(is_up, START_TIMEOUT)
         return self
 
+    def request(self, prompt, tokens, **extra):
+        greedy = {"temperature": 0, "ignore_eos": True}
+        return {"model": NAME, "prompt": prompt, "max_tokens": tokens, **greedy, **extra}
+
     def complete(self, prompt, tokens=16, **extra):
-        request = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        response = self.http.post("/v1/completions", json=request | extra)
+        request = self.request(prompt, tokens, **extra)
+        response = self.http.post("/v1/completions", json=request)
         assert response.status_code == 200, response.text
         return response.json()["choices"][0]
 
     def first_token_time(self, prompt):
-        request = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": True}
+        request = self.request(prompt, 1, stream=True)
         with self.http.stream("POST", "/v1/completions", json=request) as response:
             lines = response.raise_for_status().iter_lines()
             event, arrived = next(lines), time.perf_counter()
@@ -110,6 +135,12 @@ class Protected(Client, Replica):
         port = free_port()
         command = kind.command(model or model_path(), port, *flags, venv=venv)
         super().__init__([*via, *command], directory, env or cpu_environment(), port, **popen)
+
+    def engines(self, state):
+        """Fails at once instead of waiting for a shadow that cannot come."""
+        status = self.status()
+        assert not (state == "parked" and status and status.alerts), self.log[-8000:]
+        return super().engines(state)
 
 
 @dataclass(frozen=True)

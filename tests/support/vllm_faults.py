@@ -1,24 +1,19 @@
-"""Inspects a vLLM worker, or breaks it. Load it with `--worker-extension-cls`.
+"""`tests.support.faults` in a vLLM worker. Load it with `--worker-extension-cls`.
 
-After SIGUSR1 the next step raises. After SIGUSR2 it writes to the model's first parameter.
 With EXIT_AFTER_LOADING set, the worker exits as soon as it has its model.
 """
 
 import os
-import signal
 
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from tests.support.digests import digest
+from tests.support import faults
 
 
 class Faults:
     def describe_parameters(self):
-        return {
-            name: [parameter.data_ptr(), parameter.nbytes, digest([parameter.data.cpu()])]
-            for name, parameter in self.model_runner.get_model().named_parameters()
-        }
+        return faults.describe_parameters(self.model_runner.get_model())
 
     def describe_memory(self):
         return {
@@ -28,17 +23,13 @@ class Faults:
         }
 
 
-def _raise(worker, *args, **kwargs):
-    raise RuntimeError("an injected fault")
+def _execute_model(worker, *args, execute=Worker.execute_model, **kwargs):
+    faults.before_step(worker.model_runner.get_model())
+    return execute(worker, *args, **kwargs)
 
 
-def _write(worker, *args, **kwargs):
-    next(worker.model_runner.get_model().parameters()).data.fill_(0)
-    raise AssertionError("the write to the weights went through")
-
-
-signal.signal(signal.SIGUSR1, lambda *_: setattr(Worker, "execute_model", _raise))
-signal.signal(signal.SIGUSR2, lambda *_: setattr(Worker, "execute_model", _write))
-
+Worker.execute_model = _execute_model
+faults.arm_on_signals()
+faults.stall_before_commit()
 if "EXIT_AFTER_LOADING" in os.environ:
     Worker.get_kv_cache_layer_configs = lambda _: os._exit(0)

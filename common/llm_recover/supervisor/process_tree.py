@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 import psutil
@@ -20,6 +21,7 @@ from llm_recover.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _PR_SET_CHILD_SUBREAPER = 36
+_LOWEST_PRIORITY = 19
 _KEPT_LINES = 500
 _MAX_LINE_BYTES = 64 * 1024
 _EXIT_TIMEOUT_SECONDS = 60
@@ -76,6 +78,16 @@ class ProcessTree:
             if self._owns(pid):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+
+    def step_aside(self) -> None:
+        """For a killed tree only, since a priority cannot be raised again.
+
+        Tearing down gigabytes of memory takes the CPU that the next engine's first tokens need.
+        """
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, self.pid, _LOWEST_PRIORITY)
+        with suppress(OSError):  # where the kernel shares the CPU between sessions first
+            Path(f"/proc/{self.pid}/autogroup").write_text(str(_LOWEST_PRIORITY))
 
     async def destroy(self) -> int | None:
         """Kill and reap everything. Returns the leader's exit status, as `subprocess` does."""

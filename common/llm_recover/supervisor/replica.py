@@ -71,6 +71,8 @@ class Replica:
             await asyncio.wait(self._tasks)
 
     def engine_ready(self, engine: Engine, ready: control.Ready) -> None:
+        if self._policy.phases[engine.id] is not Phase.STARTING:
+            return  # it failed while this message was on its way
         if mismatch := ready.canary.mismatch(self._canary or ready.canary):
             engine.fail("exit", f"it failed the canary: {mismatch}")
             return
@@ -184,6 +186,9 @@ class Replica:
         if rung is None:
             logger.info("%s is serving on %s", engine.id, self._service.endpoint)
         else:
+            # Only now: until the promotion, the dead engine's memory may have been needed.
+            for dying in self.engines.keys() & self._policy.in_phase(Phase.DYING):
+                self.engines[dying].tree.step_aside()
             self._recoveries.mark("switch")
             self._recoveries.finish(rung, engine.id)
 

@@ -25,6 +25,13 @@ class TorchCpuPlatform(CpuPlatform):
         operators.install()
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """There is no Triton here, but this is where a worker lets a platform swap kernels."""
+        from vllm_recover.cpu import experts
+
+        experts.install()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode  # which imports the platform
 

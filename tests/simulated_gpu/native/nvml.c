@@ -181,6 +181,16 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
     return NVML_SUCCESS;
 }
 
+/* torch's out-of-memory report asks by the first version's name, which nvml.h hides. */
+#undef nvmlDeviceGetComputeRunningProcesses
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t, unsigned *count,
+                                                  nvmlProcessInfo_v1_t *)
+{
+    ENTER_NVML();
+    *count = 0;
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t, nvmlMemoryErrorType_t, nvmlEccCounterType_t,
                                          unsigned long long *count)
 {

@@ -1,0 +1,67 @@
+"""SGLang's unmodified CUDA path with recovery, on the simulated GPU.
+
+Its sampler's kernels are not simulated, so this checks memory and weights, not output.
+"""
+
+import json
+import re
+
+import pytest
+
+from llm_recover.units import GIB, MIB
+from tests.simulated_gpu import SimulatedGpu
+from tests.support.checkpoints import assert_checkpoint_is_mapped_read_only
+from tests.support.engines import SGLANG, Protected, model_path
+from tests.support.servers import ROOT, environment, wait_until
+
+pytestmark = pytest.mark.engine
+
+FLAGS = (
+    *(
+        "--attention-backend",
+        "triton",
+        "--sampling-backend",
+        "pytorch",
+    ),
+    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
+    *("--grammar-backend", "none", "--context-length", "1024", "--max-running-requests", "8"),
+    *("--chunked-prefill-size", "256", "--mem-fraction-static", "0.85", "--sleep-on-idle"),
+)
+
+
+def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
+    gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB)
+    env = environment(
+        **gpu.env,
+        NCCL_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS=1,
+        HF_HUB_OFFLINE=1,
+        LLM_RECOVER=1,
+        DESCRIBE_PARAMETERS=tmp_path,
+        CUDA_HOME=next(ROOT.glob(".venv-sglang/lib/*/site-packages/nvidia/cu13")),
+        SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1,
+        SGLANG_FORCE_FUSED_OP_BACKEND="torch",
+    )
+
+    def kv_bytes(pid):
+        return sum(m.size for m in gpu.mappings(pid) if m.access == "read-write")
+
+    with Protected(SGLANG, tmp_path, *FLAGS, env=env) as replica:
+        shadow, primary = (
+            SGLANG.workers(replica.wait_for(s).pids)[0] for s in ("parked", "serving")
+        )
+        primary_kv, used = kv_bytes(primary), gpu.used_bytes()
+        assert re.search(r"Memory budget: weights .* of the KV cache given up", replica.log)
+        assert primary_kv > gpu.memory_bytes / 2
+        assert kv_bytes(shadow) == 0
+
+        replica.kill_primary()
+        assert replica.wait_for_recovery().path == "shadow"
+        assert kv_bytes(shadow) == primary_kv
+        response = replica.http.post("/v1/completions", json=replica.request("Hello", 4))
+        assert response.json()["usage"]["completion_tokens"] == 4
+        parameters = json.loads((tmp_path / f"{shadow}.json").read_text())
+        assert_checkpoint_is_mapped_read_only(parameters, gpu.mappings(shadow), model_path())
+        replica.wait_for("parked")
+        assert gpu.used_bytes() == pytest.approx(used, abs=64 * MIB)  # torch's caches differ
+    wait_until(lambda: gpu.used_bytes() == 0)

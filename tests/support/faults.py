@@ -1,0 +1,58 @@
+"""What the tests do inside an engine's worker, whichever engine it is.
+
+After SIGUSR1 the next step raises. After SIGUSR2 it writes to the model's first parameter.
+"""
+
+import os
+import signal
+import threading
+
+import torch
+import xxhash
+
+_armed = []
+
+
+def arm_on_signals():
+    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, lambda signum, _: _armed.append(signum))
+
+
+def before_step(model):
+    if signal.SIGUSR1 in _armed:
+        raise RuntimeError("an injected fault")
+    if signal.SIGUSR2 in _armed:
+        next(model.parameters()).data.fill_(0)
+        raise AssertionError("the write to the weights went through")
+
+
+def stall_before_commit():
+    """With STALL_RANK set, that rank holds its write lease and never commits."""
+    if "STALL_RANK" not in os.environ:
+        return
+    from llm_recover.pytorch import SharedWeights
+
+    publish = SharedWeights.publish
+
+    def stall(*args):
+        if torch.distributed.get_rank() == int(os.environ["STALL_RANK"]):
+            print(f"stalled in pid {os.getpid()}", flush=True)
+            threading.Event().wait(600)
+        publish(*args)
+
+    SharedWeights.publish = stall
+
+
+def digest(tensors):
+    """Of the bytes of CPU tensors, one after another."""
+    hasher = xxhash.xxh3_64()
+    for tensor in tensors:
+        hasher.update(tensor.contiguous().view(torch.uint8).numpy())
+    return hasher.hexdigest()
+
+
+def describe_parameters(model):
+    return {
+        name: [parameter.data_ptr(), parameter.nbytes, digest([parameter.data.cpu()])]
+        for name, parameter in model.named_parameters()
+    }

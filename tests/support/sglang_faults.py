@@ -1,0 +1,32 @@
+"""`tests.support.faults` in an SGLang scheduler, as a plugin.
+
+With DESCRIBE_PARAMETERS set, each engine writes its parameters' digests to that directory.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+
+
+def register():
+    if "sglang.srt.managers.scheduler" not in sys.modules:
+        return
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    from tests.support import faults
+
+    def before_step(runner, *args, **kwargs):
+        faults.before_step(runner.model)
+
+    def describe(result, runner):
+        path = Path(os.environ["DESCRIBE_PARAMETERS"]) / f"{os.getpid()}.json"
+        path.write_text(json.dumps(faults.describe_parameters(runner.model)))
+
+    faults.arm_on_signals()
+    faults.stall_before_commit()
+    HookRegistry.register(f"{_RUNNER}.forward", before_step, HookType.BEFORE)
+    if "DESCRIBE_PARAMETERS" in os.environ:
+        HookRegistry.register(f"{_RUNNER}.load_model", describe, HookType.AFTER)
