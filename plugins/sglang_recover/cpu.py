@@ -1,8 +1,13 @@
 """Runs SGLang's ordinary wheel on a CPU, for trying and testing: `LLM_RECOVER_CPU=1`."""
 
+from typing import Any
+
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
+from torch import Tensor
+
+from llm_recover.engine.cpu_experts import mix_experts
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -14,3 +19,20 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def is_pin_memory_available(self, device: object = None) -> bool:
         return False
+
+    def post_load_model(self, model: object) -> None:
+        from sglang.srt.layers.moe import fused_moe_native
+        from sglang.srt.runtime_context import get_parallel
+
+        if get_parallel().moe_ep_size > 1:
+            fused_moe_native.moe_forward_native = _forward_own_experts
+
+
+def _forward_own_experts(layer: Any, x: Tensor, routing: Any, config: Any) -> Tensor:
+    if (
+        config.activation != "silu"
+        or config.apply_router_weight_on_input
+        or hasattr(layer, "w13_weight_bias")
+    ):
+        raise NotImplementedError("LLM_RECOVER_CPU divides only SiLU experts without a bias")
+    return mix_experts(x, layer.w13_weight, layer.w2_weight, routing.topk_ids, routing.topk_weights)

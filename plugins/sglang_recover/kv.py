@@ -35,10 +35,11 @@ class AllocateIn(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = dict(kwargs or {})
         if function is not torch.zeros:
             return function(*args, **kwargs)
-        like = torch.zeros(*args, **kwargs | {"device": "meta"})
+        kwargs["device"] = "meta"
+        like = function(*args, **kwargs)
         return self._kv.allocate(like.nbytes).view(like.dtype).view(like.shape)
 
 

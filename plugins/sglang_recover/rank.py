@@ -14,7 +14,7 @@ from llm_recover.engine.budget import Budget
 from llm_recover.engine.control import KvPlan, RankPlan
 from llm_recover.engine.kv import ParkableKv
 from llm_recover.engine.weights import RankWeights
-from llm_recover.errors import RecoverError
+from llm_recover.errors import RecoverError, UsageError
 from llm_recover.units import format_bytes
 from sglang_recover import budget, kv, loader
 
@@ -26,12 +26,12 @@ class Rank:
         self._scheduler, self._server_args = scheduler, server_args
         self._rank: int = get_parallel().tp_rank
         self.lifeline = lifeline.join(f"scheduler of rank {self._rank}")
-        self._assignment = assignment = self.lifeline.assignment
-        self.inherited = assignment.plans[self._rank].kv if assignment.is_shadow else None
+        self._assignment = self.lifeline.assignment
+        self.inherited: KvPlan | None = self._assignment.inherited_kv(self._rank)
+        if get_device().device not in ("cuda", "cpu"):
+            raise UsageError(f"recovery needs an NVIDIA GPU or a CPU, not {get_device().device}")
         self._on_gpu = get_device().device == "cuda"
-        self._device = torch.device(
-            get_device().device, get_device().gpu_id if self._on_gpu else None
-        )
+        self._device = torch.device(f"cuda:{get_device().gpu_id}" if self._on_gpu else "cpu")
         self._used_before = gpu.used_by_device() if self._on_gpu else {}
         self._budget: Budget | None = None
         self._plan = self.inherited or KvPlan(0, 0)

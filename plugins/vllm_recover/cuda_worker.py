@@ -66,6 +66,7 @@ class CudaWorker(RecoverableWorker):
         if self.inherited:
             self._kv.set_torch_memory_limit(None)  # vLLM derived it from what happens to be free
             self._hold_to_budget()
+            logger.info("Taking the first engine's %d KV blocks instead", self.inherited.blocks)
             return times._replace(num_kv_blocks=self.inherited.blocks)
         return times._replace(num_kv_blocks=self._divide_memory(times.num_kv_blocks))
 

@@ -24,8 +24,7 @@ class RecoverableWorker(Worker, ABC):
         self.assignment = self.lifeline.assignment
         self.is_ready = False
         super().__init__(*args, **kwargs)
-        # The first engine's KV plan, if this is a later one.
-        self.inherited = self.assignment.plans[self.rank].kv if self.assignment.is_shadow else None
+        self.inherited = self.assignment.inherited_kv(self.rank)
         if self.distributed_init_method.startswith("file://"):
             self.lifeline.report_leftover(self.distributed_init_method.removeprefix("file://"))
 

@@ -1,6 +1,8 @@
 """A fixed set of questions, and what it means to answer them as the stock engine does."""
 
 import pytest
+import torch
+import transformers
 
 PROMPTS = [
     "The capital of France is",
@@ -19,3 +21,19 @@ def assert_answers_like(server, reference):
     for (tokens, logprobs), expected in zip(answers(server), reference, strict=True):
         assert tokens == expected[0]
         assert logprobs == pytest.approx(expected[1], abs=1e-4)
+
+
+def assert_transformers_agrees(model_path, found):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32)
+    for prompt, (tokens, logprobs) in zip(PROMPTS, found, strict=True):
+        output = model.generate(
+            **tokenizer(prompt, return_tensors="pt"),
+            max_new_tokens=len(tokens),
+            do_sample=False,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.cat(output.logits).log_softmax(-1).max(-1)
+        assert logprobs == pytest.approx(best.values.tolist(), abs=1e-3)

@@ -13,14 +13,12 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
-import torch
-import transformers
 
 from llm_recover.gms import client
 from llm_recover.gms.protocol import Want
 from llm_recover.memory.host import HostBackend
 from llm_recover.memory.weights import WeightRegion
-from tests.engines.answers import PROMPTS, answers, assert_answers_like
+from tests.engines.answers import PROMPTS, answers, assert_answers_like, assert_transformers_agrees
 from tests.support import engines
 from tests.support.engines import SGLANG, Protected, Stock, cpu_environment, model_path
 from tests.support.servers import kill_engine
@@ -85,21 +83,7 @@ def test_without_the_flag_the_plugin_changes_nothing(stock):
 
 
 def test_the_cpu_platform_computes_what_transformers_does(stock):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_path())
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_path(), dtype=torch.float32)
-    for prompt, (tokens, logprobs) in zip(PROMPTS, stock.answers, strict=True):
-        inputs = tokenizer(prompt, return_tensors="pt")
-        output = model.generate(
-            **inputs,
-            max_new_tokens=len(tokens),
-            do_sample=False,
-            eos_token_id=None,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        best = torch.cat(output.logits).log_softmax(-1).max(-1)
-        assert "".join(tokens) == tokenizer.decode(best.indices)
-        assert logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+    assert_transformers_agrees(model_path(), stock.answers)
 
 
 def test_the_primary_answers_as_the_stock_engine(replica, stock):

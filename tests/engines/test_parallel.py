@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.engines.answers import answers, assert_answers_like
+from tests.engines.answers import answers, assert_answers_like, assert_transformers_agrees
 from tests.support.checkpoints import write_moe
 from tests.support.engines import SGLANG, Protected, Stock, cpu_environment, model_path
 from tests.support.servers import wait_until
@@ -21,8 +21,8 @@ def start(server_class, kind, directory, model, *flags, **variables):
 
 
 def assert_survives_rank_1(kind, replica, reference):
-    replica.wait_for("parked")
     assert_answers_like(replica, reference)
+    replica.wait_for("parked")
     os.kill(kind.workers(replica.wait_for("serving").pids)[1], signal.SIGKILL)
     assert_answers_like(replica, reference)
     recovery = replica.wait_for_recovery()
@@ -52,7 +52,8 @@ def test_tensor_parallelism_survives_a_dead_writer_and_then_a_dead_rank(kind, gm
 def test_expert_parallelism(kind, tmp_path):
     model = write_moe(tmp_path / "model")
     flags = ("--ep-size", "2") if kind is SGLANG else ("--enable-expert-parallel",)
-    with start(Stock, kind, tmp_path / "stock", model, *flags) as stock:
-        reference = answers(stock.wait_until_up())
-    with start(Protected, kind, tmp_path / "protected", model, *flags, LLM_RECOVER=1) as replica:
+    with start(Protected, kind, tmp_path, model, *flags, LLM_RECOVER=1) as replica:
+        replica.wait_for("serving")
+        reference = answers(replica)
+        assert_transformers_agrees(model, reference)
         assert_survives_rank_1(kind, replica, reference)

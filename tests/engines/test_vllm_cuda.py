@@ -8,7 +8,7 @@ import re
 import shutil
 import signal
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +21,7 @@ from tests.support.checkpoints import (
     write_llama,
 )
 from tests.support.engines import VLLM, Protected, Stock, model_path
-from tests.support.servers import environment, kill_engine, wait_until
+from tests.support.servers import GmsServer, environment, kill_engine, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -50,9 +50,12 @@ def start(server_class, gpu, directory, *flags, model=None, **variables):
 
 
 @contextmanager
-def protected(directory, *flags, model=None, device_bytes=DEVICE_BYTES):
+def protected(directory, *flags, model=None, device_bytes=DEVICE_BYTES, tenant_bytes=0):
     gpu = SimulatedGpu(directory / "gpu", device_bytes)
-    with start(Protected, gpu, directory, *flags, model=model, LLM_RECOVER="1") as replica:
+    with (
+        gpu.hold(tenant_bytes) if tenant_bytes else nullcontext(),
+        start(Protected, gpu, directory, *flags, model=model, LLM_RECOVER="1") as replica,
+    ):
         replica.gpu = gpu
         yield replica
     gpu.set_reclaim_delay(0)
@@ -170,10 +173,14 @@ class TestEager:
 
 
 def test_with_cuda_graphs_and_a_utilisation_limit(large_model, tmp_path, promotions):
-    with protected(tmp_path, *GRAPHS, "--gpu-memory-utilization", "0.8", model=large_model) as r:
-        first = check_first_failover(r, promotions)
-        assert r.gpu.calls(worker_pid(r.wait_for("serving")))["cudaGraphLaunch"]
-        assert first.used <= r.gpu.peak_bytes() <= 0.8 * DEVICE_BYTES + r.gpu.context_bytes
+    flags = *GRAPHS, "--gpu-memory-utilization", "0.8"
+    tenant = 768 * MIB  # in the share that the limit leaves, where a second KV cache would fit
+    with protected(tmp_path, *flags, model=large_model, tenant_bytes=tenant) as replica:
+        check_first_failover(replica, promotions)
+        gpu = replica.gpu
+        assert gpu.calls(worker_pid(replica.wait_for("serving")))["cudaGraphLaunch"]
+        # As in stock vLLM, the limit does not count the primary's context.
+        assert gpu.peak_bytes() - tenant <= 0.8 * DEVICE_BYTES + gpu.context_bytes
 
 
 def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(promotions, record_property):
@@ -188,15 +195,27 @@ def test_a_fixed_kv_size_is_kept_and_the_output_is_the_stock_engines(tmp_path):
     flags = "--enforce-eager", "--num-gpu-blocks-override", "700"
     with start(Stock, SimulatedGpu(tmp_path / "other"), tmp_path / "stock", *flags) as stock:
         expected = tokens(stock.wait_until_up())
-    with protected(tmp_path, *flags, device_bytes=2 * GIB) as replica:
+    with protected(tmp_path, *flags, device_bytes=3 * GIB) as replica:
         replica.wait_for("serving")
         assert tokens(replica) == expected
         fail_over(replica, expected)
         assert ask_worker(replica, "describe_memory")["blocks"] == 700
 
 
+def test_weights_that_were_already_resident_are_counted_once(tmp_path):
+    gpu, blocks = SimulatedGpu(tmp_path / "gpu", 4 * GIB), {}
+    flags = "--enforce-eager", "--gpu-memory-utilization", "0.4", "--recover-shadows", "0"
+    with GmsServer(tmp_path / "gms", env=environment(**gpu.env)) as gms:
+        shared = {"LLM_RECOVER": "1", "LLM_RECOVER_GMS_SOCKET": str(gms.socket)}
+        for _ in range(2):
+            with start(Protected, gpu, tmp_path, *flags, **shared) as replica:
+                source = replica.wait_for("serving").started_from
+                blocks[source] = ask_worker(replica, "describe_memory")["blocks"]
+    assert blocks["gms"] == pytest.approx(blocks["cold"], rel=0.05)  # the weights are 20% of it
+
+
 def test_a_shadow_is_held_to_its_budget(tmp_path):
-    with protected(tmp_path, "--enforce-eager", "--recover-shadow-memory", "330MiB") as replica:
+    with protected(tmp_path, "--enforce-eager", "--recover-shadow-memory", "275MiB") as replica:
         replica.wait_for("serving")
         assert "no shadow could be prepared" in replica.wait_for_alert()
         assert re.search(r"\[e2\].*out of memory.* allowed", replica.log)

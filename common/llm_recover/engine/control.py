@@ -66,6 +66,9 @@ class Assignment(Message):
     def is_shadow(self) -> bool:
         return bool(self.plans)
 
+    def inherited_kv(self, rank: int) -> KvPlan | None:
+        return self.plans[rank].kv if self.plans else None
+
 
 class Fatal(Message):
     reason: str

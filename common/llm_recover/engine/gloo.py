@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
+_c10d: Any = distributed_c10d
+
 
 @contextmanager
 def one_thread_for_lone_groups() -> Iterator[None]:
@@ -15,7 +17,7 @@ def one_thread_for_lone_groups() -> Iterator[None]:
     Each device has a thread that wakes a hundred times a second, and an engine creates a dozen
     such groups. They never send a byte. Torch ignores the options that could say this.
     """
-    stock: Any = distributed_c10d.ProcessGroupGloo  # type: ignore[attr-defined]
+    stock: Any = _c10d.ProcessGroupGloo
     devices: list[object] = []
 
     class Sharing(stock):  # type: ignore[misc]
@@ -30,8 +32,8 @@ def one_thread_for_lone_groups() -> Iterator[None]:
             if size == 1:
                 devices[:] = self.options._devices
 
-    distributed_c10d.ProcessGroupGloo = Sharing  # type: ignore[attr-defined, misc]
+    _c10d.ProcessGroupGloo = Sharing
     try:
         yield
     finally:
-        distributed_c10d.ProcessGroupGloo = stock  # type: ignore[attr-defined, misc]
+        _c10d.ProcessGroupGloo = stock

@@ -36,6 +36,7 @@ class Placement:
         items = sorted(items, key=lambda item: item.storage.data_ptr())
         if pool is not None:
             self._adopt_segments(items, pool)
+            self._backend.synchronize()
         unplaced = [item for item in items if item.record.slab is None]
         for batch in _batches(unplaced, self._backend.granularity):
             self._pack(batch)
@@ -57,6 +58,9 @@ class Placement:
             else:
                 # A block that we cannot reach, such as a cuBLAS workspace, stays writable.
                 self._region.disown(slab)
+                for item in items[first:last]:
+                    if not item.record.shared:
+                        repoint(item.storage, item.storage.clone())
 
     def _pack(self, batch: list[Item]) -> None:
         offsets = [0]
@@ -73,8 +77,6 @@ class Placement:
         item.record.slab, item.record.offset = slab.id, offset
         if item.record.shared:
             repoint(item.storage, storage_at(slab.address + offset, item.record.size, self._device))
-        elif self._device.type == "cuda":
-            repoint(item.storage, item.storage.clone())  # out of the pool
 
     def _return_idle_memory(self) -> None:
         if self._device.type == "cuda":

@@ -218,6 +218,7 @@ class Replica:
     def _keep_output(self, engine: Engine) -> None:
         verdict = f"{engine.id} failed: {engine.failure}\n".encode()
         try:
+            self._run_dir.failure_log.touch(mode=0o600)  # an engine's last words may quote prompts
             self._run_dir.failure_log.write_bytes(b"".join([*engine.tree.last_output, verdict]))
         except OSError as error:
             logger.warning("could not keep the output of %s: %s", engine.id, error)
