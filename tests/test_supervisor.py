@@ -145,6 +145,7 @@ def test_after_the_death_of_gms_the_replica_serves_on_and_can_still_recover(scri
     assert replica.answering_engine() == "e1"
     replica.kill_primary()
     assert replica.wait_for_recovery().path == "cold"
+    assert "starting e2" not in replica.log  # the gms rung had nothing to attach to
 
 
 def test_sigterm_drains_and_leaves_nothing(scripted, background, tmp_path):

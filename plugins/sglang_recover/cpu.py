@@ -17,6 +17,9 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def get_default_attention_backend(self) -> str:
         return "torch_native"
 
+    def get_compile_backend(self, mode: str | None = None) -> str:
+        return "eager"  # Inductor would need a C++ compiler
+
     def is_pin_memory_available(self, device: object = None) -> bool:
         return False
 

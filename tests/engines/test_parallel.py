@@ -8,20 +8,22 @@ import pytest
 
 from tests.engines.answers import answers, assert_answers_like, assert_transformers_agrees
 from tests.support.checkpoints import write_moe
-from tests.support.engines import SGLANG, Protected, Stock, cpu_environment, model_path
+from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.engine
 
 
-def start(server_class, kind, directory, model, *flags, **variables):
+def start(kind, directory, model, *flags, **variables):
     env = cpu_environment(SGLANG_CPU_OMP_THREADS_BIND="0|1", **variables)
     flags = *kind.cpu_flags, *kind.fault_flags, "--tensor-parallel-size", "2", *flags
-    return server_class(kind, directory, *flags, model=model, env=env)
+    return Protected(kind, directory, *flags, model=model, env=env, via=kind.supervisor)
 
 
-def assert_survives_rank_1(kind, replica, reference):
-    assert_answers_like(replica, reference)
+def assert_survives_rank_1(kind, replica, model):
+    replica.wait_for("serving")
+    reference = answers(replica)
+    assert_transformers_agrees(model, reference)
     replica.wait_for("parked")
     os.kill(kind.workers(replica.wait_for("serving").pids)[1], signal.SIGKILL)
     assert_answers_like(replica, reference)
@@ -31,29 +33,24 @@ def assert_survives_rank_1(kind, replica, reference):
 
 def test_tensor_parallelism_survives_a_dead_writer_and_then_a_dead_rank(kind, gms, tmp_path):
     model = model_path("openai-community/gpt2")
-    with start(Stock, kind, tmp_path / "stock", model) as stock:
-        reference = answers(stock.wait_until_up())
-    shared = {"LLM_RECOVER": 1, "LLM_RECOVER_GMS_SOCKET": gms.socket}
+    shared = {"LLM_RECOVER_GMS_SOCKET": gms.socket}
 
-    with start(Protected, kind, tmp_path / "dying", model, STALL_RANK=0, **shared) as dying:
+    with start(kind, tmp_path / "dying", model, STALL_RANK=0, **shared) as dying:
         stalled = dying.wait_until(lambda: re.search(r"stalled in pid (\d+)", dying.log), 600)
         assert sorted(held.state for held in gms.sets()) == ["committed", "writing"]
         os.kill(int(stalled[1]), signal.SIGKILL)
         assert dying.process.wait(60) != 0
     wait_until(lambda: len(gms.sets()) == 1)  # rank 1's, which counts for nothing alone
 
-    with start(Protected, kind, tmp_path / "clean", model, **shared) as replica:
+    with start(kind, tmp_path / "clean", model, **shared) as replica:
         assert replica.wait_for("serving").started_from == "cold"
         assert replica.log.count("Published") == 2
         assert [held.state for held in gms.sets()] == ["committed"] * 2
-        assert_survives_rank_1(kind, replica, reference)
+        assert_survives_rank_1(kind, replica, model)
 
 
 def test_expert_parallelism(kind, tmp_path):
     model = write_moe(tmp_path / "model")
     flags = ("--ep-size", "2") if kind is SGLANG else ("--enable-expert-parallel",)
-    with start(Protected, kind, tmp_path, model, *flags, LLM_RECOVER=1) as replica:
-        replica.wait_for("serving")
-        reference = answers(replica)
-        assert_transformers_agrees(model, reference)
-        assert_survives_rank_1(kind, replica, reference)
+    with start(kind, tmp_path, model, *flags) as replica:
+        assert_survives_rank_1(kind, replica, model)

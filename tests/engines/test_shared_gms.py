@@ -7,7 +7,7 @@ import pytest
 from tests.engines.answers import answers, assert_answers_like
 from tests.support.checkpoints import write_llama
 from tests.support.engines import ENGINES, Protected
-from tests.support.servers import ROOT, GmsServer
+from tests.support.servers import GmsServer
 
 pytestmark = pytest.mark.engine
 
@@ -18,10 +18,9 @@ def test_replicas_of_both_engines_share_a_gms_but_never_stale_weights(gms, tmp_p
     def start(stack, name):
         replicas = []
         for kind in ENGINES.values():
-            via = [ROOT / f".venv-{kind.name}" / "bin" / "llm-recover", "serve", "--shadows", "0"]
-            via += ["--gms-socket", gms.socket, "--"]
             directory = tmp_path / f"{name}-{kind.name}"
-            replica = Protected(kind, directory, *kind.cpu_flags, model=model, via=via)
+            flags = *kind.cpu_flags, "--recover-shadows", "0", "--recover-gms-socket", gms.socket
+            replica = Protected(kind, directory, *flags, model=model, via=kind.supervisor)
             replicas.append(stack.enter_context(replica))
         return replicas
 

@@ -45,16 +45,20 @@ def large_model(tmp_path_factory):
 
 def start(server_class, gpu, directory, *flags, model=None, **variables):
     env = environment(**gpu.env, NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, HF_HUB_OFFLINE=1)
-    env |= {"VLLM_SERVER_DEV_MODE": "1", **variables}
-    return server_class(VLLM, directory, *FLAGS, *flags, model=model, env=env)
+    # A forked engine core starts ten seconds sooner. The test with graphs uses the default.
+    env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork", **variables}
+    via = {"via": VLLM.supervisor} if server_class is Protected else {}
+    return server_class(VLLM, directory, *FLAGS, *flags, model=model, env=env, **via)
 
 
 @contextmanager
-def protected(directory, *flags, model=None, device_bytes=DEVICE_BYTES, tenant_bytes=0):
+def protected(
+    directory, *flags, model=None, device_bytes=DEVICE_BYTES, tenant_bytes=0, **variables
+):
     gpu = SimulatedGpu(directory / "gpu", device_bytes)
     with (
         gpu.hold(tenant_bytes) if tenant_bytes else nullcontext(),
-        start(Protected, gpu, directory, *flags, model=model, LLM_RECOVER="1") as replica,
+        start(Protected, gpu, directory, *flags, model=model, **variables) as replica,
     ):
         replica.gpu = gpu
         yield replica
@@ -175,7 +179,8 @@ class TestEager:
 def test_with_cuda_graphs_and_a_utilisation_limit(large_model, tmp_path, promotions):
     flags = *GRAPHS, "--gpu-memory-utilization", "0.8"
     tenant = 768 * MIB  # in the share that the limit leaves, where a second KV cache would fit
-    with protected(tmp_path, *flags, model=large_model, tenant_bytes=tenant) as replica:
+    spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with protected(tmp_path, *flags, model=large_model, tenant_bytes=tenant, **spawn) as replica:
         check_first_failover(replica, promotions)
         gpu = replica.gpu
         assert gpu.calls(worker_pid(replica.wait_for("serving")))["cudaGraphLaunch"]
@@ -206,7 +211,7 @@ def test_weights_that_were_already_resident_are_counted_once(tmp_path):
     gpu, blocks = SimulatedGpu(tmp_path / "gpu", 4 * GIB), {}
     flags = "--enforce-eager", "--gpu-memory-utilization", "0.4", "--recover-shadows", "0"
     with GmsServer(tmp_path / "gms", env=environment(**gpu.env)) as gms:
-        shared = {"LLM_RECOVER": "1", "LLM_RECOVER_GMS_SOCKET": str(gms.socket)}
+        shared = {"LLM_RECOVER_GMS_SOCKET": str(gms.socket)}
         for _ in range(2):
             with start(Protected, gpu, tmp_path, *flags, **shared) as replica:
                 source = replica.wait_for("serving").started_from
@@ -241,9 +246,9 @@ def test_loading_peaks_near_stock_and_commits_little_more_than_the_weights(
     size, large_model, tmp_path, record_property
 ):
     model, peaks = large_model if size == "large" else model_path(), {}
-    for server_class, recover in [(Stock, "0"), (Protected, "1")]:
-        gpu = SimulatedGpu(tmp_path / f"gpu{recover}", DEVICE_BYTES)
-        variables = {"EXIT_AFTER_LOADING": "1", "LLM_RECOVER": recover}
+    for server_class in (Stock, Protected):
+        gpu = SimulatedGpu(tmp_path / server_class.__name__, DEVICE_BYTES)
+        variables = {"EXIT_AFTER_LOADING": "1"}
         with start(server_class, gpu, tmp_path, "--enforce-eager", model=model, **variables) as s:
             s.process.wait(600)
         assert "Model loading took" in s.log

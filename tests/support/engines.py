@@ -33,6 +33,11 @@ class EngineKind:
     fault_flags: tuple[str, ...]
     worker_title: str
 
+    @property
+    def supervisor(self):
+        """Put before a command, this turns recovery on without importing the engine twice."""
+        return ROOT / f".venv-{self.name}" / "bin" / "llm-recover", "serve", "--"
+
     def command(self, model, port, *flags, venv=None):
         program = (venv or ROOT / f".venv-{self.name}") / "bin" / self.name
         address = ["--host", "127.0.0.1", "--port", port, "--api-key", API_KEY]

@@ -16,13 +16,14 @@ from llm_recover.supervisor.client import NotRunningError, get_status
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+_AT_START = dict(os.environ)  # importing torch or an engine in a test adds to it
 
 
 def environment(**extra):
     """Ours, without anything that would configure recovery or let an engine call out."""
     inherited = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in _AT_START.items()
         if not name.startswith("LLM_RECOVER") and name != "PYTHONDONTWRITEBYTECODE"
     }
     return {

@@ -45,6 +45,13 @@ class Gms:
             lease = await asyncio.to_thread(client.Lease, path, plan.key, Want.READ, 0)
             self._leases.append((path, lease))
 
+    async def require(self, plans: Sequence[WeightsPlan]) -> None:
+        """Saves starting an engine only to learn that it has nothing to attach to."""
+        for plan in plans:
+            sets = await asyncio.to_thread(client.list_sets, Path(plan.gms_socket))
+            if not any(held.key == plan.key and held.state == "committed" for held in sets):
+                raise GmsError("GMS no longer holds the weights")
+
     async def discard_weights(self) -> None:
         """Make room for a fresh load. Sets that other replicas read stay."""
         leases = self._release()

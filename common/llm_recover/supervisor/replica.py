@@ -137,6 +137,8 @@ class Replica:
             await self._gms.ensure_running()
             if start.reload_weights:
                 await self._gms.discard_weights()
+            else:
+                await self._gms.require([plan.weights for plan in self._plans])
             if self._policy.phases.get(start.engine) is Phase.STARTING:
                 self._launch(start)
         except (GmsError, UsageError) as error:

@@ -10,6 +10,8 @@ from llm_recover.units import GIB
 
 
 class TorchCpuPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # Inductor would need a C++ compiler
+
     @classmethod
     def get_cpu_architecture(cls) -> Any:
         return CpuArchEnum.OTHER  # x86 would demand triton-cpu
