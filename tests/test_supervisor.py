@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import httpx
@@ -12,6 +13,13 @@ import pytest
 from llm_recover.gms import client
 from tests.support.scriptable_engine import WEIGHT_BYTES
 from tests.support.servers import BIN, environment, is_alive, kill_engine, run, wait_until
+
+
+@pytest.fixture
+def short_tmp():
+    """A TMPDIR in which a test sees only its own replicas."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        yield Path(name)
 
 
 def shared_memory_files(replica):
@@ -148,8 +156,8 @@ def test_after_the_death_of_gms_the_replica_serves_on_and_can_still_recover(scri
     assert "starting e2" not in replica.log  # the gms rung had nothing to attach to
 
 
-def test_sigterm_drains_and_leaves_nothing(scripted, background, tmp_path):
-    replica = scripted(script=["e1.slow-answer"], env={"TMPDIR": tmp_path})
+def test_sigterm_drains_and_leaves_nothing(short_tmp, scripted, background):
+    replica = scripted(script=["e1.slow-answer"], env={"TMPDIR": short_tmp})
     replica.wait_for("parked")
     pids = [process.pid for process in replica.processes()]
     answer = background(replica.answering_engine)
@@ -162,7 +170,7 @@ def test_sigterm_drains_and_leaves_nothing(scripted, background, tmp_path):
     assert not any(map(psutil.pid_exists, pids))
     assert shared_memory_files(replica) == []
     assert list(replica.run_dir.iterdir()) == []
-    assert list(tmp_path.glob("llm-recover-*/*")) == []
+    assert list(short_tmp.glob("llm-recover-*/*")) == []
 
 
 def test_draining_has_a_deadline(scripted, background):
@@ -212,8 +220,8 @@ def test_a_missing_gms_is_named(scripted, tmp_path):
     assert f"cannot reach GMS at {tmp_path / 'absent.sock'}" in replica.log
 
 
-def test_status_finds_the_only_replica_even_in_a_very_long_directory(scripted, tmp_path):
-    env = {"TMPDIR": tmp_path}
+def test_status_finds_the_only_replica_even_in_a_very_long_directory(short_tmp, scripted, tmp_path):
+    env = {"TMPDIR": short_tmp}
 
     def status(*arguments):
         return run(BIN / "llm-recover", "status", *arguments, env=environment(**env))
@@ -236,3 +244,10 @@ def test_status_finds_the_only_replica_even_in_a_very_long_directory(scripted, t
     scripted("--shadows", "0", env=env).wait_for("serving")
     assert "2 replicas are running" in status().stderr
     assert status("--dir", replica.run_dir).returncode == 0
+
+
+def test_a_tmpdir_too_long_for_sockets_does_no_harm(scripted, tmp_path):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    replica = scripted("--shadows", "0", env={"TMPDIR": long})
+    replica.wait_for("serving")
+    assert replica.answering_engine() == "e1"

@@ -20,11 +20,15 @@ from llm_recover.gms.fingerprint import fingerprint
 
 CONTROL_SOCKET = "control.sock"
 _GMS_SOCKET = "gms.sock"
+_MAX_TMPDIR_BYTES = 28  # what an engine's longest socket path leaves of the kernel's 107
 _SCRATCH = re.compile(r"e\d+\.run")
 
 
 def _registry() -> Path:
-    return Path(tempfile.gettempdir()) / f"llm-recover-{os.geteuid()}"
+    temporary = tempfile.gettempdir()
+    if len(os.fsencode(temporary)) > _MAX_TMPDIR_BYTES:
+        temporary = "/tmp"
+    return Path(temporary) / f"llm-recover-{os.geteuid()}"
 
 
 def registered() -> list[Path]:
