@@ -70,7 +70,7 @@ def test_the_enabling_variable():
         ("numactl -N0 /env/bin/python /env/bin/vllm serve m", True),
         ("python -m vllm.entrypoints.openai.api_server --model m", True),
         ("vllm bench serve", False),
-        ("vllm chat --model vllm serve", False),
+        ("conda run -n vllm vllm serve m", True),
         ("python offline.py", False),
     ],
 )

@@ -43,6 +43,13 @@ def test_the_death_of_any_process_promotes_the_shadow_and_prepares_another(scrip
     assert len(shared_memory_files(replica)) == 2
 
 
+def test_a_process_that_left_the_engines_session_is_ended_too(scripted):
+    replica = scripted("--shadows", "0", script=["e1.own-session"])
+    server, worker = replica.wait_for("serving").pids
+    os.kill(server, signal.SIGKILL)
+    replica.wait_until(lambda: not is_alive(worker))
+
+
 def test_a_reported_exception_fails_over_without_waiting_for_the_process(scripted):
     replica = scripted()
     replica.wait_for("parked")

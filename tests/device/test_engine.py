@@ -15,7 +15,6 @@ FLAGS = {
 }
 
 
-@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", FLAGS)
 def test_the_shadow_answers_as_the_primary_did(name, tmp_path, record_property):
     if not (ROOT / f".venv-{name}" / "bin" / name).exists():

@@ -197,7 +197,11 @@ def main():
     engine.load()
     memory = SharedMemory(create=True, size=1)
     (args.script / f"{engine.id}.shm").write_text(memory.name)
-    worker = subprocess.Popen([sys.executable, "-m", MODULE, "--worker"], stdout=subprocess.PIPE)
+    worker = subprocess.Popen(
+        [sys.executable, "-m", MODULE, "--worker"],
+        stdout=subprocess.PIPE,
+        start_new_session=engine.scripted("own-session"),
+    )
     worker.stdout.readline()
     asyncio.run(serve(engine))
 

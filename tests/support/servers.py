@@ -28,7 +28,7 @@ def environment(**extra):
     }
     return {
         **inherited,
-        "PYTHONPATH": f"{ROOT}:{ROOT / 'tests' / 'support'}",
+        "PYTHONPATH": ":".join(str(ROOT / part) for part in ("", "common", "tests/support")),
         "VLLM_HOST_IP": "127.0.0.1",
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",

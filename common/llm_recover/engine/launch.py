@@ -57,8 +57,9 @@ class Launcher:
             rest = list(command[index + 1 :])
             if word == self.server_module:
                 return rest
-            if word.rpartition("/")[2] in (self.distribution, self.cli_module):
-                return rest[1:] if rest[:1] == ["serve"] else None
+            is_cli = word.rpartition("/")[2] in (self.distribution, self.cli_module)
+            if is_cli and rest[:1] == ["serve"]:
+                return rest[1:]
         return None
 
     def read(self, command: Sequence[str], parser: argparse.ArgumentParser) -> argparse.Namespace:

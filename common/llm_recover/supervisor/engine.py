@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import shutil
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -46,6 +47,7 @@ class Engine:
         self._on_failure = on_failure
         self.failure: str | None = None
         self._dead = False
+        self._lifelines: list[ControlChannel] = []
         self._leftovers: list[Path] = []
         self._commands: ControlChannel | None = None
         self._command_ids = itertools.count()
@@ -66,6 +68,7 @@ class Engine:
             self.pids.append(pid)
         if self._dead:
             return
+        self._lifelines.append(channel)
         died = f"the {join.process} (pid {pid}) died"
         for notice in channel.take_descriptors():
             arguments = asyncio.get_running_loop(), notice, died
@@ -128,6 +131,9 @@ class Engine:
         """Stop every process that could still answer a request. `destroy` does the rest."""
         self._dead = True
         self.tree.kill(self.pids)
+        for lifeline in self._lifelines:  # this also ends a process that has left the session
+            with suppress(OSError):
+                lifeline.socket.shutdown(socket.SHUT_WR)
         for watcher in self._watchers:
             watcher.cancel()
         for command_id in self._pending:
