@@ -9,16 +9,19 @@ import time
 from pathlib import Path
 from textwrap import dedent
 
+import psutil
 import pytest
 
 from tests.simulated_gpu import Mapping, SimulatedGpu
 from tests.simulated_gpu.probe import Probe, ProbeError
+from tests.support.servers import wait_until
 
 MIB = 1 << 20
 GRANULE = 2 * MIB
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED = 1, 2, 3
 NO_DEVICE, INVALID_DEVICE, INVALID_CONTEXT = 100, 101, 201
-ILLEGAL_ADDRESS, NOT_PERMITTED = 700, 800
+ILLEGAL_STATE, NOT_READY = 401, 600
+ILLEGAL_ADDRESS, NOT_PERMITTED, NOT_SUPPORTED = 700, 800, 801
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 IMPORT_DRIVER = "from tests.simulated_gpu.driver_calls import *"
@@ -40,8 +43,8 @@ def gpu(tmp_path):
 def start(gpu):
     probes = []
 
-    def start(setup=WITH_CONTEXT, pass_fds=(), **env):
-        probe = Probe({**probe_env(gpu), **env}, pass_fds)
+    def start(setup=WITH_CONTEXT, pass_fds=(), wrapper=(), **env):
+        probe = Probe({**probe_env(gpu), **env}, pass_fds, wrapper)
         probes.append(probe)
         probe(setup)
         return probe
@@ -226,7 +229,14 @@ class TestVirtualMemory:
 class TestSharingAndAccounting:
     def test_a_descriptor_alone_keeps_memory_alive(self, gpu, start, export_to_test):
         exporter, memory = export_to_test()
+        exporter("cu.cuCtxSynchronize(); unmap(address); status(cu.cuMemRelease(handle))")
         exporter.kill()
+        assert gpu.used_bytes() == GRANULE
+
+        earlier = start(pass_fds=[memory.fileno()])
+        earlier(f"for _ in range(3): cu.cuMemRelease(import_fd({memory.fileno()}))")
+        earlier(f"import_fd({memory.fileno()})")
+        earlier.kill()
         assert gpu.used_bytes() == GRANULE
 
         importer = start(pass_fds=[memory.fileno()])
@@ -281,7 +291,120 @@ class TestFaults:
         assert victim(allocate) == 0
 
 
+class TestCheckpoints:
+    @pytest.fixture
+    def step(self, start):
+        caller = start(INITIALIZE)
+        return lambda name, pid, arguments=None: caller(f"step({name!r}, {pid}, {arguments})")
+
+    def test_each_step_needs_its_state(self, gpu, start, step):
+        pid = start().pid
+        for state, allowed, next_step in [
+            ("running", {"Lock"}, "Lock"),
+            ("locked", {"Checkpoint", "Unlock"}, "Checkpoint"),
+            ("checkpointed", {"Restore"}, "Restore"),
+            ("locked", {"Checkpoint", "Unlock"}, "Unlock"),
+        ]:
+            for name in {"Lock", "Checkpoint", "Restore", "Unlock"} - allowed:
+                assert step(name, pid) == ILLEGAL_STATE
+            assert (gpu.process_state(pid), step(next_step, pid)) == (state, 0)
+        assert gpu.checkpoint_calls()[-1] == ("unlock", pid, 0)
+        assert (gpu.process_state(os.getpid()), step("Lock", os.getpid())) == (
+            None,
+            NOT_INITIALIZED,
+        )
+
+    def test_calls_block_from_lock_to_unlock(self, gpu, start, step):
+        probe = start()
+        probe("from concurrent.futures import ThreadPoolExecutor as Pool, wait")
+        step("Lock", probe.pid)
+        assert not probe("call = Pool().submit(try_create); len(wait([call], 0.05).done)")
+        step("Unlock", probe.pid)
+        assert probe("call.result()") == 0
+
+    def test_a_lock_that_times_out_leaves_the_process_running(self, gpu, start):
+        probe, caller = start(), start(INITIALIZE)
+        gpu.hang("cuMemCreate")
+        probe("from concurrent.futures import ThreadPoolExecutor as Pool")
+        probe("call = Pool().submit(try_create)")
+        wait_until(lambda: "cuMemCreate" in gpu.calls(probe.pid))
+        caller("arguments = cu.CUcheckpointLockArgs(); arguments.timeoutMs = 20")
+        assert caller(f"step('Lock', {probe.pid}, arguments)") == NOT_READY
+        gpu.clear_faults()
+        assert (probe("call.result()"), gpu.process_state(probe.pid)) == (0, "running")
+
+    def test_shared_memory_must_be_gone_first(self, gpu, start, step, export_to_test):
+        exporter, memory = export_to_test()
+        importer = start(pass_fds=[memory.fileno()])
+        importer(f"import os; handle = import_fd({memory.fileno()}); address = mapped(handle)")
+        importer(f"os.close({memory.fileno()})")
+        keeper = start(pass_fds=[memory.fileno()])
+        for probe, remedies in [
+            (importer, ["status(cu.cuMemRelease(handle))", "unmap(address)"]),
+            (keeper, [f"import os; os.close({memory.fileno()})"]),
+        ]:
+            for remedy in remedies:
+                results = [step(name, probe.pid) for name in ("Lock", "Checkpoint", "Unlock")]
+                assert results == [0, NOT_SUPPORTED, 0]
+                probe(remedy)
+            assert [step(name, probe.pid) for name in ("Lock", "Checkpoint")] == [0, 0]
+        assert [step(name, exporter.pid) for name in ("Lock", "Checkpoint")] == [0, NOT_SUPPORTED]
+
+    def test_a_checkpointed_process_holds_no_file_of_its_own(self, gpu, start, step):
+        probe = start()
+        probe("pool = mapped(create(1 << 30), 1 << 30); write(pool + 12345, b'kept')")
+        mappings = gpu.mappings(probe.pid)
+        step("Lock", probe.pid), step("Checkpoint", probe.pid)
+        process = psutil.Process(probe.pid)
+        held = {file.path for file in process.open_files() + process.memory_maps()}
+        assert {path for path in held if str(gpu.state_dir) in path} == {f"{gpu.state_dir}/machine"}
+        assert (gpu.used_bytes(), list(gpu.state_dir.glob("holders/*/*"))) == (0, [])
+        assert process.memory_info().rss < 256 * MIB
+
+        step("Restore", probe.pid), step("Unlock", probe.pid)
+        assert probe("read(pool + 12344, 6)") == b"\0kept\0"
+        assert (gpu.mappings(probe.pid), gpu.calls(probe.pid)["cuMemCreate"]) == (mappings, 1)
+
+    def test_a_device_map_lists_every_device(self, gpu, start, step):
+        pid = start(CUDA_VISIBLE_DEVICES="0").pid
+        step("Lock", pid), step("Checkpoint", pid)
+        assert step("Restore", pid, "moving((0, 1))") == INVALID_VALUE
+        assert step("Restore", pid, "moving((0, 1), (1, 1))") == INVALID_VALUE
+        gpu.set_driver_version("575.57")
+        assert step("Restore", pid, "moving((0, 1), (1, 0))") == NOT_SUPPORTED
+        gpu.set_driver_version("580.1")
+        assert step("Restore", pid, "moving((0, 1), (1, 0))") == 0
+        assert (gpu.used_bytes(0), gpu.used_bytes(1)) == (0, gpu.context_bytes)
+
+    def test_equal_pids_in_other_namespaces_are_told_apart(self, gpu, start, step):
+        unshare = ["unshare", "--pid", "--mount-proc", "--kill-child"]
+        if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+            pytest.skip("needs the right to create namespaces")
+        probes = [start(wrapper=unshare), start(wrapper=unshare)]
+        pids = [psutil.Process(probe.pid).children()[0].pid for probe in probes]
+        gpu.fail("cuMemCreate", pid=pids[1])
+        assert [probe("try_create()") for probe in probes] == [0, OUT_OF_MEMORY]
+        probes[0]("mapped(create())")
+        assert [len(gpu.mappings(pid)) for pid in pids] == [1, 0]
+        assert [gpu.calls(pid)["cuMemCreate"] for pid in pids] == [2, 1]
+
+        users = "nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByIndex(0))"
+        assert start(WITH_NVML)(f"{{user.pid for user in {users}}}") == set(pids)
+        step("Lock", pids[1]), step("Checkpoint", pids[1])
+        assert [gpu.process_state(pid) for pid in pids] == ["running", "checkpointed"]
+
+
 class TestNvml:
+    def test_health(self, gpu, start):
+        probe = start(f"{WITH_NVML}; device = nvml.nvmlDeviceGetHandleByIndex(1)")
+        gpu.set_ecc_errors(2, corrected=9, device=1)
+        gpu.set_remapped_rows(3, 4, failed=True, device=1)
+        assert probe("[nvml.nvmlDeviceGetTotalEccErrors(device, i, 0) for i in (0, 1)]") == [9, 2]
+        assert probe("nvml.nvmlDeviceGetRemappedRows(device)") == (3, 4, 0, 1)
+        gpu.lose(1)
+        with pytest.raises(ProbeError, match="GpuIsLost"):
+            probe("nvml.nvmlDeviceGetRemappedRows(device)")
+
     def test_memory_and_processes(self, gpu, start):
         user = start()
         probe = start(f"{WITH_NVML}; device = nvml.nvmlDeviceGetHandleByUUID({gpu.uuids[0]!r})")
@@ -380,6 +503,11 @@ class TestTorch:
         assert probe("x.clone().int().tolist()") == [[0, -7, 2], [3, -7, 5]]
         assert probe("x.t().contiguous().tolist()") == [[0, 3], [-7, -7], [2, 5]]
         assert probe("torch.full([2], 2.5, dtype=torch.half, device='cuda').tolist()") == [2.5] * 2
+
+    def test_int64_sums_wrap(self, probe):
+        probe("x = (torch.arange(24) << 60).reshape(2, 3, 4) + 1")
+        for total in ["sum()", "sum(0)", "sum(2)", "sum((0, 2))", "transpose(0, 2)[1:].sum(1)"]:
+            assert probe(f"x.cuda().{total}.tolist()") == probe(f"x.{total}.tolist()")
 
     def test_expandable_segments_on_reordered_devices(self, gpu, probe):
         probe("os.environ.update(CUDA_VISIBLE_DEVICES='1,0')")

@@ -4,6 +4,6 @@ One preloaded library stands in for the CUDA driver, the runtime, cuBLAS and NVM
 is sparse files. Copies, memsets and a few kernels take effect; every other kernel does nothing.
 """
 
-from .gpu import Mapping, SimulatedGpu
+from .gpu import CheckpointCall, Mapping, SimulatedGpu
 
-__all__ = ["Mapping", "SimulatedGpu"]
+__all__ = ["CheckpointCall", "Mapping", "SimulatedGpu"]

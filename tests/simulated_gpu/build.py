@@ -91,7 +91,7 @@ def _compile(include: Path, stubs: str, scratch: Path) -> Path:
     link = ["-shared", "-Wl,-Bsymbolic", "-Wl,--no-undefined", "-pthread"]
     exports = [f"-Wl,-soname,{DRIVER_LIBRARY}", f"-Wl,--version-script,{_SOURCES / 'exports.map'}"]
     gcc(*link, *exports, *objects, "-ldl", "-o", libraries / DRIVER_LIBRARY)
-    gcc(*link, "machine.o", "ledger.o", "-o", libraries / CONTROL_LIBRARY)
+    gcc(*link, "machine.o", "ledger.o", "identity.o", "-o", libraries / CONTROL_LIBRARY)
     for alias in _ALIASES:
         (libraries / alias).symlink_to(DRIVER_LIBRARY)
     return libraries

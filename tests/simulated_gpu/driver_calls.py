@@ -54,8 +54,9 @@ def map_at(address: int, handle: int, size: int = GRANULE, offset: int = 0) -> i
     return status(cu.cuMemMap(address, size, offset, handle, 0))
 
 
-def set_access(address: int, access: int, size: int = GRANULE) -> int:
+def set_access(address: int, access: int, size: int = GRANULE, device: int = 0) -> int:
     grant = cu.CUmemAccessDesc()
+    grant.location.id = device
     grant.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     grant.flags = cu.CUmemAccess_flags(access)
     return status(cu.cuMemSetAccess(address, size, [grant], 1))
@@ -81,3 +82,18 @@ def read(address: int, size: int) -> bytes:
     result = cu.cuMemcpyDtoH(data, address, size)
     assert status(result) == 0, result[0]
     return bytes(data)
+
+
+def step(name: str, pid: int, arguments: object = None) -> int:
+    """Lock, Checkpoint, Restore or Unlock."""
+    return status(getattr(cu, f"cuCheckpointProcess{name}")(pid, arguments))
+
+
+def moving(*pairs: tuple[int, int]) -> object:
+    """Arguments for a restore, from pairs of ordinals."""
+    gpu_pairs = [cu.CUcheckpointGpuPair() for _ in pairs]
+    for gpu_pair, ordinals in zip(gpu_pairs, pairs, strict=True):
+        gpu_pair.oldUuid, gpu_pair.newUuid = (value(cu.cuDeviceGetUuid(i)) for i in ordinals)
+    arguments = cu.CUcheckpointRestoreArgs()
+    arguments.gpuPairs, arguments.gpuPairsCount = gpu_pairs, len(pairs)
+    return arguments

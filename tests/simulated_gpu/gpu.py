@@ -7,10 +7,11 @@ import re
 import struct
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import c_bool, c_char_p, c_double, c_int, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .build import CONTROL_LIBRARY, DRIVER_LIBRARY, build
 
@@ -19,14 +20,21 @@ GIB = 1 << 30
 
 _COUNTER = struct.Struct("56sQ")  # struct counter in call.c
 _UUID_TEXT_BYTES = 41
+_HANG, _NO_EFFECT = -1, -2  # machine.h, as are the gauges
+_ECC_DISABLED, _ECC_COUNTS, _ROW_COUNTS, _RECOVERY_ACTION, _LOST = 0, 1, 3, 7, 8
+_MAILBOX = "/memfd:simulated-gpu-mailbox (deleted)"  # checkpoint.h
+_STATES = ["running", "locked", "checkpointed", "failed"]
 _SIGNATURES = {
     "machine_create": (c_void_p, [c_char_p, c_int, c_uint64, c_uint64]),
     "machine_close": (None, [c_void_p]),
     "machine_uuid_text": (None, [c_int, c_char_p]),
-    "machine_add_fault": (c_bool, [c_void_p, c_char_p, c_int, c_int, c_int, c_int]),
+    "machine_add_fault": (c_bool, [c_void_p, c_char_p, c_int, c_int, c_int, c_uint64]),
     "machine_clear_faults": (None, [c_void_p]),
     "machine_set_reclaim_delay": (None, [c_void_p, c_double]),
     "machine_raise_xid": (None, [c_void_p, c_int, c_int]),
+    "machine_set_gauge": (None, [c_void_p, c_int, c_int, c_uint64]),
+    "machine_set_driver_version": (None, [c_void_p, c_char_p]),
+    "process_identity": (c_uint64, [c_int]),
     "ledger_allocate": (c_int, [c_void_p, c_int, c_uint64]),
     "ledger_used": (c_uint64, [c_void_p, c_int]),
     "ledger_peak": (c_uint64, [c_void_p, c_int]),
@@ -41,11 +49,18 @@ class Mapping:
     access: str  # "none", "read" or "read-write"
 
 
+class CheckpointCall(NamedTuple):
+    step: str  # "lock", "checkpoint", "restore" or "unlock"
+    pid: int
+    error: int = 0
+
+
 class SimulatedGpu:
     """The devices of one machine. Processes started with `env` share them.
 
     `state_dir` must not have served another instance. A `device` is an index on the machine,
-    as in NVML, whatever a process's CUDA_VISIBLE_DEVICES says.
+    as in NVML, whatever a process's CUDA_VISIBLE_DEVICES says. A `pid` is as this process sees it,
+    also for a process in another PID namespace.
     """
 
     def __init__(
@@ -58,6 +73,7 @@ class SimulatedGpu:
         self.state_dir = state_dir.resolve()
         self.memory_bytes = memory_bytes
         self.context_bytes = context_bytes
+        self._identities: dict[int, int] = {}
         libraries, self._control = _load_control_library()
 
         self.state_dir.mkdir(parents=True, exist_ok=True)
@@ -106,10 +122,26 @@ class SimulatedGpu:
         times: int = 1,
         pid: int | None = None,
     ) -> None:
-        """Lets `skip` calls of a function pass, then makes the next `times` return `error`."""
+        """Lets `skip` calls of a function pass, then makes the next `times` return `error`.
+
+        `pid` is the caller, except for the checkpoint functions, where it is their target.
+        """
         name = re.sub(r"_v\d$", "", function_name).encode()
-        if not self._control.machine_add_fault(self._machine, name, error, skip, times, pid or 0):
+        process = self._identity(pid) if pid else 0
+        if not self._control.machine_add_fault(self._machine, name, error, skip, times, process):
             raise RuntimeError("Too many faults: call clear_faults()")
+
+    def hang(
+        self, function_name: str, skip: int = 0, times: int = 1, pid: int | None = None
+    ) -> None:
+        """Like `fail`, but the calls block until `clear_faults`, and then proceed."""
+        self.fail(function_name, _HANG, skip, times, pid)
+
+    def pretend(
+        self, function_name: str, skip: int = 0, times: int = 1, pid: int | None = None
+    ) -> None:
+        """Like `fail`, but the calls report success and do nothing."""
+        self.fail(function_name, _NO_EFFECT, skip, times, pid)
 
     def clear_faults(self) -> None:
         self._control.machine_clear_faults(self._machine)
@@ -126,6 +158,47 @@ class SimulatedGpu:
         """Delivers an XID to the NVML event sets that have registered the device."""
         self._control.machine_raise_xid(self._machine, self._checked(device), xid)
 
+    def set_ecc_errors(self, uncorrected: int, corrected: int = 0, device: int = 0) -> None:
+        self._set_gauges(device, _ECC_COUNTS, corrected, uncorrected)
+
+    def disable_ecc(self, device: int = 0) -> None:
+        self._set_gauges(device, _ECC_DISABLED, True)
+
+    def set_remapped_rows(
+        self,
+        correctable: int = 0,
+        uncorrectable: int = 0,
+        pending: bool = False,
+        failed: bool = False,
+        device: int = 0,
+    ) -> None:
+        self._set_gauges(device, _ROW_COUNTS, correctable, uncorrectable, pending, failed)
+
+    def set_recovery_action(self, action: int, device: int = 0) -> None:
+        self._set_gauges(device, _RECOVERY_ACTION, action)
+
+    def lose(self, device: int = 0) -> None:
+        """NVML reports the device as lost from now on. CUDA calls are not affected."""
+        self._set_gauges(device, _LOST, True)
+
+    def set_driver_version(self, version: str) -> None:
+        """Checkpoints and the recovery action need 570, and device maps 580."""
+        self._control.machine_set_driver_version(self._machine, version.encode())
+
+    def process_state(self, pid: int) -> str | None:
+        """One of running, locked, checkpointed and failed; None if it does not use CUDA."""
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # closed meanwhile
+                if str(descriptor.readlink()) == _MAILBOX:
+                    return _STATES[struct.unpack_from("i", descriptor.read_bytes())[0]]
+        return None
+
+    def checkpoint_calls(self) -> list[CheckpointCall]:
+        """Every step that has returned, in order, with the pid that its caller passed."""
+        log = self.state_dir / "checkpoints"
+        lines = map(str.split, log.read_text().splitlines() if log.exists() else [])
+        return [CheckpointCall(step, int(pid), int(error)) for step, pid, error in lines]
+
     def calls(self, pid: int) -> dict[str, int]:
         """How often a process has called each function, named without its `_v2`."""
         counters = _COUNTER.iter_unpack(self._process_file("calls", pid))
@@ -140,8 +213,18 @@ class SimulatedGpu:
         return [mapping for _, mapping in sorted(latest.items()) if mapping.access != "unmapped"]
 
     def _process_file(self, subdirectory: str, pid: int) -> bytes:
-        path = self.state_dir / subdirectory / str(pid)
+        path = self.state_dir / subdirectory / str(self._identity(pid))
         return path.read_bytes() if path.exists() else b""
+
+    def _identity(self, pid: int) -> int:
+        """A process that was never seen alive is taken to have been in our PID namespace."""
+        if identity := self._control.process_identity(pid):
+            self._identities[pid] = identity
+        return self._identities.get(pid, self._control.process_identity(0) >> 32 << 32 | pid)
+
+    def _set_gauges(self, device: int, first: int, *values: int) -> None:
+        for gauge, value in enumerate(values, first):
+            self._control.machine_set_gauge(self._machine, self._checked(device), gauge, value)
 
     def _uuid(self, device: int) -> str:
         text = ctypes.create_string_buffer(_UUID_TEXT_BYTES)

@@ -31,9 +31,11 @@ class ProbeError(Exception):
 
 
 class Probe:
-    def __init__(self, env: Mapping[str, str], pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, env: Mapping[str, str], pass_fds: Sequence[int] = (), wrapper: Sequence[str] = ()
+    ) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _INTERPRETER],
+            [*wrapper, sys.executable, "-c", _INTERPRETER],
             env={**os.environ, **env},
             pass_fds=pass_fds,
             stdin=subprocess.PIPE,

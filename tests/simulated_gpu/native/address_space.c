@@ -1,8 +1,11 @@
 /* Which addresses mean what: one sorted table of disjoint regions for each kind. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include "call.h"
 #include "memory.h"
 
 #define DEVICE_ADDRESS_BYTES ((uint64_t)8 << 40)
@@ -17,8 +20,10 @@ static uint64_t first_address, next_address;
 uint64_t take_device_addresses(size_t size, size_t alignment)
 {
     if (!first_address) {
-        void *range = mmap(NULL, DEVICE_ADDRESS_BYTES, PROT_NONE,
-                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        /* Any file will do. CRIU would keep tables for every page of an anonymous range. */
+        int fd = openat(this_machine()->directory, "machine", O_RDONLY | O_CLOEXEC);
+        void *range = mmap(NULL, DEVICE_ADDRESS_BYTES, PROT_NONE, MAP_SHARED, fd, 0);
+        close(fd);
         if (range == MAP_FAILED)
             return 0;
         first_address = next_address = (uint64_t)range;

@@ -1,5 +1,6 @@
 /* Physical allocations that this process holds. */
 #include <cuda.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,6 +11,15 @@
 #include "memory.h"
 
 enum { JUNK_BYTE = 0xa5, JUNK_STRIPE = 4096 };
+
+/* A part of a sparse file that is not a hole. */
+struct extent {
+    struct extent *next;
+    size_t offset, size;
+    char bytes[];
+};
+
+static struct allocation *allocations;
 
 /* Fresh memory is not zero on a GPU. Junk at both ends of each granule keeps the file sparse. */
 static bool write_junk(int fd, size_t size)
@@ -23,26 +33,46 @@ static bool write_junk(int fd, size_t size)
     return true;
 }
 
+static void detach(struct allocation *allocation)
+{
+    if (allocation->bytes)
+        munmap(allocation->bytes, allocation->entry.size);
+    allocation->bytes = NULL;
+    unlinkat(holder_directory(), allocation->link_name, 0);
+}
+
+static int attach(struct allocation *allocation, int fd)
+{
+    struct ledger_entry *entry = &allocation->entry;
+    if (!ledger_describe(fd, entry))
+        return refuse(CUDA_ERROR_INVALID_VALUE, "descriptor %d is not device memory", fd);
+    allocation->ordinal = ordinal_of(entry->device);
+    if (allocation->ordinal < 0)
+        return refuse(CUDA_ERROR_INVALID_DEVICE, "the memory is on a device that is not visible");
+    if (!ledger_hold(this_machine(), holder_directory(), entry, allocation->reason,
+                     allocation->link_name))
+        return refuse(CUDA_ERROR_INVALID_VALUE, "the memory is not in this machine's ledger");
+    if (allocation->reason == HOLD_CONTEXT)
+        return 0;
+    char *bytes = mmap(NULL, entry->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (bytes == MAP_FAILED) {
+        detach(allocation);
+        return refuse(CUDA_ERROR_OUT_OF_MEMORY, "cannot map the backing file");
+    }
+    madvise(bytes, entry->size, MADV_DONTFORK);
+    allocation->bytes = bytes;
+    return 0;
+}
+
 static int hold(int fd, enum hold_reason reason, struct allocation **out)
 {
-    struct allocation held = {.references = 1};
-    if (!ledger_describe(fd, &held.entry))
-        return refuse(CUDA_ERROR_INVALID_VALUE, "descriptor %d is not device memory", fd);
-    held.ordinal = ordinal_of(held.entry.device);
-    if (held.ordinal < 0)
-        return refuse(CUDA_ERROR_INVALID_DEVICE, "the memory is on a device that is not visible");
-    if (!ledger_hold(this_machine(), holder_directory(), &held.entry, reason, held.link_name))
-        return refuse(CUDA_ERROR_INVALID_VALUE, "the memory is not in this machine's ledger");
-    if (reason != HOLD_CONTEXT) {
-        held.bytes = mmap(NULL, held.entry.size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-        if (held.bytes == MAP_FAILED) {
-            unlinkat(holder_directory(), held.link_name, 0);
-            return refuse(CUDA_ERROR_OUT_OF_MEMORY, "cannot map the backing file");
-        }
-        madvise(held.bytes, held.entry.size, MADV_DONTFORK);
-    }
+    struct allocation held = {.references = 1, .reason = reason, .next = allocations};
+    TRY(attach(&held, fd));
     *out = malloc(sizeof held);
     **out = held;
+    if (allocations)
+        allocations->previous = *out;
+    allocations = *out;
     return 0;
 }
 
@@ -67,8 +97,67 @@ void release_allocation(struct allocation *allocation)
 {
     if (--allocation->references > 0)
         return;
-    if (allocation->bytes)
-        munmap(allocation->bytes, allocation->entry.size);
-    unlinkat(holder_directory(), allocation->link_name, 0);
+    detach(allocation);
+    *(allocation->previous ? &allocation->previous->next : &allocations) = allocation->next;
+    if (allocation->next)
+        allocation->next->previous = allocation->previous;
     free(allocation);
+}
+
+bool holds_shared_memory(void)
+{
+    for (const struct allocation *each = allocations; each; each = each->next)
+        if (each->exported || each->reason == HOLD_IMPORTED)
+            return true;
+    return false;
+}
+
+static void save_contents(struct allocation *allocation)
+{
+    int fd = openat(holder_directory(), allocation->link_name, O_RDONLY | O_CLOEXEC);
+    off_t size = allocation->entry.size;
+    for (off_t start, end = 0; (start = lseek(fd, end, SEEK_DATA)) >= 0 && start < size;) {
+        end = lseek(fd, start, SEEK_HOLE);
+        size_t length = (end < size ? end : size) - start;
+        struct extent *extent = malloc(sizeof *extent + length);
+        *extent = (struct extent){allocation->saved, start, length};
+        memcpy(extent->bytes, allocation->bytes + start, length);
+        allocation->saved = extent;
+    }
+    close(fd);
+}
+
+void evict_allocations(void)
+{
+    for (struct allocation *each = allocations; each; each = each->next) {
+        if (each->bytes)
+            save_contents(each);
+        detach(each);
+    }
+}
+
+static int reload(struct allocation *allocation)
+{
+    int device = physical_device(allocation->ordinal);
+    int fd = ledger_allocate(this_machine(), device, allocation->entry.size);
+    if (fd < 0)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    int error = attach(allocation, fd);
+    for (struct extent *extent; !error && (extent = allocation->saved); free(extent)) {
+        allocation->saved = extent->next;
+        if (pwrite(fd, extent->bytes, extent->size, extent->offset) != (ssize_t)extent->size)
+            error = refuse(CUDA_ERROR_OUT_OF_MEMORY, "the state directory is full");
+    }
+    close(fd);
+    return error;
+}
+
+int reload_allocations(void)
+{
+    int error = 0;
+    for (struct allocation *each = allocations; each && !error; each = each->next)
+        error = reload(each);
+    for (struct allocation *each = allocations; each && error; each = each->next)
+        detach(each);
+    return error;
 }

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,6 +13,7 @@
 #include <unistd.h>
 
 #include "context.h"
+#include "identity.h"
 
 enum { COUNTER_SLOTS = 4096, XID_PAGE_FAULT = 31 };
 
@@ -23,7 +25,8 @@ struct counter {
 
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct machine *machine;
-static struct counter *counters;
+static struct counter *counters, *detached_counters;
+static const size_t COUNTER_BYTES = COUNTER_SLOTS * sizeof *counters;
 static int sticky_error;
 static __thread char running_function[NAME_BYTES];
 static __thread int last_runtime_error;
@@ -31,6 +34,18 @@ static __thread int last_runtime_error;
 int process_lock(void)
 {
     return pthread_mutex_lock(&mutex);
+}
+
+bool process_lock_within(unsigned milliseconds)
+{
+    if (milliseconds == 0)
+        return process_lock() == 0;
+    struct timespec deadline;
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    uint64_t nanoseconds = deadline.tv_nsec + milliseconds * UINT64_C(1000000);
+    deadline.tv_sec += nanoseconds / 1000000000;
+    deadline.tv_nsec = nanoseconds % 1000000000;
+    return pthread_mutex_clocklock(&mutex, CLOCK_MONOTONIC, &deadline) == 0;
 }
 
 void process_unlock(const int *)
@@ -41,7 +56,9 @@ void process_unlock(const int *)
 static void after_fork_in_child(void)
 {
     mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    counters = NULL;
+    if (counters)
+        munmap(counters, COUNTER_BYTES);
+    counters = detached_counters = NULL;
     disown_driver_after_fork();
 }
 
@@ -56,22 +73,34 @@ struct machine *this_machine(void)
 int open_process_file(const char *subdirectory, int flags)
 {
     char path[NAME_BYTES];
-    snprintf(path, sizeof path, "%s/%d", subdirectory, getpid());
+    snprintf(path, sizeof path, "%s/%" PRIu64, subdirectory, process_identity(0));
     return openat(machine->directory, path, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC | flags, 0600);
+}
+
+void detach_counters(void)
+{
+    if (!counters)
+        return;
+    detached_counters = memcpy(malloc(COUNTER_BYTES), counters, COUNTER_BYTES);
+    munmap(counters, COUNTER_BYTES);
+    counters = NULL;
 }
 
 static void count_call(const char *function)
 {
     if (!counters) {
-        size_t size = COUNTER_SLOTS * sizeof *counters;
         int fd = open_process_file("calls", 0);
         void *table = MAP_FAILED;
-        if (ftruncate(fd, size) == 0)
-            table = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+        if (ftruncate(fd, COUNTER_BYTES) == 0)
+            table = mmap(NULL, COUNTER_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
         close(fd);
         if (table == MAP_FAILED)
             return;
         counters = table;
+        if (detached_counters)
+            memcpy(counters, detached_counters, COUNTER_BYTES);
+        free(detached_counters);
+        detached_counters = NULL;
     }
     unsigned hash = 0;
     for (const char *letter = function; *letter; letter++)
@@ -88,7 +117,7 @@ static void count_call(const char *function)
 }
 
 /* Tests name functions as the documentation does, without the ABI's "_v2". */
-static void set_running_function(const char *symbol)
+void set_running_function(const char *symbol)
 {
     size_t length = strnlen(symbol, NAME_BYTES - 1);
     if (length > 3 && strncmp(symbol + length - 3, "_v", 2) == 0)
@@ -107,12 +136,12 @@ static bool initializes_implicitly(void)
     return in_runtime_api() || strncmp(running_function, "cublas", 6) == 0;
 }
 
-int begin_call(const char *function, enum precondition precondition)
+int begin_call(const char *function, enum precondition precondition, int pid)
 {
     set_running_function(function);
     if (this_machine()) {
         count_call(running_function);
-        TRY(fail(machine_take_fault(machine, running_function)));
+        TRY(fail(machine_take_fault(machine, running_function, pid)));
     }
     if (precondition >= NEEDS_INIT)
         TRY(initializes_implicitly() ? initialize_driver() : require_initialized_driver());
@@ -125,7 +154,7 @@ int begin_call(const char *function, enum precondition precondition)
 
 int fail(int error)
 {
-    if (error && in_runtime_api())
+    if (error > 0 && in_runtime_api())
         last_runtime_error = error;
     return error;
 }

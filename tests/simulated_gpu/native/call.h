@@ -23,19 +23,28 @@ enum precondition {
 
 /* Holds the process-wide lock until the end of the enclosing block. */
 #define LOCK_PROCESS() int process_locked __attribute__((cleanup(process_unlock))) = process_lock()
-#define ENTER_AS(function, precondition) \
-    LOCK_PROCESS();                      \
-    TRY(begin_call(function, precondition))
+#define ENTER_AS(function, precondition)                     \
+    LOCK_PROCESS();                                          \
+    int entry_error = begin_call(function, precondition, 0); \
+    if (entry_error)                                         \
+    return entry_error == FAULT_NO_EFFECT ? 0 : entry_error
 #define ENTER(precondition) ENTER_AS(__func__, precondition)
 
 int process_lock(void);
 void process_unlock(const int *);
-int begin_call(const char *function, enum precondition precondition);
+/* Fails if the lock is not free in time. Zero waits for ever. */
+bool process_lock_within(unsigned milliseconds);
+/* `pid` is the process whose faults apply, with zero for the caller. */
+int begin_call(const char *function, enum precondition precondition, int pid);
+/* Names the function in this thread's refusals. */
+void set_running_function(const char *symbol);
 
 /* NULL when the environment names no state directory. */
 struct machine *this_machine(void);
-/* Empties and opens <state directory>/<subdirectory>/<pid>. */
+/* Empties and opens <state directory>/<subdirectory>/<process>. */
 int open_process_file(const char *subdirectory, int flags);
+/* Moves the call counters into private memory. The next count takes them to a new file. */
+void detach_counters(void);
 
 /* Fails the current call. A refusal is a misuse, so it also says why on stderr. */
 int fail(int error);

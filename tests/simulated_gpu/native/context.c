@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "call.h"
+#include "checkpoint.h"
 #include "memory.h"
 
 enum { CONTEXT_STACK_DEPTH = 16 };
@@ -69,6 +70,7 @@ int initialize_driver(void)
         return fail(CUDA_ERROR_NO_DEVICE);
     holder = ledger_join(machine);
     driver_state = READY;
+    start_checkpoint_thread();
     return 0;
 }
 
@@ -83,13 +85,28 @@ void disown_driver_after_fork(void)
 {
     if (driver_state != READY)
         return;
-    close(holder);
+    leave_ledger();
+    close_journal();
+    close_mailbox();
     driver_state = FORKED;
 }
 
 int holder_directory(void)
 {
     return holder;
+}
+
+void leave_ledger(void)
+{
+    close(holder);
+    holder = -1;
+}
+
+void rejoin_ledger(const int moves[MAX_DEVICES])
+{
+    holder = ledger_join(this_machine());
+    for (int ordinal = 0; ordinal < visible_count; ordinal++)
+        visible[ordinal] = moves[visible[ordinal]];
 }
 
 int check_ordinal(int ordinal)

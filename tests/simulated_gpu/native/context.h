@@ -5,11 +5,16 @@
  */
 #pragma once
 
+#include "machine.h"
+
 int initialize_driver(void);
 int require_initialized_driver(void);
 void disown_driver_after_fork(void);
 /* This process's directory in the ledger. */
 int holder_directory(void);
+/* A checkpointed process has no place in the ledger. It returns with each device at `moves`. */
+void leave_ledger(void);
+void rejoin_ledger(const int moves[MAX_DEVICES]);
 
 int check_ordinal(int ordinal);
 int physical_device(int ordinal);

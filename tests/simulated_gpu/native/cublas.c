@@ -68,7 +68,7 @@ static int run_gemm(const void *arguments)
 static int submit_gemm(const char *function, CUstream stream, struct gemm gemm)
 {
     LOCK_PROCESS();
-    if (begin_call(function, NEEDS_CONTEXT) || submit(stream, run_gemm, &gemm, sizeof gemm))
+    if (begin_call(function, NEEDS_CONTEXT, 0) || submit(stream, run_gemm, &gemm, sizeof gemm))
         return STATUS_EXECUTION_FAILED;
     return 0;
 }

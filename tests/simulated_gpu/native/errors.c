@@ -18,6 +18,8 @@ static const struct error_text ERRORS[] = {
     ERROR_TEXT(CUDA_ERROR_INVALID_DEVICE, cudaErrorInvalidDevice, "invalid device ordinal"),
     ERROR_TEXT(CUDA_ERROR_INVALID_CONTEXT, cudaErrorDeviceUninitialized, "invalid device context"),
     ERROR_TEXT(CUDA_ERROR_INVALID_HANDLE, cudaErrorInvalidResourceHandle, "invalid handle"),
+    ERROR_TEXT(CUDA_ERROR_ILLEGAL_STATE, cudaErrorIllegalState, "not valid in the present state"),
+    ERROR_TEXT(CUDA_ERROR_NOT_READY, cudaErrorNotReady, "device not ready"),
     ERROR_TEXT(CUDA_ERROR_ILLEGAL_ADDRESS, cudaErrorIllegalAddress,
                "an illegal memory access was encountered"),
     ERROR_TEXT(CUDA_ERROR_NOT_PERMITTED, cudaErrorNotPermitted, "operation not permitted"),

@@ -12,6 +12,7 @@ struct torch_kernel {
 };
 
 bool recognize_torch_kernel(const char *name, struct torch_kernel *kernel);
+bool recognize_torch_sum(const char *name, struct torch_kernel *kernel);
 
 /* Triton compiles away arguments that are None or 1, so positions vary between launches. Splitting
  * pointers from integers keeps the pointers' positions stable. */

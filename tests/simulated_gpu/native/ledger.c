@@ -10,6 +10,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "identity.h"
+
 static const uint64_t ENTRY_MAGIC = 0x53494d2d47505521;
 
 static DIR *open_listing(int parent, const char *name)
@@ -120,7 +122,7 @@ int ledger_allocate(struct machine *machine, int device, uint64_t size)
 bool ledger_describe(int fd, struct ledger_entry *entry)
 {
     struct stat file;
-    return fstat(fd, &file) == 0 &&
+    return fstat(fd, &file) == 0 && S_ISREG(file.st_mode) &&
            pread(fd, entry, sizeof *entry, file.st_size - sizeof *entry) == sizeof *entry &&
            entry->magic == ENTRY_MAGIC;
 }
@@ -134,7 +136,8 @@ int ledger_join(struct machine *machine)
 {
     LOCK_MACHINE(machine);
     char path[NAME_BYTES];
-    snprintf(path, sizeof path, "holders/%d-%" PRIu64, getpid(), ++machine->state->last_serial);
+    snprintf(path, sizeof path, "holders/%" PRIu64 "-%" PRIu64, process_identity(0),
+             ++machine->state->last_serial);
     mkdirat(machine->directory, path, 0700);
     int holder = openat(machine->directory, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     flock(holder, LOCK_SH);
@@ -196,7 +199,7 @@ int ledger_users(struct machine *machine, int device, struct ledger_user *users,
             continue;
         DIR *links = open_listing(dirfd(holders), process);
         if (measure_user(links, device, &users[count].bytes))
-            users[count++].pid = atoi(process);
+            users[count++].pid = pid_of(strtoull(process, NULL, 10));
         closedir(links);
     }
     closedir(holders);

@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "identity.h"
+
 static struct machine *map_state(const char *path, int open_flags)
 {
     int directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -45,6 +47,7 @@ struct machine *machine_create(const char *path, int devices, uint64_t memory_by
     machine->state->devices = devices;
     machine->state->memory_bytes = memory_bytes;
     machine->state->context_bytes = context_bytes;
+    machine_set_driver_version(machine, "580.65.06");
     return machine;
 }
 
@@ -93,14 +96,14 @@ void machine_uuid_text(int device, char text[UUID_TEXT_BYTES])
 }
 
 bool machine_add_fault(struct machine *machine, const char *function, int error, int skip,
-                       int times, int pid)
+                       int times, uint64_t process)
 {
     LOCK_MACHINE(machine);
     struct machine_state *state = machine->state;
     if (state->fault_count == MAX_FAULTS)
         return false;
     struct fault *fault = &state->faults[state->fault_count];
-    *fault = (struct fault){.error = error, .skip = skip, .times = times, .pid = pid};
+    *fault = (struct fault){.error = error, .skip = skip, .times = times, .process = process};
     snprintf(fault->function, sizeof fault->function, "%s", function);
     __atomic_add_fetch(&state->fault_count, 1, __ATOMIC_RELEASE);
     return true;
@@ -110,24 +113,25 @@ void machine_clear_faults(struct machine *machine)
 {
     LOCK_MACHINE(machine);
     machine->state->fault_count = 0;
+    __atomic_add_fetch(&machine->state->times_cleared, 1, __ATOMIC_RELEASE);
 }
 
-static bool fault_matches(const struct fault *fault, const char *function)
+static bool fault_matches(const struct fault *fault, const char *function, int pid)
 {
     return fault->times > 0 && strcmp(fault->function, function) == 0 &&
-           (fault->pid == 0 || fault->pid == getpid());
+           (fault->process == 0 || fault->process == process_identity(pid));
 }
 
-int machine_take_fault(struct machine *machine, const char *function)
+static int take_fault(struct machine *machine, const char *function, int pid)
 {
     struct machine_state *state = machine->state;
     for (int i = 0; i < __atomic_load_n(&state->fault_count, __ATOMIC_ACQUIRE); i++) {
         struct fault *fault = &state->faults[i];
         /* Every call comes through here, so look before paying for the lock. */
-        if (!fault_matches(fault, function))
+        if (!fault_matches(fault, function, pid))
             continue;
         LOCK_MACHINE(machine);
-        if (i >= state->fault_count || !fault_matches(fault, function))
+        if (i >= state->fault_count || !fault_matches(fault, function, pid))
             continue;
         if (fault->skip > 0) {
             fault->skip--;
@@ -136,6 +140,18 @@ int machine_take_fault(struct machine *machine, const char *function)
         fault->times--;
         return fault->error;
     }
+    return 0;
+}
+
+int machine_take_fault(struct machine *machine, const char *function, int pid)
+{
+    int *times_cleared = &machine->state->times_cleared;
+    int before = __atomic_load_n(times_cleared, __ATOMIC_ACQUIRE);
+    int error = take_fault(machine, function, pid);
+    if (error != FAULT_HANG)
+        return error;
+    while (__atomic_load_n(times_cleared, __ATOMIC_ACQUIRE) == before)
+        usleep(5000);
     return 0;
 }
 
@@ -151,4 +167,19 @@ void machine_raise_xid(struct machine *machine, int device, int code)
     struct machine_state *state = machine->state;
     state->xids[state->xid_count % XID_HISTORY] = (struct xid){device, code};
     __atomic_add_fetch(&state->xid_count, 1, __ATOMIC_RELEASE);
+}
+
+void machine_set_gauge(struct machine *machine, int device, enum gauge gauge, uint64_t value)
+{
+    __atomic_store_n(&machine->state->gauges[device][gauge], value, __ATOMIC_RELEASE);
+}
+
+void machine_set_driver_version(struct machine *machine, const char *version)
+{
+    snprintf(machine->state->driver_version, sizeof machine->state->driver_version, "%s", version);
+}
+
+int machine_driver_branch(struct machine *machine)
+{
+    return atoi(machine->state->driver_version);
 }

@@ -3,11 +3,12 @@
  *   machine             struct machine_state, mapped by everyone; also the machine-wide lock
  *   memory/             one sparse file per physical allocation (ledger.c)
  *   holders/<process>/  hard links to the allocations that a process holds (ledger.c)
- *   calls/<pid>         call counters (call.c)
- *   mappings/<pid>      journal of VMM mappings (vmm.c)
+ *   calls/<process>     call counters (call.c)
+ *   mappings/<process>  journal of VMM mappings (vmm.c)
+ *   checkpoints         log of the checkpoint calls (checkpoint_api.c)
  *
- * The Python wrapper loads machine.c and ledger.c as a library of their own, so it shares this
- * code without loading a CUDA driver into the test process.
+ * The Python wrapper loads machine.c, ledger.c and identity.c as a library of their own, so it
+ * shares this code without loading a CUDA driver into the test process.
  */
 #pragma once
 
@@ -18,9 +19,27 @@
 
 enum { MAX_DEVICES = 8, MAX_FAULTS = 64, XID_HISTORY = 256, NAME_BYTES = 56, UUID_TEXT_BYTES = 41 };
 
+/* Faults that are not errors. The Python wrapper knows these values. */
+enum { FAULT_HANG = -1, FAULT_NO_EFFECT = -2 };
+
 struct fault {
     char function[NAME_BYTES];
-    int error, skip, times, pid;
+    int error, skip, times;
+    uint64_t process;
+};
+
+/* What NVML tells of a device's health. The Python wrapper knows this order. */
+enum gauge {
+    ECC_DISABLED,
+    ECC_CORRECTED,
+    ECC_UNCORRECTED,
+    ROWS_CORRECTABLE,
+    ROWS_UNCORRECTABLE,
+    ROWS_PENDING,
+    ROWS_FAILED,
+    RECOVERY_ACTION,
+    LOST,
+    GAUGES
 };
 
 struct xid {
@@ -33,7 +52,9 @@ struct machine_state {
     double reclaim_seconds;
     uint64_t last_serial;
     uint64_t peak_bytes[MAX_DEVICES];
-    int fault_count;
+    char driver_version[NAME_BYTES];
+    uint64_t gauges[MAX_DEVICES][GAUGES];
+    int fault_count, times_cleared;
     struct fault faults[MAX_FAULTS];
     uint64_t xid_count;
     struct xid xids[XID_HISTORY];
@@ -59,12 +80,17 @@ void machine_unlock(const int *fd);
 void machine_uuid(int device, unsigned char bytes[16]);
 void machine_uuid_text(int device, char text[UUID_TEXT_BYTES]);
 
-/* A pid of zero matches every process. */
+/* A process is an identity (identity.h). Zero matches every process. */
 bool machine_add_fault(struct machine *machine, const char *function, int error, int skip,
-                       int times, int pid);
+                       int times, uint64_t process);
 void machine_clear_faults(struct machine *machine);
-/* The error that this call of `function` must return, or zero. */
-int machine_take_fault(struct machine *machine, const char *function);
+/* The error that this call of `function` must return, or zero. `pid` is the process that the call
+ * concerns, with zero for the caller. A hang lasts until the faults are cleared. */
+int machine_take_fault(struct machine *machine, const char *function, int pid);
 
 void machine_set_reclaim_delay(struct machine *machine, double seconds);
 void machine_raise_xid(struct machine *machine, int device, int code);
+void machine_set_gauge(struct machine *machine, int device, enum gauge gauge, uint64_t value);
+void machine_set_driver_version(struct machine *machine, const char *version);
+/* 580 for version 580.65.06. */
+int machine_driver_branch(struct machine *machine);

@@ -17,11 +17,26 @@ struct allocation {
     char link_name[NAME_BYTES];
     char *bytes;
     int ordinal, references;
+    enum hold_reason reason;
+    bool exported;
+    struct extent *saved; /* the contents, while the process is checkpointed */
+    struct allocation *previous, *next;
 };
 
 int create_allocation(int ordinal, size_t size, enum hold_reason reason, struct allocation **out);
 int import_allocation(int fd, struct allocation **out);
 void release_allocation(struct allocation *allocation);
+
+/* Whether any allocation was imported or has been exported. */
+bool holds_shared_memory(void);
+/* Moves the contents of every allocation into private host memory, and frees the device's. */
+void evict_allocations(void);
+/* The reverse. If they do not all fit, none stays on a device. */
+int reload_allocations(void);
+
+void close_journal(void);
+/* Starts a new journal from the current mappings. */
+void restart_journal(void);
 
 enum region_kind { RESERVATION, VMM_MAPPING, MALLOC, PINNED_HOST, REGION_KINDS };
 

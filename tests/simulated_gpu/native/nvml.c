@@ -10,11 +10,15 @@
 #include "device.h"
 #include "ledger.h"
 
-enum { MAX_USERS = 128, POLL_MILLISECONDS = 5 };
+enum { MAX_USERS = 128, POLL_MILLISECONDS = 5, OLDEST_DRIVER_WITH_RECOVERY_ACTION = 570 };
 
 #define ENTER_NVML()      \
     ENTER(NEEDS_NOTHING); \
     TRY(initializations > 0 ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED)
+
+#define ENTER_NVML_ON(device) \
+    ENTER_NVML();             \
+    TRY(gauge(device, LOST) ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS)
 
 struct nvmlDevice_st {
     char unused;
@@ -32,6 +36,12 @@ static int initializations;
 static uint64_t xids_raised(void)
 {
     return __atomic_load_n(&this_machine()->state->xid_count, __ATOMIC_ACQUIRE);
+}
+
+static uint64_t gauge(nvmlDevice_t device, enum gauge which)
+{
+    return __atomic_load_n(&this_machine()->state->gauges[device - devices][which],
+                           __ATOMIC_ACQUIRE);
 }
 
 static nvmlReturn_t copy_text(char *buffer, unsigned capacity, const char *text)
@@ -74,7 +84,7 @@ const char *nvmlErrorString(nvmlReturn_t)
 nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned capacity)
 {
     ENTER_NVML();
-    return copy_text(version, capacity, "580.0.0");
+    return copy_text(version, capacity, this_machine()->state->driver_version);
 }
 
 nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version)
@@ -144,7 +154,7 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t, char *name, unsigned capacity)
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *text, unsigned capacity)
 {
-    ENTER_NVML();
+    ENTER_NVML_ON(device);
     char uuid[UUID_TEXT_BYTES];
     machine_uuid_text(device - devices, uuid);
     return copy_text(text, capacity, uuid);
@@ -160,7 +170,7 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t, int *major, int *m
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 {
-    ENTER_NVML();
+    ENTER_NVML_ON(device);
     memory->total = this_machine()->state->memory_bytes;
     memory->used = ledger_used(this_machine(), device - devices);
     memory->free = memory->total - memory->used;
@@ -170,7 +180,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
                                                      nvmlProcessInfo_t *processes)
 {
-    ENTER_NVML();
+    ENTER_NVML_ON(device);
     struct ledger_user users[MAX_USERS];
     unsigned capacity = *count;
     *count = ledger_users(this_machine(), device - devices, users, MAX_USERS);
@@ -191,31 +201,38 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t, unsigned *count,
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t, nvmlMemoryErrorType_t, nvmlEccCounterType_t,
-                                         unsigned long long *count)
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
+                                         nvmlEccCounterType_t, unsigned long long *count)
 {
-    ENTER_NVML();
-    *count = 0;
+    ENTER_NVML_ON(device);
+    if (gauge(device, ECC_DISABLED))
+        return NVML_ERROR_NOT_SUPPORTED;
+    *count = gauge(device,
+                   type == NVML_MEMORY_ERROR_TYPE_CORRECTED ? ECC_CORRECTED : ECC_UNCORRECTED);
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t, unsigned *correctable, unsigned *uncorrectable,
-                                       unsigned *pending, unsigned *failed)
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *correctable,
+                                       unsigned *uncorrectable, unsigned *pending, unsigned *failed)
 {
-    ENTER_NVML();
-    *correctable = *uncorrectable = *pending = *failed = 0;
+    ENTER_NVML_ON(device);
+    *correctable = gauge(device, ROWS_CORRECTABLE);
+    *uncorrectable = gauge(device, ROWS_UNCORRECTABLE);
+    *pending = gauge(device, ROWS_PENDING);
+    *failed = gauge(device, ROWS_FAILED);
     return NVML_SUCCESS;
 }
 
-/* The only field is the recovery action, and none is ever needed. */
-nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t, int count, nvmlFieldValue_t *fields)
+/* The only field is the recovery action. */
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields)
 {
-    ENTER_NVML();
+    ENTER_NVML_ON(device);
     for (int i = 0; i < count; i++) {
-        bool known = fields[i].fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
+        bool known = fields[i].fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION &&
+                     machine_driver_branch(this_machine()) >= OLDEST_DRIVER_WITH_RECOVERY_ACTION;
         fields[i].nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
         fields[i].valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
-        fields[i].value.ullVal = 0;
+        fields[i].value.uiVal = known ? gauge(device, RECOVERY_ACTION) : UINT_MAX;
     }
     return NVML_SUCCESS;
 }
@@ -247,7 +264,7 @@ nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set)
 nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types,
                                       nvmlEventSet_t set)
 {
-    ENTER_NVML();
+    ENTER_NVML_ON(device);
     if (types != nvmlEventTypeXidCriticalError)
         return NVML_ERROR_NOT_SUPPORTED;
     if (set->first_wanted[device - devices] == UINT64_MAX)
@@ -275,12 +292,22 @@ static bool take_xid(nvmlEventSet_t set, nvmlEventData_t *event)
     return false;
 }
 
+static bool watches_lost_device(nvmlEventSet_t set)
+{
+    for (int device = 0; device < MAX_DEVICES; device++)
+        if (set->first_wanted[device] != UINT64_MAX && gauge(&devices[device], LOST))
+            return true;
+    return false;
+}
+
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned milliseconds)
 {
     {
         ENTER_NVML(); /* in a block of its own, so that other threads can run during the wait */
     }
     for (uint64_t waited = 0; !take_xid(set, event); waited += POLL_MILLISECONDS) {
+        if (watches_lost_device(set))
+            return NVML_ERROR_GPU_IS_LOST;
         if (waited >= milliseconds)
             return NVML_ERROR_TIMEOUT;
         usleep(POLL_MILLISECONDS * 1000);

@@ -36,7 +36,7 @@ void **__cudaRegisterFatBinary(void *)
 void __cudaRegisterFunction(void **, const void *host_function, char *, const char *name)
 {
     struct torch_kernel kernel;
-    if (!recognize_torch_kernel(name, &kernel))
+    if (!recognize_torch_kernel(name, &kernel) && !recognize_torch_sum(name, &kernel))
         return;
     LOCK_PROCESS();
     emulated = reallocarray(emulated, emulated_count + 1, sizeof *emulated);

@@ -36,17 +36,34 @@ static int find_handle(CUmemGenericAllocationHandle id, struct handle **handle)
     return 0;
 }
 
+static int journal_fd = -1;
+
 /* Appends "address size state", which the Python wrapper replays. */
 static void journal(const struct region *mapping, bool mapped)
 {
     static const char *const ACCESS_NAMES[] = {
         [NO_ACCESS] = "none", [READ] = "read", [READ_WRITE] = "read-write"};
-    static int fd = -1;
-    if (fd < 0)
-        fd = open_process_file("mappings", O_APPEND);
+    if (journal_fd < 0)
+        journal_fd = open_process_file("mappings", O_APPEND);
     enum access access = mapping->access[mapping->allocation->ordinal];
-    dprintf(fd, "%lu %zu %s\n", mapping->start, mapping->size,
+    dprintf(journal_fd, "%lu %zu %s\n", mapping->start, mapping->size,
             mapped ? ACCESS_NAMES[access] : "unmapped");
+}
+
+void close_journal(void)
+{
+    close(journal_fd);
+    journal_fd = -1;
+}
+
+void restart_journal(void)
+{
+    journal_fd = open_process_file("mappings", O_APPEND);
+    const struct region *mapping;
+    for (uint64_t at = 0; (mapping = find_overlap(VMM_MAPPING, at, UINT64_MAX - at));) {
+        journal(mapping, true);
+        at = mapping->start + mapping->size;
+    }
 }
 
 static int check_location(const CUmemLocation *location)
@@ -120,6 +137,7 @@ CUresult cuMemExportToShareableHandle(void *shareable, CUmemGenericAllocationHan
     int fd = ledger_share(this_machine(), &handle->allocation->entry);
     if (fd < 0)
         return refuse(CUDA_ERROR_OPERATING_SYSTEM, "cannot open another descriptor");
+    handle->allocation->exported = true;
     *(int *)shareable = fd;
     return 0;
 }
