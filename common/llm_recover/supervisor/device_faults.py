@@ -1,0 +1,79 @@
+"""What each report from a GPU means for the weights in its memory. No I/O."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Verdict(IntEnum):
+    """Ordered by severity, so that the worst of several is their `max`."""
+
+    PRESERVED = 0  # at most a process was harmed
+    DOUBTED = 1  # verify the weights before using them again
+    INVALID = 2  # discard all that is on the device
+    NEEDS_RESET = 3  # and stop using the device
+
+
+class Fault(NamedTuple):
+    device: str  # UUID
+    verdict: Verdict
+    reason: str
+
+
+RECOVERY_ACTION_XID = 154
+
+# The rows that need a reset are those for which NVIDIA's XID catalog prescribes one, or a reboot.
+XIDS = {
+    13: (Verdict.PRESERVED, "graphics engine exception"),
+    31: (Verdict.PRESERVED, "memory page fault"),
+    43: (Verdict.PRESERVED, "application fault"),
+    45: (Verdict.PRESERVED, "channel teardown, as after a kill"),
+    63: (Verdict.PRESERVED, "memory row remapped"),
+    92: (Verdict.PRESERVED, "frequent single-bit errors"),
+    32: (Verdict.INVALID, "corrupt command stream"),
+    48: (Verdict.INVALID, "double-bit memory error"),
+    74: (Verdict.INVALID, "NVLink error"),
+    94: (Verdict.INVALID, "contained memory error"),
+    64: (Verdict.NEEDS_RESET, "memory row remapping failed"),
+    79: (Verdict.NEEDS_RESET, "the GPU has fallen off the bus"),
+    95: (Verdict.NEEDS_RESET, "uncontained memory error"),
+    109: (Verdict.NEEDS_RESET, "context switch timeout"),
+    119: (Verdict.NEEDS_RESET, "firmware timeout"),
+    120: (Verdict.NEEDS_RESET, "firmware error"),
+    140: (Verdict.NEEDS_RESET, "unrecovered ECC error"),
+    # This verdict holds only if the action cannot be read. Otherwise the action decides.
+    RECOVERY_ACTION_XID: (Verdict.DOUBTED, "the recovery action changed"),
+}
+_OTHER_XID = (Verdict.DOUBTED, "of unknown effect on memory")
+
+_RECOVERY_ACTIONS = {
+    1: "a GPU reset",
+    2: "a reboot of the node",
+    3: "draining peer-to-peer traffic",
+    4: "draining and a GPU reset",
+}
+
+
+def from_xid(device: str, xid: int, recovery_action: int | None = None) -> Fault:
+    verdict, meaning = XIDS.get(xid, _OTHER_XID)
+    if xid == RECOVERY_ACTION_XID and recovery_action is not None:
+        _, verdict, meaning = from_recovery_action(device, recovery_action)
+    return Fault(device, verdict, f"XID {xid}: {meaning}")
+
+
+def from_recovery_action(device: str, action: int) -> Fault:
+    if action == 0:
+        return Fault(device, Verdict.PRESERVED, "the driver asks for no recovery action")
+    wanted = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
+    return Fault(device, Verdict.NEEDS_RESET, f"the driver asks for {wanted}")
+
+
+def from_ecc_errors(device: str, new_errors: int) -> Fault:
+    return Fault(device, Verdict.INVALID, f"new uncorrectable ECC errors: {new_errors}")
+
+
+def from_lost_gpu(device: str, detail: str) -> Fault:
+    return Fault(device, Verdict.NEEDS_RESET, f"the GPU cannot be reached: {detail}")
+
+
+def from_nvml_failure(device: str, detail: str) -> Fault:
+    return Fault(device, Verdict.DOUBTED, f"NVML failed, so errors may go unseen: {detail}")
