@@ -11,12 +11,12 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu check lint bench env-vllm env-sglang lock
+.PHONY: demo test test-gpu check lint bench criu try-criu env-vllm env-sglang lock
 
 demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
-test: lint env-sglang
+test: lint env-sglang try-criu
 	$(PYTEST) -m "not gpu" --durations=10
 
 check: lint
@@ -33,6 +33,15 @@ lint: .venv-vllm/.dev
 
 bench: .venv-vllm/.dev env-$(ENGINE)
 	$(BIN)/python -m benchmarks.failover --engine $(ENGINE) $(BENCH_ARGS)
+
+criu: .tools/criu
+
+.tools/criu: tools/get-criu
+	tools/get-criu .tools
+
+# Without it the snapshot tests skip and say why. In CI they fail.
+try-criu:
+	-$(MAKE) criu
 
 env-vllm: .venv-vllm/.installed
 

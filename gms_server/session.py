@@ -43,17 +43,20 @@ class Session:
                 # A lease may be held in silence for ever; a connection without one may not.
                 async with asyncio.timeout(None if self._claim else self._stall):
                     request = await self._channel.receive()
-                close_all(self._channel.take_descriptors())
-                await self._answer(request)
+                given = self._channel.take_descriptors()
+                try:
+                    await self._answer(request, given)
+                finally:
+                    close_all(given)
         except ProtocolError as error:
             return Refused("protocol", str(error))
         except TimeoutError:
             return Refused("timeout", f"the client stalled for {self._stall:g} s")
 
-    async def _answer(self, request: protocol.Request) -> None:
+    async def _answer(self, request: protocol.Request, given: list[int]) -> None:
         descriptors: list[int] = []
         try:
-            reply, descriptors = await self._handle(request)
+            reply, descriptors = await self._handle(request, given)
         except LeaseError as error:
             reply = Refused("lease", str(error))
         except OutOfMemoryError as error:
@@ -65,13 +68,16 @@ class Session:
         finally:
             close_all(descriptors)
 
-    async def _handle(self, request: protocol.Request) -> tuple[Message, list[int]]:
+    async def _handle(
+        self, request: protocol.Request, given: list[int]
+    ) -> tuple[Message, list[int]]:
         """The reply, and the descriptors that go with it."""
         match request:
             case protocol.Acquire():
                 return await self._acquire(request), []
-            case protocol.Allocate(size):
-                allocation, descriptor = self._store.allocate(self._held(), size)
+            case protocol.Allocate(size, wanted_id):
+                memory = given[0] if given else None
+                allocation, descriptor = self._store.allocate(self._held(), size, wanted_id, memory)
                 return protocol.Allocated(allocation), [descriptor]
             case protocol.Free(allocation):
                 self._store.free(self._held(), allocation)
@@ -81,10 +87,13 @@ class Session:
                 return protocol.Done(), []
             case protocol.Export(ids):
                 return protocol.Done(), self._store.leased(self._held()).export(ids)
+            case protocol.Condemn():
+                self._store.condemn(self._held())
+                return protocol.Done(), []
             case protocol.ListSets():
                 return protocol.Sets(self._store.describe(), self._store.only_device), []
-            case protocol.Evict(fingerprint):
-                return protocol.Sets(self._store.evict(fingerprint)), []
+            case protocol.Evict(fingerprint, device):
+                return protocol.Sets(self._store.evict(fingerprint, device)), []
 
     async def _acquire(self, request: protocol.Acquire) -> Message:
         if self._claim:

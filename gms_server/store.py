@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import os
+import secrets
 from dataclasses import dataclass, field
+from typing import Literal, cast
 
 from gms_server.leases import Discard, Effect, LeaseError, Leases, State
 from llm_recover.errors import DeviceError, OutOfMemoryError
 from llm_recover.gms.protocol import SetInfo, SetKey, Want
 from llm_recover.memory import open_backend
-from llm_recover.memory.backend import Backend, Handle
+from llm_recover.memory.backend import Backend
 from llm_recover.units import format_bytes
 from llm_recover.wire import close_all
 
@@ -26,32 +29,48 @@ class Claim:
 
 @dataclass
 class AllocationSet:
+    """Holds descriptors rather than handles, since those can also come from a dead server."""
+
     backend: Backend
     leases: Leases = field(default_factory=Leases)
-    handles: dict[int, Handle] = field(default_factory=dict)
+    descriptors: dict[int, int] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)
     next_id: int = 0  # starts anew with every writer, so that equal loads get equal layouts
     manifest: bytes = b""
     label: str = ""
+    condemned: bool = False
 
     def free(self, allocation: int) -> None:
-        self.backend.release(self._handle(allocation))
-        del self.handles[allocation], self.sizes[allocation]
+        os.close(self._descriptor(allocation))
+        del self.descriptors[allocation], self.sizes[allocation]
 
     def export(self, allocations: list[int]) -> list[int]:
         descriptors: list[int] = []
         try:
             for allocation in allocations:
-                descriptors.append(self.backend.export_fd(self._handle(allocation)))
+                descriptors.append(_duplicate(self._descriptor(allocation)))
         except BaseException:
             close_all(descriptors)
             raise
         return descriptors
 
-    def _handle(self, allocation: int) -> Handle:
-        if allocation not in self.handles:
+    @property
+    def state(self) -> Literal["writing", "committed", "condemned"]:
+        if self.leases.state is State.WRITING:
+            return "writing"
+        return "condemned" if self.condemned else "committed"
+
+    def _descriptor(self, allocation: int) -> int:
+        if allocation not in self.descriptors:
             raise LeaseError(f"the set has no allocation {allocation}")
-        return self.handles[allocation]
+        return self.descriptors[allocation]
+
+
+def _duplicate(descriptor: int) -> int:
+    try:
+        return os.dup(descriptor)
+    except OSError as error:
+        raise DeviceError(f"dup failed: {error.strerror}") from error
 
 
 class Store:
@@ -66,18 +85,27 @@ class Store:
         self._apply(claim.key, self._sets[claim.key].leases.request(claim, want))
 
     def leave(self, claim: Claim) -> None:
-        self._apply(claim.key, self._sets[claim.key].leases.leave(claim))
+        held = self._sets[claim.key]
+        self._apply(claim.key, held.leases.leave(claim))
+        if held.condemned and held.leases.evictable:
+            self._apply(claim.key, held.leases.evict())
 
     def leased(self, claim: Claim) -> AllocationSet:
         return self._sets[claim.key]
 
-    def allocate(self, claim: Claim, size: int) -> tuple[int, int]:
+    def allocate(
+        self, claim: Claim, size: int, wanted_id: int | None, memory: int | None
+    ) -> tuple[int, int]:
         """The new allocation's id and descriptor."""
         target = self._writable(claim)
-        allocation = target.next_id
-        target.handles[allocation] = self._create(target.backend, size)
+        allocation = target.next_id if wanted_id is None else wanted_id
+        if allocation in target.sizes:
+            raise LeaseError(f"the set already has an allocation {allocation}")
+        target.descriptors[allocation] = (
+            self._create(target.backend, size) if memory is None else _duplicate(memory)
+        )
         target.sizes[allocation] = size
-        target.next_id += 1
+        target.next_id = max(target.next_id, allocation + 1)
         try:
             return allocation, target.export([allocation])[0]
         except DeviceError:
@@ -93,12 +121,29 @@ class Store:
         self._apply(claim.key, target.leases.commit(claim))
         logger.info("committed %r: %s", target.label, format_bytes(sum(target.sizes.values())))
 
+    def condemn(self, claim: Claim) -> None:
+        """Move the set and its readers to a name that nobody asks for. Waiters keep the old one."""
+        key, held = claim.key, self._sets[claim.key]
+        if claim not in held.leases.readers:
+            raise LeaseError("this needs a read lease")
+        if held.condemned:
+            return
+        held.condemned = True
+        hidden = SetKey(key.device, secrets.token_hex(16))
+        self._sets[hidden] = self._sets.pop(key)
+        waiters, held.leases.waiters = held.leases.waiters, {}
+        for reader in held.leases.readers:
+            cast(Claim, reader).key = hidden
+        for waiter, want in waiters.items():
+            self.request(cast(Claim, waiter), want)
+        logger.warning("a reader has found %r corrupt", held.label)
+
     def describe(self) -> list[SetInfo]:
         return [
             SetInfo(
                 key,
                 held.label,
-                "writing" if held.leases.state is State.WRITING else "committed",
+                held.state,
                 sum(held.sizes.values()),
                 len(held.sizes),
                 len(held.leases.readers),
@@ -107,8 +152,12 @@ class Store:
             if held.leases.state is not State.EMPTY
         ]
 
-    def evict(self, fingerprint: str) -> list[SetInfo]:
-        evicted = [info for info in self._idle() if info.key.fingerprint.startswith(fingerprint)]
+    def evict(self, fingerprint: str, device: str | None) -> list[SetInfo]:
+        evicted = [
+            info
+            for info in self._idle()
+            if info.key.fingerprint.startswith(fingerprint) and device in (None, info.key.device)
+        ]
         for info in evicted:
             self._evict(info)
         return evicted
@@ -120,16 +169,21 @@ class Store:
         self._apply(info.key, self._sets[info.key].leases.evict())
         logger.info("evicted %r: %s", info.label, format_bytes(info.size))
 
-    def _create(self, backend: Backend, size: int) -> Handle:
+    def _create(self, backend: Backend, size: int) -> int:
         """Sets that nobody leases are a cache: they make way, oldest first."""
         while True:
             try:
-                return backend.create(size)
+                handle = backend.create(size)
             except OutOfMemoryError:
                 idle = [info for info in self._idle() if info.key.device == backend.device]
                 if not idle:
                     raise
                 self._evict(idle[0])
+                continue
+            try:
+                return backend.export_fd(handle)
+            finally:
+                backend.release(handle)
 
     def _backend(self, device: str) -> Backend:
         if self.only_device not in (None, device):
@@ -147,7 +201,7 @@ class Store:
         target = self._sets[key]
         for effect in effects:
             if isinstance(effect, Discard):
-                for allocation in list(target.handles):
+                for allocation in list(target.sizes):
                     target.free(allocation)
                 target.manifest, target.next_id = b"", 0
             else:

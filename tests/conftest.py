@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
@@ -24,6 +25,16 @@ def scripted(tmp_path):
         yield lambda *options, directory=None, **kwargs: replicas.enter_context(
             ScriptedReplica(directory or tmp_path / f"replica{next(numbers)}", *options, **kwargs)
         )
+
+
+@pytest.fixture(scope="session")
+def criu():
+    """The program. A machine that cannot run it skips the test, except in CI."""
+    from tests.support.snapshots import CRIU, why_no_snapshots
+
+    if reason := why_no_snapshots():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return CRIU
 
 
 @pytest.fixture

@@ -48,7 +48,6 @@ def test_a_flag_beats_a_variable():
         ({"hang_timeout": "0"}, "above 0"),
         ({"shadow_memory": "lots"}, "such as 4GiB"),
         ({"dir": "~no-such-user/x"}, "names a user"),
-        ({"snapshot_dir": "/x"}, "no snapshots"),
         ({"shadows": "0", "wait_for_shadow": "1"}, "wait for ever"),
     ],
 )

@@ -57,17 +57,9 @@ def test_a_reported_exception_fails_over_without_waiting_for_the_process(scripte
     with pytest.raises(httpx.ReadTimeout):
         replica.http.get("/fatal", timeout=0.3)
     replica.unscript("e2.slow-promotion")
-    assert replica.wait_for_recovery().reason == "the server raised ZeroDivisionError"
+    assert replica.wait_for_recovery().reason == "the API server raised ZeroDivisionError"
     kept = replica.run_dir / "last-failure.log"
     wait_until(lambda: kept.exists() and "ZeroDivisionError: scripted" in kept.read_text())
-
-
-def test_a_stopped_engine_is_a_hang(scripted):
-    replica = scripted("--hang-timeout", "2")
-    replica.wait_for("parked")
-    os.kill(replica.wait_for("serving").pids[0], signal.SIGSTOP)
-    assert replica.answering_engine() == "e2"
-    assert replica.wait_for_recovery().cause == "hang"
 
 
 def test_without_a_shadow_the_gms_rung_attaches(scripted):
@@ -150,17 +142,6 @@ def test_weights_stay_leased_while_no_engine_lives(scripted, gms):
     assert replica.wait_for_recovery().path == "gms"
     replica.stop()
     assert [held.size for held in gms.sets()] == [WEIGHT_BYTES]
-
-
-def test_after_the_death_of_gms_the_replica_serves_on_and_can_still_recover(scripted):
-    replica = scripted("--shadows", "0")
-    replica.wait_for("serving")
-    os.kill(replica.status().gms.pid, signal.SIGKILL)
-    replica.wait_until(lambda: replica.status().gms.pid is None)
-    assert replica.answering_engine() == "e1"
-    replica.kill_primary()
-    assert replica.wait_for_recovery().path == "cold"
-    assert "starting e2" not in replica.log  # the gms rung had nothing to attach to
 
 
 def test_sigterm_drains_and_leaves_nothing(short_tmp, scripted, background):

@@ -23,3 +23,11 @@ class DeviceError(RecoverError):
 
 class OutOfMemoryError(DeviceError):
     """The device has no room. Worth retrying while a dead process's memory is reclaimed."""
+
+
+class SnapshotError(RecoverError):
+    """A capture or a restore failed."""
+
+
+class UnusableSnapshotError(SnapshotError):
+    """The snapshot is stale or damaged, so that another attempt would fail too."""

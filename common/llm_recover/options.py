@@ -78,7 +78,7 @@ class Options:
         None, _size, "SIZE", "Memory that each shadow may use on each GPU, instead of an estimate."
     )
     hang_timeout: float = _option(
-        120.0, _seconds, "SECONDS", "Replace an engine that does not respond for this long."
+        120.0, _seconds, "SECONDS", "Replace an engine that makes no progress for this long."
     )
     start_timeout: float = _option(
         3600.0, _seconds, "SECONDS", "Give up on an engine that takes longer to start."
@@ -90,8 +90,12 @@ class Options:
     drain_timeout: float = _option(
         30.0, _seconds, "SECONDS", "How long requests may take to finish after SIGTERM."
     )
-    snapshot_dir: Path | None = _option(None, _path, "PATH", "Reserved for snapshots.")
-    criu: Path | None = _option(None, _path, "PATH", "Reserved for snapshots.")
+    snapshot_dir: Path | None = _option(None, _path, "PATH", "Keep snapshots here. Needs root.")
+    snapshot_compression: bool = _option(True, _switch, "", "Compress snapshots, as by default.")
+    snapshot_multi_gpu: bool = _option(
+        False, _switch, "", "Experimental: take snapshots of engines that use several GPUs."
+    )
+    criu: Path | None = _option(None, _path, "PATH", "The CRIU program, instead of that on PATH.")
 
 
 def _flag(name: str, prefix: str = "recover-") -> str:
@@ -119,7 +123,7 @@ def add_flags(parser: "argparse._ActionsContainer", short: bool = False) -> None
     for option in fields(Options):
         names = [_flag(option.name, "")] * short + [_flag(option.name)]
         about = option.metadata["about"]
-        if option.default:
+        if option.default and option.metadata["parse"] is not _switch:
             about += f" Default: {option.default:g}."
         kind: dict[str, Any] = (
             {"action": argparse.BooleanOptionalAction}
@@ -137,6 +141,17 @@ def given_flags(parsed: argparse.Namespace) -> dict[str, str]:
     return {name: str(found[key]) for name in names if (key := _DESTINATION + name) in found}
 
 
+def as_words(flags: Mapping[str, str]) -> list[str]:
+    """The reverse of `given_flags`."""
+    switches = {option.name for option in fields(Options) if option.metadata["parse"] is _switch}
+    return [
+        _flag(name, "recover-" if _switch(text) else "no-recover-")
+        if name in switches
+        else f"{_flag(name)}={text}"
+        for name, text in flags.items()
+    ]
+
+
 def resolve(flags: Mapping[str, str], environment: Mapping[str, str]) -> Options:
     """A flag beats a variable. An empty value counts as unset."""
     values = {}
@@ -146,9 +161,6 @@ def resolve(flags: Mapping[str, str], environment: Mapping[str, str]) -> Options
             values[name] = _parse(parse, flags[name], _flag(name))
         elif environment.get(_variable(name), "").strip():
             values[name] = _parse(parse, environment[_variable(name)], _variable(name))
-    for name in ("snapshot_dir", "criu"):
-        if name in values:
-            raise UsageError(f"{_flag(name)} ({_variable(name)}): this version has no snapshots")
     options = Options(**values)
     if options.wait_for_shadow and not options.shadows:
         raise UsageError("--recover-wait-for-shadow would wait for ever with --recover-shadows 0")

@@ -1,5 +1,6 @@
 """Byte counts: rounding and display."""
 
+KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 

@@ -52,15 +52,18 @@ class SglangPlugin:
         parser = launch.light_parser()
         parser.add_argument("--host", default="127.0.0.1")
         parser.add_argument("--port", type=int, default=30000)
+        parser.add_argument(LAUNCHER.switch, action="store_true")
         args = LAUNCHER.read(command, parser)
         refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
         refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
         refused |= dict.fromkeys(_ADAPTER_ROUTES, "a failover would undo it; use --lora-paths")
         readiness = frozenset(("/health", "/health_generate", "/ping"))
-        return Service(endpoint_of(args), options.given_flags(args), readiness, refused)
+        flags = options.given_flags(args)
+        return Service(endpoint_of(args), flags, readiness, refused, args.engine_arguments)
 
-    def environment(self, scratch: Path) -> Mapping[str, str]:
-        return {"PROMETHEUS_MULTIPROC_DIR": str(scratch), "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
+    def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
+        variables = {"PROMETHEUS_MULTIPROC_DIR": str(scratch), "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
+        return variables | ({"SGLANG_HOST_IP": "127.0.0.1"} if own_network else {})
 
     def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
         command = [str(Path(sys.executable).with_name("sglang")), "serve", model]

@@ -3,9 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from llm_recover.engine import lifeline
+from llm_recover.engine import lifeline, progress
 
 
 def event_loop(original: Callable[[Any], None], detokenizer: Any) -> None:
+    dispatch = detokenizer._request_dispatcher
+
+    def watched_dispatch(message: object) -> Any:
+        with progress.quick_task():
+            return dispatch(message)
+
+    detokenizer._request_dispatcher = watched_dispatch
     with lifeline.join("detokenizer").failures_reported():
         original(detokenizer)

@@ -19,14 +19,14 @@ from llm_recover import unix
 from llm_recover.engine import lifeline
 from llm_recover.engine.asgi import AgentMiddleware
 from llm_recover.engine.canary import DECODED_TOKENS, Canary, canary_tokens
-from llm_recover.engine.control import RankPlan
+from llm_recover.engine.control import SERVER, RankPlan
 from llm_recover.engine.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
 
 
 def bind_private_socket(original: object, server_args: Any) -> socket.socket:
     http_server.app.add_middleware(AgentMiddleware, make_engine=SglangEngine)
-    return unix.bind(Path(lifeline.join("API server").assignment.http_socket))
+    return unix.bind(Path(lifeline.join(SERVER).assignment.http_socket))
 
 
 def leave_warm_up_to_agent(original: object, **kwargs: Any) -> None:
@@ -35,7 +35,7 @@ def leave_warm_up_to_agent(original: object, **kwargs: Any) -> None:
 
 def report_leftovers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ports = original(*args, **kwargs)
-    line = lifeline.join("API server")
+    line = lifeline.join(SERVER)
     line.report_leftover(shm_path_for(ports.instance_id))
     for address in vars(ports).values():
         if isinstance(address, str) and address.startswith("ipc://"):
@@ -100,8 +100,14 @@ class SglangEngine:
         if self._manager.gracefully_exit:
             raise RecoverError("SGLang is shutting down")
 
-    async def ping(self) -> None:
-        await self._call_ranks("is_idle")
+    async def ping(self) -> bool:
+        return any(await self._call_ranks("has_work"))
+
+    async def release(self) -> None:
+        """SGLang has no way to give up its communicators."""
+
+    async def enter_probe(self) -> None:
+        await self._call_ranks("probe")
 
     async def _call_ranks(self, method: str, **parameters: float) -> list[Any]:
         request = RpcReqInput(method=f"recover_{method}", parameters=parameters)

@@ -34,6 +34,8 @@ SCHEDULER = {
     "managers.scheduler.Scheduler.__init__": "scheduler.start",
     # After an exception SGLang waits up to a minute before it exits.
     "managers.scheduler.Scheduler.run_event_loop": "scheduler.run_event_loop",
+    # Its own watchdog takes any long step for a hang, and then exits slowly.
+    "managers.scheduler.Scheduler.run_batch": "scheduler.run_batch",
     # Its own parking (/checkpoint/*) needs torch-memory-saver and an admin key, opens routes
     # that we would have to hide, and leaves a paused scheduler spinning.
     "managers.scheduler.Scheduler.handle_rpc_request": "scheduler.handle_rpc_request",

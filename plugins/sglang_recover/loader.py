@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,7 +14,6 @@ from sglang.srt.weight_cache.protocol import is_ipc_quant_supported, resolve_cac
 
 from llm_recover.engine import launch
 from llm_recover.engine.weights import Checkpoint, RankWeights
-from llm_recover.pytorch import files_identity
 
 
 def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkpoint:
@@ -36,19 +34,18 @@ def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkp
         "kernels": [get_exec().kernel.attention_backend, get_model().kv_cache_dtype],
         "context": model.context_len,
     }
-    return Checkpoint(f"sglang {model.model_path}", facts, lambda: _identify_files(loader, model))
+    return Checkpoint(f"sglang {model.model_path}", facts, lambda: _find_files(loader, model))
 
 
 def skip_weight_files(original: object, model: Any) -> str:
-    return ""  # `_identify_files` covers them
+    return ""  # `_find_files` covers them
 
 
-def _identify_files(loader: Any, model: Any) -> str | None:
-    """None for a loader that reads from somewhere that we cannot watch."""
+def _find_files(loader: Any, model: Any) -> list[str]:
     if type(loader) is not stock.DefaultModelLoader:
-        return None
+        return []
     files = loader._prepare_weights(model.model_path, model.revision, True, verify_checksum=False)
-    return files_identity(map(Path, files[1]))
+    return list(files[1])
 
 
 def load(weights: RankWeights, loader: Any, model_config: Any, from_disk: Callable[[], Any]) -> Any:

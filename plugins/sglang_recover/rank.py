@@ -9,7 +9,7 @@ import torch
 from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
 from sglang.srt.runtime_context import get_device, get_parallel
 
-from llm_recover.engine import gpu, lifeline
+from llm_recover.engine import gpu, lifeline, progress
 from llm_recover.engine.budget import Budget
 from llm_recover.engine.control import KvPlan, RankPlan
 from llm_recover.engine.kv import ParkableKv
@@ -44,8 +44,10 @@ class Rank:
                 gpu.limit_allocator(self._device, self._plan.shadow_allocator_limit)
         checkpoint = loader.describe_checkpoint(stock_loader, model_config, self._device)
         group = get_parallel().world_group.cpu_group
-        self._weights = RankWeights(self._assignment, checkpoint, self._device, group)
+        self._weights = RankWeights(self.lifeline, checkpoint, self._device, group)
         model = loader.load(self._weights, stock_loader, model_config, from_disk)
+        if not (self._on_gpu or self._server_args.enable_torch_compile):
+            progress.count_layers(model)
         verb = "Published" if self._weights.plan.read_from_disk else "Attached"
         logger.info("%s %s of weights", verb, format_bytes(self._weights.shared.nbytes))
         return model
@@ -67,7 +69,8 @@ class Rank:
         return self._plan.available_bytes
 
     def back_new_pool(self, pool: Any) -> None:
-        self.kv.probe(kv.layers_of(pool, self.kv), kv.probe_tokens(), of=pool.size)
+        self._pool = pool
+        self._back_probe()
         if self.inherited:
             if pool.size != self.inherited.blocks:
                 raise RecoverError(
@@ -82,7 +85,7 @@ class Rank:
     def enter_probe(self) -> None:
         scheduler = self._scheduler
         self._when_serving = scheduler.max_req_input_len, scheduler.idle_sleeper
-        scheduler.max_req_input_len = min(scheduler.max_req_input_len, kv.PROBE_PROMPT_TOKENS)
+        self._admit_only_probes()
         if self._rank == 0:  # the other ranks wait for it
             scheduler.idle_sleeper = IdleSleeper([scheduler.ipc_channels.recv_from_tokenizer])
 
@@ -93,6 +96,15 @@ class Rank:
 
     def recover_is_idle(self) -> bool:
         return bool(self._scheduler.is_fully_idle())
+
+    def recover_has_work(self) -> bool:
+        scheduler = self._scheduler
+        queued = scheduler.waiting_queue or not scheduler.running_batch.is_empty()
+        return bool(queued and not scheduler.pause_state.paused)
+
+    def recover_probe(self) -> None:
+        self._back_probe()
+        self._admit_only_probes()
 
     def recover_park(self) -> None:
         if not self._scheduler.flush_cache(empty_cache=False):
@@ -105,6 +117,12 @@ class Rank:
         if self._on_gpu:
             gpu.limit_allocator(self._device, self._plan.serving_allocator_limit)
         self._scheduler.max_req_input_len, self._scheduler.idle_sleeper = self._when_serving
+
+    def _back_probe(self) -> None:
+        self.kv.probe(kv.layers_of(self._pool, self.kv), kv.probe_tokens(), of=self._pool.size)
+
+    def _admit_only_probes(self) -> None:
+        self._scheduler.max_req_input_len = min(self._when_serving[0], kv.PROBE_PROMPT_TOKENS)
 
     def _leave_room_for_shadows(self, divided: Budget) -> None:
         """SGLang sets no cap, and torch's cache would grow into the shadows' share."""

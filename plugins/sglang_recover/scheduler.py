@@ -8,6 +8,7 @@ import msgspec
 from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import control_request_all_gather_object
 
+from llm_recover.engine import progress
 from llm_recover.engine.gloo import one_thread_for_lone_groups
 from sglang_recover.kv import AllocateIn
 from sglang_recover.rank import Rank
@@ -29,6 +30,11 @@ def run_event_loop(original: _Original, scheduler: Any) -> None:
         if _rank.inherited:
             _rank.enter_probe()
         original(scheduler)
+
+
+def run_batch(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    progress.count_step()
+    return original(*args, **kwargs)
 
 
 def handle_rpc_request(original: _Original, scheduler: Any, request: Any) -> Any:

@@ -43,7 +43,7 @@ class VllmPlugin:
         return LAUNCHER.server_arguments(command) is not None
 
     def describe(self, command: Sequence[str]) -> Service:
-        parser = launch.light_parser("--host", "--uds", "--ssl-ciphers")
+        parser = launch.light_parser("--host", "--uds", "--ssl-ciphers", "--plugin")
         parser.add_argument("--port", type=int, default=8000)
         parser.add_argument("--ssl-cert-reqs", type=int, default=0)
         parser.add_argument("--shutdown-timeout", type=int, default=0)
@@ -54,10 +54,11 @@ class VllmPlugin:
         refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
         refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
         readiness = frozenset(("/health", "/health_generate", "/ping"))
-        return Service(endpoint_of(args), flags, readiness, refused)
+        return Service(endpoint_of(args), flags, readiness, refused, args.engine_arguments)
 
-    def environment(self, scratch: Path) -> Mapping[str, str]:
-        return {"VLLM_RPC_BASE_PATH": str(scratch), "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}
+    def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
+        variables = {"VLLM_RPC_BASE_PATH": str(scratch), "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}
+        return variables | ({"VLLM_HOST_IP": "127.0.0.1"} if own_network else {})
 
     def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
         command = [str(Path(sys.executable).with_name("vllm")), "serve", model]

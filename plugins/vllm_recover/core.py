@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from llm_recover.engine import lifeline
 
 # The blocks that the scheduler must not hand out while only the first ones have pages.
@@ -33,6 +35,18 @@ def promote(core: Any, timeout: float) -> dict[str, float]:
     backed = time.perf_counter()
     core.resume_scheduler()
     return {"back_kv": backed - began, "resume": time.perf_counter() - backed}
+
+
+def probe(core: Any) -> None:
+    _enter_probe(core, min(core.collective_rpc("recover_probe")))
+    core.resume_scheduler()
+
+
+def has_work(core: Any) -> bool:
+    """Requests that wait for their grammar to compile, or for the end of a pause, are not work."""
+    compiling = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    waiting = sum(request.status is compiling for request in core.scheduler.requests.values())
+    return bool(core.scheduler.get_num_unfinished_requests() > waiting)
 
 
 def _enter_probe(core: Any, backed_blocks: int) -> None:

@@ -91,6 +91,14 @@ class CudaWorker(RecoverableWorker):
     def recover_park(self) -> None:
         self._drop_kv()
 
+    def recover_release(self) -> None:
+        self.checkpoint_prepare()
+
+    def recover_probe(self) -> int:
+        self.checkpoint_restore()
+        self._kv.commit(self.probe_blocks)
+        return self.probe_blocks
+
     def recover_back_kv(self, timeout: float) -> None:
         assert self.inherited is not None
         retry_while_reclaiming(self._try_to_back_kv, timeout)

@@ -76,8 +76,14 @@ class VllmEngine:
         if self._llm.errored:
             raise self._llm.dead_error
 
-    async def ping(self) -> None:
-        await self._call_core("is_scheduler_paused")
+    async def ping(self) -> bool:
+        return bool(await self._call_core("recover_has_work"))
+
+    async def release(self) -> None:
+        await self._llm.collective_rpc("recover_release")
+
+    async def enter_probe(self) -> None:
+        await self._call_core("recover_probe")
 
     async def _call_core(self, method: str, *args: object) -> Any:
         return await self._llm.engine_core.call_utility_async(method, *args)

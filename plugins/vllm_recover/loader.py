@@ -4,7 +4,6 @@ import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +25,6 @@ from vllm.model_executor.model_loader.weight_cache.utils import export_model_att
 
 from llm_recover.engine.weights import Checkpoint, RankWeights
 from llm_recover.errors import UsageError
-from llm_recover.pytorch import files_identity
 from llm_recover.units import format_bytes
 
 logger = init_logger("vllm.recover")
@@ -58,17 +56,15 @@ def describe_checkpoint(config: Any) -> Checkpoint:
         "kernels": [normalize_value(config.attention_config), envs.compile_factors()],
         "lora": config.lora_config is not None,
     }
-    return Checkpoint(f"vllm {model.model}", facts, lambda: _identify_files(config))
+    return Checkpoint(f"vllm {model.model}", facts, lambda: _find_files(config))
 
 
-def _identify_files(config: Any) -> str | None:
-    """None for a loader that reads from somewhere that we cannot watch."""
+def _find_files(config: Any) -> list[str]:
     model = config.model_config
     loader = get_model_loader(config.load_config)
     if isinstance(loader, DefaultModelLoader):
-        files = loader._prepare_weights(model.model, None, model.revision, True, None)[1]
-        return files_identity(map(Path, files))
-    return None
+        return list(loader._prepare_weights(model.model, None, model.revision, True, None)[1])
+    return []
 
 
 @contextmanager

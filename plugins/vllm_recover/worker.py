@@ -7,8 +7,8 @@ import msgspec
 from vllm.distributed import get_world_group
 from vllm.v1.worker.gpu_worker import Worker
 
-from llm_recover.engine import lifeline
-from llm_recover.engine.control import KvPlan, RankPlan
+from llm_recover.engine import lifeline, progress
+from llm_recover.engine.control import Assignment, KvPlan, RankPlan
 from llm_recover.engine.gloo import one_thread_for_lone_groups
 from llm_recover.engine.weights import RankWeights
 from llm_recover.units import round_up
@@ -21,12 +21,15 @@ _PROBE_TOKENS = 512
 class RecoverableWorker(Worker, ABC):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.lifeline = lifeline.join(f"worker of rank {kwargs['rank']}")
-        self.assignment = self.lifeline.assignment
         self.is_ready = False
         super().__init__(*args, **kwargs)
         self.inherited = self.assignment.inherited_kv(self.rank)
         if self.distributed_init_method.startswith("file://"):
             self.lifeline.report_leftover(self.distributed_init_method.removeprefix("file://"))
+
+    @property
+    def assignment(self) -> Assignment:
+        return self.lifeline.assignment
 
     def init_device(self) -> None:
         with one_thread_for_lone_groups():
@@ -35,9 +38,11 @@ class RecoverableWorker(Worker, ABC):
     def load_model(self, **kwargs: Any) -> None:
         checkpoint = describe_checkpoint(self.vllm_config)
         group = get_world_group().cpu_group
-        self.weights = RankWeights(self.assignment, checkpoint, self.device, group)
+        self.weights = RankWeights(self.lifeline, checkpoint, self.device, group)
         with loading_through(self.weights, self.vllm_config.load_config):
             super().load_model(**kwargs)
+        if self.model_config.enforce_eager:
+            progress.count_layers(self.get_model())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         groups = kv_cache_config.kv_cache_groups
@@ -48,16 +53,18 @@ class RecoverableWorker(Worker, ABC):
 
     # Only one rank's exceptions reach the core. The others' would leave it waiting.
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            progress.count_step()
         with self.lifeline.failures_reported():
-            return super().execute_model(*args, **kwargs)
+            return super().execute_model(scheduler_output)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with self.lifeline.failures_reported():
             return super().sample_tokens(*args, **kwargs)
 
     def recover_plan(self) -> Any:
-        """Asked for once, when the engine is otherwise ready."""
+        """Asked for when the engine is otherwise ready."""
         lifeline.die_on_signals()
         self.is_ready = True
         return msgspec.to_builtins(RankPlan(self.weights.plan, self.inherited or self.kv_plan()))
@@ -76,6 +83,13 @@ class RecoverableWorker(Worker, ABC):
 
     @abstractmethod
     def recover_park(self) -> None: ...
+
+    def recover_release(self) -> None:
+        """Give up what a snapshot cannot hold."""
+
+    @abstractmethod
+    def recover_probe(self) -> int:
+        """Undo `recover_release` and back the first blocks. Returns how many."""
 
     @abstractmethod
     def recover_back_kv(self, timeout: float) -> None: ...

@@ -6,28 +6,38 @@ engine e2 by creating a file such as `e2.fail-promotion` in the directory `--scr
 
 import argparse
 import asyncio
+import ctypes
 import hashlib
 import os
+import random
+import socket
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
+import aiohttp
+import msgspec
 from aiohttp import web
 
-from llm_recover.engine import lifeline
-from llm_recover.engine.agent import run_agent
+from llm_recover.engine import lifeline, progress
+from llm_recover.engine.agent import Agent
 from llm_recover.engine.canary import Canary
-from llm_recover.engine.control import KvPlan, RankPlan, WeightsPlan
+from llm_recover.engine.control import SERVER, KvPlan, RankPlan, WeightsPlan
 from llm_recover.engine.plugin import Endpoint, Service, Tls
 from llm_recover.gms.client import Lease
+from llm_recover.gms.fingerprint import files_identity
 from llm_recover.gms.protocol import SetKey, Want
-from llm_recover.memory.host import HOST, HostBackend
+from llm_recover.memory import open_backend
+from llm_recover.memory.host import HOST
 from llm_recover.memory.weights import WeightRegion
+from llm_recover.snapshot.weights import save
 
 MODULE = "tests.support.scriptable_engine"
 WEIGHT_BYTES = 4 << 20
+WEIGHTS = random.Random(0).randbytes(WEIGHT_BYTES)
 
 
 def parse(arguments):
@@ -36,6 +46,7 @@ def parse(arguments):
     parser.add_argument("--script", type=Path)
     parser.add_argument("--uds")
     parser.add_argument("--certfile")
+    parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--worker", action="store_true")
     return parser.parse_args(arguments)
 
@@ -47,21 +58,62 @@ class Plugin:
     def describe(self, command):
         args = parse(command[command.index(MODULE) + 1 :])
         endpoint = Endpoint("127.0.0.1", args.port, args.uds, args.certfile and Tls(args.certfile))
-        return Service(endpoint, {}, frozenset(["/health"]), {"/sleep": "it would lose memory"})
+        refused = {"/sleep": "it would lose memory"}
+        return Service(endpoint, {}, frozenset(["/health"]), refused, [f"--gpus={args.gpus}"])
 
-    def environment(self, scratch):
+    def environment(self, scratch, own_network):
         return {}
 
 
 PLUGIN = Plugin()
 
 
+class Rank:
+    """Its weights, which a test can damage. The canary sees only their first byte."""
+
+    def __init__(self, line, number, device, model):
+        self.line, self.number, assignment = line, number, line.assignment
+        if assignment.is_shadow and not assignment.reload_weights:
+            weights, want = assignment.plans[number].weights, Want.READ
+        else:
+            source, want = f"load-by-{assignment.engine}", Want.EITHER
+            files = {str(model): files_identity([model])} if model.exists() else {}
+            socket = assignment.gms_sockets[0]
+            weights = WeightsPlan(source, socket, SetKey(device, source), True, "scripted", files)
+        lease = Lease(Path(weights.gms_socket), weights.key, want, 0)
+        self.plan = msgspec.structs.replace(weights, read_from_disk=lease.writable)
+        self.region = WeightRegion(open_backend(device), lease)
+        if lease.writable:
+            self.region.free(self.region.allocate(1))  # as in a real load, the ids have a gap
+            source = ctypes.cast(ctypes.c_char_p(WEIGHTS), ctypes.c_void_p).value
+            self.region.backend.copy(
+                self.region.allocate(WEIGHT_BYTES).address, source, WEIGHT_BYTES
+            )
+            self.region.commit(b"a manifest")
+        line.before_suspend.append(self.region.detach)
+        line.after_resume.append(self.reattach)
+
+    def reattach(self):
+        self.plan = self.line.assignment.plans[self.number].weights
+        self.region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
+
+    def read(self, size=WEIGHT_BYTES):
+        (slab,), buffer = self.region.slabs.values(), ctypes.create_string_buffer(size)
+        self.region.backend.copy(ctypes.addressof(buffer), slab.address, size)
+        self.region.backend.synchronize()
+        return buffer.raw
+
+
 class Engine:
     def __init__(self, line, script):
         self.line, self.script = line, script
-        self.id = line.assignment.engine
         self.parked = self.failing = False
         self.counts = {"started": 0, "cancelled": 0}
+        self.running = 0
+
+    @property
+    def id(self):
+        return self.line.assignment.engine
 
     def scripted(self, behaviour):
         return any((self.script / f"{who}.{behaviour}").exists() for who in (self.id, "all"))
@@ -72,26 +124,37 @@ class Engine:
                 return
             await asyncio.sleep(0.01)
 
-    def load(self):
-        assignment = self.line.assignment
-        attach = assignment.is_shadow and not assignment.reload_weights
-        source = assignment.plans[0].weights.source if attach else f"load-by-{self.id}"
-        key, socket = SetKey(HOST, source), assignment.gms_sockets[0]
-        lease = Lease(Path(socket), key, Want.READ if attach else Want.EITHER, 0)
-        self.plan = RankPlan(WeightsPlan(source, socket, key, lease.writable), KvPlan(0, 0))
-        self.region = WeightRegion(HostBackend(), lease)
-        if lease.writable:
-            self.region.allocate(WEIGHT_BYTES)
-            self.region.commit(b"")
+    def load(self, gpus):
+        devices = [HOST]
+        if gpus:
+            from llm_recover.memory.cuda import visible_gpus
+
+            devices = visible_gpus()[:gpus]
+        model = self.script / "model.bin"
+        self.ranks = [Rank(self.line, n, device, model) for n, device in enumerate(devices)]
+        self.line.offer_in_thread("checksum", self.checksums)
+        self.line.offer_in_thread("save_weights", self.save_weights)
+
+    def checksums(self):
+        return {str(rank.number): hashlib.sha256(rank.read()).hexdigest() for rank in self.ranks}
+
+    def save_weights(self, directory, compress):
+        asyncio.run(self.while_scripted("slow-save"))
+        paths = {rank: Path(directory, f"weights-{rank.number}") for rank in self.ranks}
+        return {
+            str(rank.number): msgspec.to_builtins(save(rank.region, path, compress))
+            for rank, path in paths.items()
+        }
 
     async def warm_up(self):
         await self.while_scripted("slow-start")
 
     async def score_canary(self):
-        return Canary("float32", [-1.0, -2.5 if self.scripted("wrong-canary") else -2.0])
+        first_bytes = [-rank.read(1)[0] for rank in self.ranks]
+        return Canary("float32", [*first_bytes, -2.5 if self.scripted("wrong-canary") else -2.0])
 
     async def plans(self):
-        return [self.plan]
+        return [RankPlan(rank.plan, KvPlan(0, 0)) for rank in self.ranks]
 
     async def park(self):
         self.parked = True
@@ -108,7 +171,15 @@ class Engine:
             raise RuntimeError("scripted death")
 
     async def ping(self):
-        pass
+        await self.while_scripted("stuck-scheduler")
+        return bool(self.running)
+
+    async def release(self):
+        await self.while_scripted("slow-release")
+
+    async def enter_probe(self):
+        await self.while_scripted("slow-resume")
+        self.parked = False
 
     async def handle(self, request):
         assert not self.parked
@@ -154,6 +225,32 @@ class Engine:
         await response.write(b"data: [DONE]\n\n")
         return response
 
+    async def generate(self, request):
+        """Works for `seconds`, and answers with a digest of the weights and the request."""
+        body = await request.read()
+        self.running += 1
+        try:
+            for _ in range(round(float(request.query.get("seconds", 0)) / 0.01)):
+                await self.while_scripted("livelock")
+                await asyncio.sleep(0.01)
+                progress.count_step()
+        finally:
+            self.running -= 1
+        return web.Response(text=hashlib.sha256(self.ranks[0].read(4096) + body).hexdigest())
+
+    async def deadlock(self, request):
+        if self.scripted("deadlock"):
+            threading.Event().wait(60)
+        return web.Response(text=self.id)
+
+    async def identity(self, request):
+        print(f"{self.id} writes a line")
+        return web.json_response({"engine": self.id, "random": random.random()})
+
+    async def fetch(self, request):
+        async with aiohttp.request("GET", request.query["url"]) as answer:
+            return web.Response(text=await answer.text())
+
     async def gzip(self, request):
         response = web.Response(text="squeezed " * 100)
         response.enable_compression(web.ContentCoding.gzip)
@@ -180,25 +277,42 @@ async def serve(engine):
     runner = web.ServerRunner(server)
     await runner.setup()
     await web.UnixSite(runner, engine.line.assignment.http_socket).start()
-    await run_agent(engine, engine.line)
+    await Agent(engine, engine.line).start()
+    await asyncio.Event().wait()
+
+
+def open_scripted_connections(engine):
+    """As libraries do, which keep their connections for the next use."""
+    kept = []
+    if (port := engine.script / "connect-to-port").exists():
+        kept.append(socket.create_connection(("127.0.0.1", int(port.read_text()))))
+    if (path := engine.script / "outside.sock").exists():
+        kept.append(socket.socket(socket.AF_UNIX))
+        kept[-1].connect(str(path))
+    return kept
 
 
 def main():
     args = parse(sys.argv[1:])
     if args.worker:
-        lifeline.join("worker")
+        line = lifeline.join("worker")
         print(flush=True)
-        threading.Event().wait(600)
+        for _ in range(60_000):
+            with progress.quick_task():
+                if (args.script / f"{line.assignment.engine}.stuck-worker").exists():
+                    threading.Event().wait(60)
+            time.sleep(0.05)
         return
-    engine = Engine(lifeline.join("server"), args.script)
+    engine = Engine(lifeline.join(SERVER), args.script)
     if engine.scripted("fail-start"):
         print("scripted: no such model")
         sys.exit(7)
-    engine.load()
+    engine.load(args.gpus)
+    engine.connections = open_scripted_connections(engine)
     memory = SharedMemory(create=True, size=1)
     (args.script / f"{engine.id}.shm").write_text(memory.name)
     worker = subprocess.Popen(
-        [sys.executable, "-m", MODULE, "--worker"],
+        [sys.executable, "-m", MODULE, "--worker", "--script", args.script],
         stdout=subprocess.PIPE,
         start_new_session=engine.scripted("own-session"),
     )

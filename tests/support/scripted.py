@@ -9,8 +9,10 @@ from tests.support.servers import BIN, Replica, environment, free_port
 
 
 class ScriptedReplica(Replica):
-    def __init__(self, directory, *options, script=(), arguments=(), env=None, port=None):
-        self.script_dir = directory / "script"
+    def __init__(
+        self, directory, *options, script=(), arguments=(), env=None, port=None, script_dir=None
+    ):
+        self.script_dir = script_dir or directory / "script"
         self.script_dir.mkdir(parents=True, exist_ok=True)
         self.script(*script)
         port = port or free_port()

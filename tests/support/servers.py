@@ -141,6 +141,15 @@ class Replica(Server):
     def wait_for_alert(self):
         return self.wait_until(lambda: (s := self.status()) and s.alerts, self.timeout)[0]
 
+    def wait_for_snapshot(self):
+        """Its path, once the captured shadow is parked again or gone."""
+
+        def path():
+            status = self.status()
+            return status and status.snapshot and status.snapshot.path
+
+        return Path(self.wait_until(path, self.timeout))
+
     def kill_primary(self):
         primary = self.wait_for("serving")
         kill_engine(primary)

@@ -5,25 +5,20 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, suppress
 
 from rich.console import Console
 
+from llm_recover.cli.background import BackgroundReplica, in_background
 from llm_recover.console import printable
 from llm_recover.engine.control import EngineStatus
 from llm_recover.engine.plugin import installed_plugins
 from llm_recover.errors import DeviceError, RecoverError, UsageError
 from llm_recover.options import CPU_VARIABLE, is_on
-from llm_recover.supervisor.client import NotRunningError, get_status
+from llm_recover.supervisor.client import get_status
 from llm_recover.supervisor.recoveries import format_phases
 
-_START_TIMEOUT_SECONDS = 1800
 # The demo talks to nothing but itself and the model hub.
 _LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -42,9 +37,10 @@ def run_demo(engine: str, model: str) -> None:
     gpu = not is_on(CPU_VARIABLE, os.environ) and _has_gpu()
     port = _free_port()
     console.print(f"Starting {model} with {engine} on the {'GPU' if gpu else 'CPU'}.", style="bold")
-    with _server(plugins[engine].demo_command(model, port, gpu), gpu) as (server, directory):
-        primary = _wait_for("serving", "Starting the primary", server, directory)
-        _wait_for("parked", "Preparing its shadow", server, directory)
+    environment = {**_LOOPBACK, **os.environ, CPU_VARIABLE: str(int(not gpu))}
+    with in_background([], plugins[engine].demo_command(model, port, gpu), environment) as replica:
+        primary = _wait_for("serving", "Starting the primary", replica)
+        _wait_for("parked", "Preparing its shadow", replica)
         asked_at = time.perf_counter()
         warm = _ask(port, model, "What is the capital of France?") - asked_at
 
@@ -55,7 +51,7 @@ def run_demo(engine: str, model: str) -> None:
                 os.kill(pid, signal.SIGKILL)
         gap = _ask(port, model, "What is the capital of Italy?") - killed_at
 
-        recovery = get_status(directory).recoveries[-1]
+        recovery = get_status(replica.directory).recoveries[-1]
         console.print(f"\nFrom the kill to the next first token: {gap:6.2f} s", style="bold green")
         console.print(f"A first token without a failure:       {warm:6.2f} s")
         console.print(f"Starting the engine:                   {primary.start_seconds:6.2f} s")
@@ -76,43 +72,18 @@ def _free_port() -> int:
         return int(sock.getsockname()[1])
 
 
-@contextmanager
-def _server(command: list[str], gpu: bool) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    with tempfile.TemporaryDirectory(prefix="llm-recover-demo-") as name:
-        environment = {**_LOOPBACK, **os.environ, "LLM_RECOVER_DIR": name}
-        environment[CPU_VARIABLE] = str(int(not gpu))
-        command = [sys.executable, "-m", "llm_recover", "serve", "--", *command]
-        with (Path(name) / "output").open("wb") as output:
-            server = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-        try:
-            yield server, Path(name)
-        finally:
-            server.terminate()
-            server.wait()
-
-
-def _wait_for(
-    state: str, activity: str, server: subprocess.Popen[bytes], directory: Path
-) -> EngineStatus:
+def _wait_for(state: str, activity: str, replica: BackgroundReplica) -> EngineStatus:
     began = time.monotonic()
-    alerts: list[str] = []
     if not console.is_terminal:
         console.print(f"{activity}...")
     with console.status(activity) as spinner:
-        while (elapsed := time.monotonic() - began) < _START_TIMEOUT_SECONDS:
-            if alerts or server.poll() is not None:
-                break
-            with suppress(NotRunningError):
-                status = get_status(directory)
-                alerts = status.alerts
-                for engine in status.engines:
-                    if engine.state == state:
-                        console.print(f"{activity} took {engine.start_seconds:.1f} s.")
-                        return engine
-            spinner.update(f"{activity}: {elapsed:.0f} s")
-            time.sleep(0.25)
-    output = (directory / "output").read_text(errors="replace").splitlines()[-60:]
-    raise RecoverError("\n".join([f"{activity.lower()} failed. Its last output:", *output]))
+        for status in replica.statuses(activity.lower()):
+            for engine in status.engines:
+                if engine.state == state:
+                    console.print(f"{activity} took {engine.start_seconds:.1f} s.")
+                    return engine
+            spinner.update(f"{activity}: {time.monotonic() - began:.0f} s")
+    raise AssertionError("`statuses` ends only by raising")
 
 
 def _ask(port: int, model: str, question: str) -> float:

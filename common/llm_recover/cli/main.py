@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,55 +16,136 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+snapshot = typer.Typer(help="Manage snapshots.", no_args_is_help=True)
+app.add_typer(snapshot, name="snapshot")
+
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_TAKES_A_COMMAND: dict[str, Any] = {
+    "add_help_option": False,
+    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+}
+_Directory = Annotated[
+    Path | None,
+    typer.Option(
+        "--dir",
+        "--recover-dir",
+        envvar="LLM_RECOVER_DIR",
+        help="The replica's directory. Not needed while only one replica runs.",
+    ),
+]
+_SnapshotDir = Annotated[
+    Path,
+    typer.Option("--snapshot-dir", "--recover-snapshot-dir", envvar="LLM_RECOVER_SNAPSHOT_DIR"),
+]
+_Name = Annotated[str, typer.Argument(help="A snapshot's name, or its first characters.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-@app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)
-def serve(context: typer.Context) -> None:
-    """Run an engine's serve command with recovery."""
-    from llm_recover.supervisor.main import supervise
 
-    # argparse, because the engines' own parsers share these flags.
+def _parse_command(name: str, about: str | None, words: list[str]) -> argparse.Namespace:
+    """With argparse, because the engines' own parsers share these flags."""
     parser = argparse.ArgumentParser(
-        prog="llm-recover serve",
+        prog=f"llm-recover {name}",
         usage="%(prog)s [OPTIONS] -- ENGINE COMMAND",
-        description=serve.__doc__,
+        description=about,
         epilog="Each option is also a variable: --shadows is LLM_RECOVER_SHADOWS.",
         allow_abbrev=False,
     )
     options.add_flags(parser, short=True)
+    parser.add_argument("--unreachable", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: vllm serve MODEL")
-    parsed = parser.parse_args(context.args)
+    parsed = parser.parse_args(words)
     if not parsed.command:
         parser.error("an engine command is required, such as: -- vllm serve MODEL")
+    return parsed
+
+
+@app.command(**_TAKES_A_COMMAND)
+def serve(context: typer.Context) -> None:
+    """Run an engine's serve command with recovery."""
+    from llm_recover.supervisor.main import supervise
+
+    parsed = _parse_command("serve", serve.__doc__, context.args)
     log_to_stderr("recover")
     with exit_on_error("llm-recover"):
-        raise SystemExit(supervise(parsed.command, options.given_flags(parsed)))
+        flags = options.given_flags(parsed)
+        raise SystemExit(supervise(parsed.command, flags, listen=not parsed.unreachable))
 
 
 @app.command()
-def status(
-    directory: Annotated[
-        Path | None,
-        typer.Option(
-            "--dir",
-            "--recover-dir",
-            envvar="LLM_RECOVER_DIR",
-            help="The replica's directory. Not needed while only one replica runs.",
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def status(directory: _Directory = None, as_json: _Json = False) -> None:
     """Show a replica's engines and recoveries."""
     from llm_recover.cli.status import print_json, print_tables
-    from llm_recover.supervisor.client import get_status, only_replica_status
+    from llm_recover.supervisor.client import get_status, only_replica
 
     with exit_on_error("llm-recover"):
-        current = get_status(directory.expanduser()) if directory else only_replica_status()
+        current = get_status(directory.expanduser() if directory else only_replica())
     (print_json if as_json else print_tables)(current)
+
+
+@app.command()
+def failover(
+    directory: _Directory = None,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that open streams have to finish.")
+    ] = 60,
+) -> None:
+    """Replace a healthy primary, with no failed request."""
+    from llm_recover.cli.status import print_tables
+    from llm_recover.supervisor.client import fail_over, only_replica
+
+    with exit_on_error("llm-recover"):
+        print_tables(fail_over(directory.expanduser() if directory else only_replica(), timeout))
+
+
+@snapshot.command(**_TAKES_A_COMMAND)
+def create(context: typer.Context) -> None:
+    """Start an engine on no public port, take its snapshot unless there is one, and stop."""
+    from llm_recover.cli.snapshot_create import create_snapshot
+
+    parsed = _parse_command("snapshot create", create.__doc__, context.args)
+    with exit_on_error("llm-recover"):
+        create_snapshot(parsed.command, options.given_flags(parsed))
+
+
+@snapshot.command("list")
+def list_snapshots(directory: _SnapshotDir, as_json: _Json = False) -> None:
+    """List the snapshots, and say which are stale."""
+    from llm_recover.cli import snapshots
+
+    with exit_on_error("llm-recover"):
+        snapshots.print_list(directory.expanduser(), as_json)
+
+
+@snapshot.command()
+def inspect(directory: _SnapshotDir, name: _Name = "", as_json: _Json = False) -> None:
+    """Show what a snapshot holds and depends on."""
+    from llm_recover.cli import snapshots
+
+    with exit_on_error("llm-recover"):
+        snapshots.inspect(directory.expanduser(), name, as_json)
+
+
+@snapshot.command()
+def verify(directory: _SnapshotDir, name: _Name = "") -> None:
+    """Read every byte of a snapshot, or of all, and check it."""
+    from llm_recover.cli import snapshots
+
+    with exit_on_error("llm-recover"):
+        snapshots.verify(directory.expanduser(), name)
+
+
+@snapshot.command()
+def prune(
+    directory: _SnapshotDir,
+    name: _Name = "",
+    everything: Annotated[bool, typer.Option("--all", help="Remove every snapshot.")] = False,
+) -> None:
+    """Remove the named snapshot, or else the stale, damaged and unfinished. None in use is."""
+    from llm_recover.cli import snapshots
+
+    with exit_on_error("llm-recover"):
+        snapshots.prune(directory.expanduser(), name, everything)
 
 
 @app.command()

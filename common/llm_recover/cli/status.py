@@ -16,7 +16,10 @@ def print_json(status: Status) -> None:
 def print_tables(status: Status) -> None:
     print(f"{printable(status.address)} is {status.state} (supervisor pid {status.pid})")
     gms = status.gms
-    print(f"GMS (pid {gms.pid or 'unknown'}) holds {format_bytes(gms.committed_bytes)}\n")
+    print(f"GMS (pid {gms.pid or 'unknown'}) holds {format_bytes(gms.committed_bytes)}")
+    if status.snapshot:
+        print(f"Snapshot: {printable(status.snapshot.path or status.snapshot.state)}")
+    print()
     print_table(
         ["engine", "state", "started from", "start took", "pids"],
         [

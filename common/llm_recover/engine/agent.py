@@ -1,15 +1,15 @@
 """Runs in an engine's HTTP server: proves the engine, parks it, and obeys the supervisor."""
 
 import asyncio
-import traceback
-from typing import Protocol
+import functools
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, Protocol
 
-from llm_recover import unix
 from llm_recover.engine import control
 from llm_recover.engine.canary import Canary
-from llm_recover.engine.lifeline import Lifeline, control_socket
-from llm_recover.errors import ProtocolError
-from llm_recover.wire import AsyncChannel
+from llm_recover.engine.control import Values
+from llm_recover.engine.lifeline import Lifeline
 
 
 class Engine(Protocol):
@@ -32,41 +32,64 @@ class Engine(Protocol):
     def check(self) -> None:
         """Raise if the engine knows that it has failed."""
 
-    async def ping(self) -> None:
-        """Return once the engine's main loop has come round."""
+    async def ping(self) -> bool:
+        """Once the scheduler's loop has come round: whether it has requests that could run."""
+
+    async def release(self) -> None:
+        """Parked, give up what a CUDA checkpoint cannot hold, apart from the weights."""
+
+    async def enter_probe(self) -> None:
+        """Undo `release`, and go from parked to the probe state."""
 
 
-async def run_agent(engine: Engine, lifeline: Lifeline) -> None:
-    """Never returns: an engine ends by being killed."""
-    with lifeline.failures_reported():
-        await engine.warm_up()
-        ready = control.Ready(
-            lifeline.assignment.engine, await engine.score_canary(), await engine.plans()
-        )
-        if lifeline.assignment.is_shadow:
-            await engine.park()
-        channel = AsyncChannel(unix.connect(control_socket(), timeout=60), control.CLIENT)
-        await channel.send(ready)
-        async with asyncio.TaskGroup() as commands:
-            while True:
-                command = await channel.receive()
-                if not isinstance(command, control.Command):
-                    raise ProtocolError(f"expected a command, not {command}")
-                commands.create_task(_obey(engine, command, channel))
+class Agent:
+    def __init__(self, engine: Engine, lifeline: Lifeline) -> None:
+        self._engine, self._lifeline = engine, lifeline
+        self._loop = asyncio.get_running_loop()
+        self._offer("check", self._check)
+        self._offer("ping", self._ping)
+        self._offer("promote", self._promote)
+        self._offer("release", self._release)
+        self._offer("prove", self._prove)
 
+    async def start(self) -> None:
+        with self._lifeline.failures_reported():
+            await self._engine.warm_up()
+            await self._report_ready()
 
-async def _obey(
-    engine: Engine, command: control.Command, channel: AsyncChannel[control.FromSupervisor]
-) -> None:
-    phases: dict[str, float] = {}
-    failure = None
-    try:
-        engine.check()
-        if command.operation == "promote":
-            # A little less, so that the engine's reason for giving up arrives before the deadline.
-            phases = await engine.promote(0.9 * command.timeout)
-        elif command.operation == "ping":
-            await engine.ping()
-    except Exception as error:
-        failure = f"{command.operation} failed: {error}\n{traceback.format_exc()}"
-    await channel.send(control.Result(command.id, phases, failure))
+    async def _report_ready(self) -> None:
+        ready = control.Ready(await self._engine.score_canary(), await self._engine.plans())
+        if self._lifeline.assignment.is_shadow:
+            await self._engine.park()
+        self._lifeline.send(ready)
+
+    def _offer(
+        self, operation: control.Operation, work: Callable[..., Coroutine[Any, Any, Values]]
+    ) -> None:
+        self._lifeline.offer(operation, functools.partial(self._on_loop, work))
+
+    def _on_loop(
+        self, work: Callable[..., Coroutine[Any, Any, Values]], **arguments: Any
+    ) -> Future[Values]:
+        return asyncio.run_coroutine_threadsafe(work(**arguments), self._loop)
+
+    async def _check(self) -> Values:
+        self._engine.check()
+        return {}
+
+    async def _ping(self) -> Values:
+        self._engine.check()
+        return {"has_work": await self._engine.ping()}
+
+    async def _promote(self, timeout: float) -> Values:
+        self._engine.check()
+        return await self._engine.promote(timeout)
+
+    async def _release(self) -> Values:
+        await self._engine.release()
+        return {}
+
+    async def _prove(self) -> Values:
+        await self._engine.enter_probe()
+        await self._report_ready()
+        return {}

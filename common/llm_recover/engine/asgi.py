@@ -5,8 +5,8 @@ import signal
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from llm_recover.engine import lifeline
-from llm_recover.engine.agent import Engine, run_agent
+from llm_recover.engine import control, lifeline
+from llm_recover.engine.agent import Agent, Engine
 from llm_recover.engine.forwarding import restore_client
 
 _Event = MutableMapping[str, Any]
@@ -35,10 +35,10 @@ class AgentMiddleware:
         return await self._app(scope, receive, start_agent_too)
 
     def _start_agent(self, application: Any) -> None:
-        line = lifeline.join("API server")
+        line = lifeline.join(control.SERVER)
         with line.failures_reported():
             engine = self._make_engine(application, line)
         for signum in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().remove_signal_handler(signum)
         lifeline.die_on_signals()
-        self._agent = asyncio.create_task(run_agent(engine, line))
+        self._agent = asyncio.create_task(Agent(engine, line).start())

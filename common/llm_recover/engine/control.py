@@ -1,10 +1,9 @@
 """The messages on the supervisor's socket. A connection's first message says what it is for.
 
-`Join` opens the lifeline of one engine process, `Ready` the command channel of one engine,
-and `GetStatus` is answered once.
+`Join` opens the lifeline of one engine process. `GetStatus` and `FailOver` are answered once.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -19,12 +18,19 @@ VERSION = 1
 ENGINE_VARIABLE = "LLM_RECOVER_ENGINE_ID"
 SOCKET_VARIABLE = "LLM_RECOVER_CONTROL_SOCKET"
 
+# The process that runs the agent. It speaks for the engine as a whole.
+SERVER = "API server"
+
+Source = Literal["snapshot", "gms", "cold"]
+
 
 class WeightsPlan(Struct, frozen=True):
-    source: str  # the checkpoint's identity
+    source: str  # stands for the checkpoint and the devices that it was first loaded on
     gms_socket: str
     key: SetKey
     read_from_disk: bool
+    label: str = ""
+    files: dict[str, str] = {}  # the identity of each weight file; empty if that cannot be known
 
 
 class KvPlan(Struct, frozen=True):
@@ -49,7 +55,7 @@ class Join(Message):
 
 
 class Assignment(Message):
-    """The reply to `Join`."""
+    """The reply to `Join`. Carries the end of a pipe that tethers the process to the supervisor."""
 
     engine: str
     http_socket: str
@@ -61,6 +67,7 @@ class Assignment(Message):
     plans: list[RankPlan]  # empty for the first engine; every other one starts as a shadow
     reload_weights: bool  # the weights in GMS are gone or in doubt
     beside_primary: bool
+    seed: int  # for a clone's random state; the ranks of one engine must share theirs
 
     @property
     def is_shadow(self) -> bool:
@@ -83,25 +90,51 @@ class Leftover(Message):
 class Ready(Message):
     """The engine has scored the canary, and is parked if it is a shadow."""
 
-    engine: str
     canary: Canary
     plans: list[RankPlan]
 
 
-# `check` asks whether the engine knows itself to be failing; `ping` waits for its main loop.
-Operation = Literal["promote", "check", "ping"]
+Operation = Literal[
+    # For the API server
+    "check",  # fails if the engine knows itself to be failing
+    "ping",  # waits for the scheduler's loop, and says whether that has work
+    "promote",
+    "release",  # gives up what ranks share with each other, before `suspend`
+    "prove",  # after `Resume`: scores the canary, parks and reports `Ready` again
+    # For every process. One that an operation does not concern answers with no values.
+    "pulse",
+    "checksum",
+    "save_weights",
+    "suspend",  # detaches from everything outside the engine, and waits for `Resume`
+]
+Values = dict[str, Any]
 
 
 class Command(Message):
     id: int
     operation: Operation
-    timeout: float
+    arguments: Values
 
 
 class Result(Message):
     id: int
-    phases: dict[str, float]
+    values: Values
     error: str | None = None
+
+
+class Resume(Message):
+    """To a suspended process, on a socket of its own. It joins anew, and then sends a `Result`."""
+
+    engine: str
+    control_socket: str
+
+
+class FailOver(Message):
+    timeout: float  # for the answers that are being streamed
+
+
+class Refused(Message):
+    reason: str
 
 
 class GetStatus(Message):
@@ -111,7 +144,7 @@ class GetStatus(Message):
 class EngineStatus(Struct):
     id: str
     state: Literal["starting", "serving", "parked"]
-    started_from: Literal["cold", "gms"]
+    started_from: Source
     pids: list[int]
     start_seconds: float | None
 
@@ -119,6 +152,13 @@ class EngineStatus(Struct):
 class GmsStatus(Struct):
     pid: int | None
     committed_bytes: int
+
+
+class SnapshotStatus(Struct):
+    state: Literal["none", "capturing", "ready"]
+    path: str | None
+    captured_bytes: int  # the progress of a capture
+    expected_bytes: int
 
 
 class Recovery(Struct):
@@ -137,10 +177,11 @@ class Status(Message):
     gms: GmsStatus
     recoveries: list[Recovery]
     alerts: list[str]
+    snapshot: SnapshotStatus | None  # None while snapshots are off
 
 
-ToSupervisor = Join | Fatal | Leftover | Ready | Result | GetStatus
-FromSupervisor = Assignment | Command | Status
+ToSupervisor = Join | Fatal | Leftover | Ready | Result | GetStatus | FailOver
+FromSupervisor = Assignment | Command | Resume | Status | Refused
 
 SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)
 CLIENT: Codec[FromSupervisor] = Codec(VERSION, FromSupervisor)

@@ -24,7 +24,7 @@ def _mutex_in(page: mmap.mmap) -> ctypes.c_void_p:
 
 
 class DeathNotice:
-    """Held by the thread that creates it. Both must last as long as the process."""
+    """Held by the thread that creates it. Both must last until `withdraw` or the process's end."""
 
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("llm-recover-death-notice")
@@ -37,16 +37,22 @@ class DeathNotice:
         _check(_libc.pthread_mutex_init(mutex, attributes))
         _check(_libc.pthread_mutex_lock(mutex))
 
+    def withdraw(self) -> None:
+        _check(_libc.pthread_mutex_unlock(_mutex_in(self._page)))
+        self._page.close()
+        os.close(self.descriptor)
 
-def wait_for_death(descriptor: int) -> None:
-    """Block until the holder of the notice dies. Closes `descriptor`."""
+
+def wait_for_death(descriptor: int) -> bool:
+    """Block until the notice's holder dies, or withdraws it (False). Closes `descriptor`."""
     try:
         page = mmap.mmap(descriptor, mmap.PAGESIZE)
     finally:
         os.close(descriptor)
     with page:
-        code = _libc.pthread_mutex_lock(_mutex_in(page))
+        code: int = _libc.pthread_mutex_lock(_mutex_in(page))
         if code != errno.EOWNERDEAD:
             _check(code)
         # Locking put the mutex on this thread's robust list; it must leave before its page.
         _libc.pthread_mutex_unlock(_mutex_in(page))
+    return code == errno.EOWNERDEAD

@@ -12,7 +12,7 @@ import yaml
 
 from llm_recover import options
 from llm_recover.engine import lifeline
-from llm_recover.engine.control import Assignment
+from llm_recover.engine.control import SERVER, Assignment
 from llm_recover.engine.plugin import Endpoint
 from llm_recover.errors import UsageError
 
@@ -63,7 +63,10 @@ class Launcher:
         return None
 
     def read(self, command: Sequence[str], parser: argparse.ArgumentParser) -> argparse.Namespace:
-        """Pick `parser`'s flags and ours out of the command and its YAML `--config`."""
+        """Pick `parser`'s flags and ours out of the command and its YAML `--config`.
+
+        The words that remain are in `engine_arguments`.
+        """
         allowed = os.environ.get(self.allow_list)
         if allowed is not None and "recover" not in map(str.strip, allowed.split(",")):
             raise UsageError(f"{self.allow_list}={allowed} omits the plugin; add `recover` to it")
@@ -107,7 +110,7 @@ class Launcher:
         check(args)
         if not lifeline.is_supervised():
             lifeline.hand_over_to_supervisor()
-        assignment = lifeline.join("API server").assignment
+        assignment = lifeline.join(SERVER).assignment
         if endpoint_of(args) != assignment.endpoint:
             raise UsageError(
                 f"{self.name} reads its address as {endpoint_of(args)}, but we listen on "
@@ -130,9 +133,11 @@ def _variable_is_on() -> bool:
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     try:
-        return parser.parse_known_args([_with_dashes(word) for word in arguments])[0]
+        parsed, rest = parser.parse_known_args([_with_dashes(word) for word in arguments])
     except argparse.ArgumentError as error:
         raise UsageError(str(error)) from error
+    parsed.engine_arguments = tuple(rest)
+    return parsed
 
 
 def _with_dashes(word: str) -> str:

@@ -44,6 +44,8 @@ class Service:
     flags: Mapping[str, str] = field(default_factory=dict)  # our options, as typed
     readiness_routes: frozenset[str] = frozenset()
     refused_routes: Mapping[str, str] = field(default_factory=dict)  # path to reason
+    # The words that shape an engine: all but its address, our options and the flag that turns us on
+    engine_arguments: Sequence[str] = ()
 
 
 class EnginePlugin(Protocol):
@@ -53,8 +55,11 @@ class EnginePlugin(Protocol):
     def describe(self, command: Sequence[str]) -> Service:
         """Read the command's flags. Raises `UsageError` for what cannot work."""
 
-    def environment(self, scratch: Path) -> Mapping[str, str]:
-        """Variables for one engine, whose sockets belong in its own directory `scratch`."""
+    def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
+        """Variables for one engine, whose sockets belong in its own directory `scratch`.
+
+        With `own_network` its processes must talk to each other on the loopback address.
+        """
 
     def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
         """The serve command for a small server."""

@@ -6,20 +6,25 @@ write leases. Rank 0 also commits last: a model counts as committed only when al
 
 import logging
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 
-from llm_recover.engine.control import Assignment, WeightsPlan
+from llm_recover.engine.control import Values, WeightsPlan
+from llm_recover.engine.lifeline import Lifeline
 from llm_recover.errors import GmsError, RecoverError
-from llm_recover.gms.client import server_for
+from llm_recover.gms.client import Lease, server_for
+from llm_recover.gms.fingerprint import files_identity, fingerprint
 from llm_recover.gms.protocol import Want
 from llm_recover.pytorch import SharedWeights
+from llm_recover.pytorch.checksum import checksum
 from llm_recover.pytorch.storage import device_name
+from llm_recover.snapshot.weights import save
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +35,11 @@ _Value = TypeVar("_Value")
 class Checkpoint:
     label: str
     facts: Mapping[str, object]  # all else that decides the processed bytes
-    identify: Callable[[], str | None]  # the files' identity, if it can be known
+    find_files: Callable[[], Iterable[str]]  # none if the loader reads from elsewhere
+
+    def identify_files(self) -> dict[str, str]:
+        files = [Path(name).absolute() for name in self.find_files()]
+        return {str(file): files_identity([file]) for file in files}
 
 
 class RankWeights:
@@ -38,43 +47,64 @@ class RankWeights:
 
     def __init__(
         self,
-        assignment: Assignment,
+        lifeline: Lifeline,
         checkpoint: Checkpoint,
         device: torch.device,
         group: dist.ProcessGroup,
     ) -> None:
         self._checkpoint, self.device, self._group = checkpoint, device, group
+        self._lifeline, assignment = lifeline, lifeline.assignment
         self._rank = dist.get_rank(group)
         self._socket = server_for(map(Path, assignment.gms_sockets), device_name(device))
         attach_only = assignment.is_shadow and not assignment.reload_weights
-        self._files = None if attach_only else checkpoint.identify()
         if attach_only:
             # A replica keeps the weights that it started with, whatever happens on disk.
-            source = assignment.plans[self._rank].weights.source
-        elif self._files is None or assignment.reload_weights:
-            source = secrets.token_hex(16)  # shared with nobody else
+            inherited = assignment.plans[self._rank].weights
+            source, self._files = inherited.source, inherited.files
         else:
-            source = self._files
-        sources, devices = zip(*self._gather((source, device_name(device))), strict=True)
-        self._identity = {
-            **checkpoint.facts,
-            "source": sources[0],
-            "devices": devices,
-            "rank": self._rank,
-        }
+            self._files = checkpoint.identify_files()
+            shareable = self._files and not assignment.reload_weights
+            files = ascii(sorted(self._files.items())) if shareable else secrets.token_hex(16)
+            everyones, devices = zip(*self._gather((files, device_name(device))), strict=True)
+            source = fingerprint({"files": everyones[0], "devices": devices})
+        self._identity = {**checkpoint.facts, "source": source, "rank": self._rank}
+        self._label = f"{checkpoint.label}, rank {self._rank}"
         self.shared = self._open(Want.READ, 0) if attach_only else self._agree(assignment.timeout)
-        self.plan = WeightsPlan(
-            sources[0], str(self._socket), self.shared.key, self.shared.is_writer
-        )
+        key, is_writer = self.shared.key, self.shared.is_writer
+        self.plan = WeightsPlan(source, str(self._socket), key, is_writer, self._label, self._files)
+        self._region = self.shared._region
+        lifeline.offer_in_thread("checksum", self._checksum)
+        lifeline.offer_in_thread("save_weights", self._save)
+        lifeline.before_suspend.append(self._detach)
+        lifeline.after_resume.append(self._reattach)
 
     def publish(self, model: torch.nn.Module, metadata: Mapping[str, object]) -> None:
-        if self._checkpoint.identify() != self._files:
+        if self._checkpoint.identify_files() != self._files:
             raise RecoverError(f"the files of {self._checkpoint.label} changed while they loaded")
         if self._rank == 0:
             dist.barrier(self._group)
         self.shared.publish(model, metadata)
         if self._rank != 0:
             dist.barrier(self._group)
+
+    def _checksum(self) -> Values:
+        slabs = [slab for _, slab in sorted(self._region.slabs.items())]
+        return {str(self._rank): checksum([(s.address, s.size) for s in slabs], self.device)}
+
+    def _save(self, directory: str, compress: bool) -> Values:
+        summary = save(self._region, Path(directory) / f"weights-{self._rank}", compress)
+        return {str(self._rank): msgspec.to_builtins(summary)}
+
+    def _detach(self) -> None:
+        self._region.detach()
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
+                torch.cuda.empty_cache()
+
+    def _reattach(self) -> None:
+        """In a clone the plan may name another GMS, and another GPU under the same ordinal."""
+        self.plan = self._lifeline.assignment.plans[self._rank].weights
+        self._region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
 
     def _agree(self, timeout: float) -> SharedWeights:
         shared = self._open(Want.EITHER, timeout) if self._rank == 0 else None
@@ -97,9 +127,8 @@ class RankWeights:
             return None
 
     def _open(self, want: Want, timeout: float) -> SharedWeights:
-        label = f"{self._checkpoint.label}, rank {self._rank}"
         return SharedWeights(
-            self._socket, self._identity, self.device, want=want, timeout=timeout, label=label
+            self._socket, self._identity, self.device, want=want, timeout=timeout, label=self._label
         )
 
     def _gather(self, value: _Value) -> list[_Value]:

@@ -81,12 +81,17 @@ async def relay_http(
         if suspect and await upstream.has_failed():
             raise EngineFailedError
         status, reason, headers = answer.status, answer.reason, _end_to_end(answer.headers)
+        did_work = request.method == "POST" and status == HTTPStatus.OK  # unlike a health probe
         if whole and request.method != "HEAD":
+            if did_work:
+                upstream.on_answer()
             return web.Response(status=status, reason=reason, headers=headers, body=first)
         response = web.StreamResponse(status=status, reason=reason, headers=headers)
-        with suppress(ConnectionError):  # the client is gone
+        with upstream.streaming(), suppress(ConnectionError):  # the client is gone
             await response.prepare(request)
             await _stream(request, first, answer, response)
+        if did_work and not upstream.is_cut_off:
+            upstream.on_answer()
         return response
 
 
@@ -133,8 +138,9 @@ async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.S
             protocols=[engine.protocol] if engine.protocol else (),
             max_msg_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
         )
-        await client.prepare(request)
-        await asyncio.gather(_pump(client, engine), _pump(engine, client))
+        with upstream.streaming():
+            await client.prepare(request)
+            await asyncio.gather(_pump(client, engine), _pump(engine, client))
     return client
 
 

@@ -25,8 +25,15 @@ def _interrupt(answer: aiohttp.ClientResponse) -> None:
 class Upstream:
     """`is_healthy` asks the engine itself. A negative answer has already started the recovery."""
 
-    def __init__(self, socket: Path, is_healthy: Callable[[], Awaitable[bool]]) -> None:
-        self._is_healthy = is_healthy
+    def __init__(
+        self,
+        socket: Path,
+        is_healthy: Callable[[], Awaitable[bool]],
+        on_answer: Callable[[], None],
+    ) -> None:
+        self._is_healthy, self.on_answer = is_healthy, on_answer
+        self.streams = 0
+        self._stream_ended = asyncio.Event()
         self._closing: asyncio.Future[None] | None = None
         self._answers: set[aiohttp.ClientResponse] = set()
         self.session = aiohttp.ClientSession(
@@ -64,6 +71,21 @@ class Upstream:
             self._answers.remove(answer)
             answer.release()  # closes an unfinished answer, and that makes the engine cancel it
 
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """For an answer that its client has begun to see, so that no other engine can give it."""
+        self.streams += 1
+        try:
+            yield
+        finally:
+            self.streams -= 1
+            self._stream_ended.set()
+
+    async def until_no_stream(self) -> None:
+        while self.streams:
+            self._stream_ended.clear()
+            await self._stream_ended.wait()
+
     async def has_failed(self) -> bool:
         return self.is_cut_off or not await self._is_healthy()
 
@@ -72,22 +94,45 @@ class Switch:
     def __init__(self, hold_limit: int, hold_timeout: float) -> None:
         self._hold_limit, self._hold_timeout = hold_limit, hold_timeout
         self._upstream: Upstream | None = None
+        self._paused: Upstream | None = None
         self._changed = asyncio.Event()
         self._closed_because: str | None = "the engine is starting"
         self.held = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._upstream is not None
+
+    async def until_open(self) -> None:
+        while self._upstream is None and self._closed_because is None:
+            await self._changed.wait()
 
     def route_to(self, upstream: Upstream) -> None:
         self._upstream, self._closed_because = upstream, None
         self._wake()
 
     def hold(self) -> None:
-        if self._upstream:
-            self._upstream.cut_off()
+        if upstream := self._upstream or self._paused:
+            upstream.cut_off()
+        self._upstream = self._paused = None
+
+    @contextmanager
+    def paused(self) -> Iterator[Upstream]:
+        """Hold new requests while the serving engine goes on with the others."""
+        assert self._upstream is not None
+        upstream = self._paused = self._upstream
         self._upstream = None
+        try:
+            yield upstream
+        finally:
+            if self._paused is upstream:
+                self._paused = None
+                self.route_to(upstream)
 
     async def close(self, reason: str) -> None:
         """Refuse the held requests and break those in flight."""
-        upstream, self._upstream, self._closed_because = self._upstream, None, reason
+        upstream, self._closed_because = self._upstream or self._paused, reason
+        self._upstream = self._paused = None
         self._wake()
         if upstream:
             await upstream.cut_off()
@@ -106,8 +151,7 @@ class Switch:
         self.held += 1
         try:
             async with asyncio.timeout(self._hold_timeout):
-                while self._upstream is None and self._closed_because is None:
-                    await self._changed.wait()
+                await self.until_open()
         except TimeoutError:
             raise unavailable(
                 f"the engine did not recover within {self._hold_timeout:g} s"

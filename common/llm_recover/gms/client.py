@@ -1,10 +1,13 @@
 """The blocking GMS client."""
 
 import os
-from collections.abc import Generator, Iterable
+import select
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
+
+import xxhash
 
 from llm_recover import unix
 from llm_recover.errors import GmsError, OutOfMemoryError, ProtocolError
@@ -19,10 +22,10 @@ _Expected = TypeVar("_Expected", bound=Message)
 
 
 class _Connection:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, timeout: float = _REPLY_TIMEOUT_SECONDS) -> None:
+        self._path, self._timeout = path, timeout
         try:
-            self.channel = Channel(unix.connect(path, _REPLY_TIMEOUT_SECONDS), protocol.CLIENT)
+            self.channel = Channel(unix.connect(path, timeout), protocol.CLIENT)
         except OSError as error:
             raise GmsError(f"cannot reach GMS at {path}: {error.strerror or error}") from error
         # Whoever answers here decides which weights we serve.
@@ -32,11 +35,17 @@ class _Connection:
             raise GmsError(f"the GMS at {path} belongs to another user (uid {server.uid})")
         self.server_pid = server.pid
 
-    def call(self, request: Message, expected: type[_Expected], wait: float = 0) -> _Expected:
+    def call(
+        self,
+        request: Message,
+        expected: type[_Expected],
+        wait: float = 0,
+        descriptors: Sequence[int] = (),
+    ) -> _Expected:
         try:
-            self.channel.socket.settimeout(wait + _REPLY_TIMEOUT_SECONDS)
+            self.channel.socket.settimeout(wait + self._timeout)
             with suppress(BrokenPipeError):  # a server that hung up on us has left its reason
-                self.channel.send(request)
+                self.channel.send(request, descriptors)
             reply = self.channel.receive()
         except (OSError, ProtocolError) as error:
             raise GmsError(f"lost the GMS at {self._path}: {error}") from error
@@ -68,9 +77,27 @@ class Lease:
         self.sizes = granted.sizes
         self.manifest = granted.manifest
 
-    def allocate(self, size: int) -> tuple[int, int]:
-        """A new allocation's id and descriptor. The caller closes the descriptor."""
-        allocation = self._connection.call(protocol.Allocate(size), protocol.Allocated)
+    @property
+    def is_lost(self) -> bool:
+        """A server never speaks unasked, so anything to read is its hang-up."""
+        poller = select.poll()
+        poller.register(self._connection.channel.socket, select.POLLIN)
+        return bool(poller.poll(0))
+
+    @property
+    def layout(self) -> str:
+        """Equal for two sets that have every tensor in the same place."""
+        return xxhash.xxh3_128_hexdigest(str(sorted(self.sizes.items())).encode() + self.manifest)
+
+    def allocate(
+        self, size: int, wanted_id: int | None = None, memory: int | None = None
+    ) -> tuple[int, int]:
+        """A new allocation's id and descriptor. The caller closes the descriptor.
+
+        `memory` is the descriptor of pages that exist already.
+        """
+        request, given = protocol.Allocate(size, wanted_id), [] if memory is None else [memory]
+        allocation = self._connection.call(request, protocol.Allocated, descriptors=given)
         (descriptor,) = self._connection.channel.take_descriptors()
         self.sizes[allocation.id] = size
         return allocation.id, descriptor
@@ -83,6 +110,9 @@ class Lease:
         """Publish the set. This lease becomes a read lease."""
         self._connection.call(protocol.Commit(manifest), protocol.Done)
         self.writable, self.manifest = False, manifest
+
+    def condemn(self) -> None:
+        self._connection.call(protocol.Condemn(), protocol.Done)
 
     def descriptors(self) -> Generator[tuple[int, int], None, None]:
         """Every allocation's id and descriptor. Each is open only until the next is taken."""
@@ -100,8 +130,8 @@ class Lease:
         self._connection.close()
 
 
-def server_pid(path: Path) -> int:
-    with closing(_Connection(path)) as connection:
+def server_pid(path: Path, timeout: float = _REPLY_TIMEOUT_SECONDS) -> int:
+    with closing(_Connection(path, timeout)) as connection:
         connection.call(protocol.ListSets(), protocol.Sets)  # proves that it speaks our version
         return connection.server_pid
 
@@ -120,7 +150,7 @@ def list_sets(path: Path) -> list[SetInfo]:
         return connection.call(protocol.ListSets(), protocol.Sets).sets
 
 
-def evict(path: Path, fingerprint: str = "") -> list[SetInfo]:
+def evict(path: Path, fingerprint: str = "", device: str | None = None) -> list[SetInfo]:
     """Drop the unleased sets whose fingerprint starts with `fingerprint`, and return them."""
     with closing(_Connection(path)) as connection:
-        return connection.call(protocol.Evict(fingerprint), protocol.Sets).sets
+        return connection.call(protocol.Evict(fingerprint, device), protocol.Sets).sets

@@ -28,7 +28,7 @@ class Want(StrEnum):
 class SetInfo(Struct, frozen=True):
     key: SetKey
     label: str
-    state: Literal["writing", "committed"]
+    state: Literal["writing", "committed", "condemned"]
     size: int
     allocations: int
     readers: int
@@ -42,7 +42,10 @@ class Acquire(Message):
 
 
 class Allocate(Message):
+    """With a descriptor, that memory joins the set instead of new memory."""
+
     size: Annotated[int, Meta(gt=0, le=1 << 48)]
+    id: Annotated[int, Meta(ge=0, le=1 << 48)] | None = None  # to rebuild a set as it was
 
 
 class Free(Message):
@@ -57,6 +60,10 @@ class Export(Message):
     ids: Annotated[list[int], Meta(max_length=MAX_DESCRIPTORS)]
 
 
+class Condemn(Message):
+    """The leased set is corrupt: its name is free at once, its pages when its readers have left."""
+
+
 class ListSets(Message):
     pass
 
@@ -65,6 +72,7 @@ class Evict(Message):
     """Drop the sets that nobody leases: those with this fingerprint prefix, by default all."""
 
     fingerprint: str = ""
+    device: str | None = None
 
 
 class Granted(Message):
@@ -93,7 +101,7 @@ class Refused(Message):
     reason: str
 
 
-Request = Acquire | Allocate | Free | Commit | Export | ListSets | Evict
+Request = Acquire | Allocate | Free | Commit | Export | Condemn | ListSets | Evict
 Reply = Granted | Allocated | Done | Sets | Refused
 
 SERVER: Codec[Request] = Codec(VERSION, Request)

@@ -27,7 +27,7 @@ class WeightRegion:
     """
 
     def __init__(self, backend: Backend, lease: Lease) -> None:
-        self._backend = backend
+        self.backend = backend
         self._lease: Lease | None = None
         self._mapped: set[int] = set()
         self.slabs: dict[int, Slab] = {}
@@ -41,9 +41,9 @@ class WeightRegion:
     def size(self) -> int:
         return sum(slab.size for slab in self.slabs.values())
 
-    def allocate(self, size: int) -> Slab:
-        size = round_up(size, self._backend.granularity)
-        slab_id, descriptor = self._held().allocate(size)
+    def allocate(self, size: int, slab_id: int | None = None) -> Slab:
+        size = round_up(size, self.backend.granularity)
+        slab_id, descriptor = self._held().allocate(size, slab_id)
         try:
             self._map(self._reserve(slab_id, size), descriptor, Access.READ_WRITE)
         except BaseException:
@@ -55,7 +55,7 @@ class WeightRegion:
         return self.slabs[slab_id]
 
     def free(self, slab: Slab) -> None:
-        self._backend.synchronize()
+        self.backend.synchronize()
         self._forget(slab.id)
         self._held().free(slab.id)
 
@@ -66,9 +66,9 @@ class WeightRegion:
         del self.slabs[slab.id]
 
     def commit(self, manifest: bytes) -> None:
-        self._backend.synchronize()
+        self.backend.synchronize()
         for slab in self.slabs.values():
-            self._backend.set_access(slab.address, slab.size, Access.READ)
+            self.backend.set_access(slab.address, slab.size, Access.READ)
         self._held().commit(manifest)
         self.manifest = manifest
 
@@ -92,7 +92,7 @@ class WeightRegion:
 
     def detach(self) -> None:
         if self._mapped:
-            self._backend.synchronize()
+            self.backend.synchronize()
         for slab in self.slabs.values():
             self._unmap(slab)
         if self._lease is not None:
@@ -110,20 +110,20 @@ class WeightRegion:
         return self._lease
 
     def _reserve(self, slab_id: int, size: int) -> Slab:
-        self.slabs[slab_id] = Slab(slab_id, self._backend.reserve(size), size)
+        self.slabs[slab_id] = Slab(slab_id, self.backend.reserve(size), size)
         return self.slabs[slab_id]
 
     def _map(self, slab: Slab, descriptor: int, access: Access) -> None:
-        handle = self._backend.import_fd(descriptor)
-        map_and_release(self._backend, slab.address, slab.size, handle, access)
+        handle = self.backend.import_fd(descriptor)
+        map_and_release(self.backend, slab.address, slab.size, handle, access)
         self._mapped.add(slab.id)
 
     def _unmap(self, slab: Slab) -> None:
         if slab.id in self._mapped:
-            self._backend.unmap(slab.address, slab.size)
+            self.backend.unmap(slab.address, slab.size)
             self._mapped.remove(slab.id)
 
     def _forget(self, slab_id: int) -> None:
         if slab := self.slabs.pop(slab_id, None):
             self._unmap(slab)
-            self._backend.unreserve(slab.address, slab.size)
+            self.backend.unreserve(slab.address, slab.size)

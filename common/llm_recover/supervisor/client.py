@@ -1,4 +1,4 @@
-"""Asks a running replica for its status."""
+"""Talks to a running replica."""
 
 from contextlib import closing
 from pathlib import Path
@@ -7,7 +7,7 @@ from llm_recover import unix
 from llm_recover.engine import control
 from llm_recover.errors import ProtocolError, RecoverError, UsageError
 from llm_recover.supervisor import run_dir
-from llm_recover.wire import Channel
+from llm_recover.wire import Channel, Message
 
 _TIMEOUT_SECONDS = 10
 
@@ -17,21 +17,15 @@ class NotRunningError(RecoverError):
 
 
 def get_status(directory: Path) -> control.Status:
-    try:
-        sock = unix.connect(directory / run_dir.CONTROL_SOCKET, _TIMEOUT_SECONDS)
-        with closing(Channel(sock, control.CLIENT)) as channel:
-            channel.send(control.GetStatus())
-            status = channel.receive()
-    except (FileNotFoundError, NotADirectoryError, ConnectionError) as error:
-        raise NotRunningError(f"no replica is running in {directory}") from error
-    except OSError as error:
-        raise RecoverError(f"cannot ask the replica in {directory}: {error}") from error
-    if not isinstance(status, control.Status):
-        raise ProtocolError(f"expected a status, not {status}")
-    return status
+    return _ask(directory, control.GetStatus(), _TIMEOUT_SECONDS)
 
 
-def only_replica_status() -> control.Status:
+def fail_over(directory: Path, timeout: float) -> control.Status:
+    """Returns once another engine serves, which the replica's own deadlines bound."""
+    return _ask(directory, control.FailOver(timeout), None)
+
+
+def only_replica() -> Path:
     running = {}
     for directory in run_dir.registered():
         try:
@@ -43,4 +37,22 @@ def only_replica_status() -> control.Status:
     if len(running) > 1:
         choices = "".join(f"\n  --dir {path}  ({s.address})" for path, s in running.items())
         raise UsageError(f"{len(running)} replicas are running; choose one:{choices}")
-    return next(iter(running.values()))
+    return next(iter(running))
+
+
+def _ask(directory: Path, request: Message, timeout: float | None) -> control.Status:
+    try:
+        sock = unix.connect(directory / run_dir.CONTROL_SOCKET, _TIMEOUT_SECONDS)
+        sock.settimeout(timeout)
+        with closing(Channel(sock, control.CLIENT)) as channel:
+            channel.send(request)
+            reply = channel.receive()
+    except (FileNotFoundError, NotADirectoryError, ConnectionError) as error:
+        raise NotRunningError(f"no replica is running in {directory}") from error
+    except OSError as error:
+        raise RecoverError(f"cannot ask the replica in {directory}: {error}") from error
+    if isinstance(reply, control.Refused):
+        raise RecoverError(reply.reason)
+    if not isinstance(reply, control.Status):
+        raise ProtocolError(f"expected a status, not {reply}")
+    return reply

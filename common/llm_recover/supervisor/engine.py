@@ -1,27 +1,27 @@
 """The supervisor's handle on one engine: its processes, their lifelines and its commands."""
 
 import asyncio
-import itertools
 import shutil
-import socket
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import closing
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from llm_recover import unix
 from llm_recover.engine import control
-from llm_recover.engine.death_notice import wait_for_death
-from llm_recover.errors import ProtocolError
-from llm_recover.supervisor.process_tree import ProcessTree, wait_for_exit
+from llm_recover.engine.cloning import WAKE_SOCKETS
+from llm_recover.errors import ProtocolError, RecoverError
+from llm_recover.processes import wait_for_exit
+from llm_recover.supervisor.hangs import HangWatch
+from llm_recover.supervisor.link import CommandError, ControlChannel, Link
+from llm_recover.supervisor.process_tree import ProcessTree
 from llm_recover.wire import AsyncChannel
 
-Cause = Literal["exit", "hang"]
-ControlChannel = AsyncChannel[control.ToSupervisor]
+Cause = Literal["exit", "hang", "device", "planned"]
 
-_PING_INTERVAL_SECONDS = 0.5
+# A resumed engine has only to map its weights and score the canary.
+_RESUME_TIMEOUT_SECONDS = 300
 
 
 class Engine:
@@ -30,140 +30,189 @@ class Engine:
     def __init__(
         self,
         assignment: control.Assignment,
+        source: control.Source,
         tree: ProcessTree,
+        control_socket: Path,
         hang_timeout: float,
+        on_ready: Callable[["Engine", control.Ready], None],
         on_failure: Callable[["Engine", Cause, str], None],
     ) -> None:
-        self.id = assignment.engine
-        self.assignment = assignment
-        self.tree = tree
-        self.pids = [tree.pid]
-        self.started_from: Literal["cold", "gms"] = (
-            "gms" if assignment.is_shadow and not assignment.reload_weights else "cold"
-        )
+        self.id, self.assignment = assignment.engine, assignment
+        self.started_from, self.tree = source, tree
+        self.links: list[Link] = []
         self.start_seconds: float | None = None
-        self._started_at = time.monotonic()
-        self._hang_timeout = hang_timeout
-        self._on_failure = on_failure
         self.failure: str | None = None
-        self._dead = False
-        self._lifelines: list[ControlChannel] = []
+        self.is_ready = self.is_promoting = self.is_dead = False
+        self._started_at = time.monotonic()
+        self._control_socket, self._hang_timeout = control_socket, hang_timeout
+        self._on_ready, self._on_failure = on_ready, on_failure
+        self._is_suspended = False
         self._leftovers: list[Path] = []
-        self._commands: ControlChannel | None = None
-        self._command_ids = itertools.count()
-        self._pending: dict[int, asyncio.Future[control.Result | None]] = {}
-        self._ready = asyncio.Event()
-        self._watchers = [
-            asyncio.ensure_future(watcher) for watcher in (self._watch_exit(), self._watch_hangs())
-        ]
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._watch("start", self._give_up_after(assignment.timeout))
+
+    @property
+    def pids(self) -> list[int]:
+        """The processes that it needs."""
+        pids = [self.tree.pid, *(link.pid for link in self.links)]
+        return list(dict.fromkeys(filter(None, pids[bool(self.tree.sandbox and self.links) :])))
+
+    @property
+    def http_socket(self) -> Path:
+        return self.tree.outside_path(Path(self.assignment.http_socket))
+
+    def watch_processes(self) -> None:
+        self._watch("exit", self._watch_exit())
+        self._watch("hangs", self._watch_hangs())
 
     def fail(self, cause: Cause, reason: str) -> None:
-        if not self._dead:
-            self._dead, self.failure = True, reason
+        if not self.is_dead:
+            self.is_dead, self.failure = True, reason
             self._on_failure(self, cause, reason)
 
     async def serve_lifeline(self, join: control.Join, channel: ControlChannel) -> None:
-        pid = unix.peer_of(channel.socket).pid
-        if pid not in self.pids:
-            self.pids.append(pid)
-        if self._dead:
+        if self.is_dead:
             return
-        self._lifelines.append(channel)
-        died = f"the {join.process} (pid {pid}) died"
-        for notice in channel.take_descriptors():
-            arguments = asyncio.get_running_loop(), notice, died
-            threading.Thread(target=self._watch_notice, args=arguments, daemon=True).start()
-        try:
-            await channel.send(self.assignment)
-            while True:
-                match await channel.receive():
-                    case control.Fatal(reason):
-                        self.fail("exit", reason)
-                    case control.Leftover(path):
-                        self._leftovers.append(Path(path))
-        except (OSError, ProtocolError):
-            self.fail("exit", died)
+        link = Link(join.process, channel)
+        self.links.append(link)
+        await link.serve(self.assignment, self._receive, lambda: self.fail("exit", f"{link} died"))
+        if not self._is_suspended:
+            self.fail("exit", f"{link} died")
 
-    def accept_commands(self, ready: control.Ready, channel: ControlChannel) -> None:
-        self.start_seconds = time.monotonic() - self._started_at
-        loaded = any(plan.weights.read_from_disk for plan in ready.plans)
-        self.started_from = "cold" if loaded else "gms"
-        self._commands = channel
-        self._ready.set()
+    async def ask_server(self, operation: control.Operation, **arguments: object) -> control.Values:
+        servers = [link for link in self.links if link.process == control.SERVER]
+        if not servers:
+            raise CommandError("its API server has not joined")
+        return await servers[0].call(operation, **arguments)
 
-    async def collect_results(self, channel: ControlChannel) -> None:
-        try:
-            while True:
-                result = await channel.receive()
-                if isinstance(result, control.Result) and result.id in self._pending:
-                    self._settle(result.id, result)
-        except (OSError, ProtocolError) as error:
-            self.fail("exit", f"its command channel broke: {error}")
+    async def ask_ranks(self, operation: control.Operation, **arguments: object) -> list[Any]:
+        """Each rank's value, in order. Even after an error, none is still at work."""
+        calls = (link.call(operation, **arguments) for link in self.links)
+        values: control.Values = {}
+        for answer in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(answer, BaseException):
+                raise answer
+            values |= answer
+        if not values:
+            raise CommandError(f"no process of {self.id} answers {operation}")
+        return [values[rank] for rank in sorted(values, key=int)]
 
-    async def command(
-        self, operation: control.Operation, timeout: float
-    ) -> dict[str, float] | None:
-        """The phases that the engine timed. None means that it has failed, now or before."""
-        if self._dead or self._commands is None:
-            return None
-        command = control.Command(next(self._command_ids), operation, timeout)
-        outcome = self._pending[command.id] = asyncio.get_running_loop().create_future()
+    async def require(
+        self, work: Coroutine[Any, Any, Any], what: str, timeout: float
+    ) -> Any | None:
+        """The result of commands that the engine must not fail. None means that it has failed."""
         try:
-            # Shielded: a caller that is cancelled must not leave half a frame behind.
-            await asyncio.shield(self._commands.send(command))
-            result = await asyncio.wait_for(outcome, timeout)
+            result = await asyncio.wait_for(work, timeout)
         except TimeoutError:
-            self.fail("hang", f"it did not answer a {operation} within {timeout:g} s")
-            return None
-        except OSError as error:
-            self.fail("exit", f"its command channel broke: {error}")
-            return None
-        finally:
-            del self._pending[command.id]
-        if result is not None and result.error:
-            self.fail("exit", result.error)
-        return None if result is None or self._dead else result.phases
+            self.fail("hang", f"it did not {what} within {timeout:g} s")
+        except RecoverError as error:
+            self.fail("exit", str(error))
+        return None if self.is_dead else result
+
+    async def promote(self, timeout: float) -> dict[str, float] | None:
+        """The seconds that each phase took."""
+        self.is_promoting = True
+        # A little less, so that the engine's reason for giving up arrives before the deadline.
+        command = self.ask_server("promote", timeout=0.9 * timeout)
+        phases: dict[str, float] | None = await self.require(command, "take over", timeout)
+        self.is_promoting = False
+        return phases
 
     async def is_healthy(self) -> bool:
-        return await self.command("check", self._hang_timeout) is not None
+        return (
+            await self.require(self.ask_server("check"), "answer", self._hang_timeout) is not None
+        )
+
+    async def suspend(self) -> set[str] | None:
+        """Leave the engine with no tie to the outside. Returns the files that it has imported."""
+        files: set[str] | None = await self.require(
+            self._suspend(), "suspend itself", _RESUME_TIMEOUT_SECONDS
+        )
+        return files
+
+    async def resume(self) -> None:
+        """Have a suspended engine, or a clone of one, join us, prove itself and park."""
+        if not self.is_dead:
+            self._is_suspended = False
+            self._watch("hangs", self._watch_hangs())
+            await self.require(self._resume(), "resume", _RESUME_TIMEOUT_SECONDS)
 
     def kill(self) -> None:
         """Stop every process that could still answer a request. `destroy` does the rest."""
-        self._dead = True
-        self.tree.kill(self.pids)
-        for lifeline in self._lifelines:  # this also ends a process that has left the session
-            with suppress(OSError):
-                lifeline.socket.shutdown(socket.SHUT_WR)
-        for watcher in self._watchers:
+        self.is_dead = True
+        for link in self.links:
+            link.close()
+        if not self.links:
+            self.tree.kill(self.pids)
+        for watcher in self._watchers.values():
             watcher.cancel()
-        for command_id in self._pending:
-            self._settle(command_id, None)
 
     async def destroy(self) -> int | None:
         status = await self.tree.destroy()
-        shutil.rmtree(Path(self.assignment.http_socket).parent, ignore_errors=True)
-        for path in self._leftovers:
-            path.unlink(missing_ok=True)
+        if not self.tree.sandbox:  # whose files end with it
+            shutil.rmtree(self.http_socket.parent, ignore_errors=True)
+            for path in self._leftovers:
+                path.unlink(missing_ok=True)
         return status
 
-    def _settle(self, command_id: int, result: control.Result | None) -> None:
-        if not self._pending[command_id].done():
-            self._pending[command_id].set_result(result)
+    def _receive(self, message: control.ToSupervisor) -> None:
+        match message:
+            case control.Fatal(reason):
+                self.fail("exit", reason)
+            case control.Leftover(path):
+                self._leftovers.append(Path(path))
+            case control.Ready() if not self.is_dead:
+                self._watchers["start"].cancel()
+                if self.start_seconds is None and self.started_from != "snapshot":
+                    loaded = any(plan.weights.read_from_disk for plan in message.plans)
+                    self.started_from = "cold" if loaded else "gms"
+                self.start_seconds = self.start_seconds or time.monotonic() - self._started_at
+                self.is_ready = True
+                self._on_ready(self, message)
 
-    def _watch_notice(self, loop: asyncio.AbstractEventLoop, notice: int, died: str) -> None:
-        wait_for_death(notice)
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(self.fail, "exit", died)
+    async def _suspend(self) -> set[str]:
+        await self.ask_server("release")
+        self.is_ready, self._is_suspended = False, True
+        answers = await asyncio.gather(*(link.call("suspend") for link in self.links))
+        for link in self.links:
+            await link.ended.wait()
+        self._watchers["hangs"].cancel()
+        self.links = []
+        return {file for answer in answers for file in answer["files"]}
+
+    async def _resume(self) -> None:
+        assert self.tree.sandbox is not None
+        message = control.Resume(self.id, str(self._control_socket))
+        sockets = self.http_socket.parent.glob(WAKE_SOCKETS)
+        await asyncio.gather(*(_wake(path, message) for path in sockets))
+        await self.tree.sandbox.connect()
+        await self.ask_server("prove")
+
+    def _watch(self, name: str, watcher: Coroutine[Any, Any, None]) -> None:
+        if name in self._watchers:
+            self._watchers[name].cancel()
+        self._watchers[name] = asyncio.create_task(watcher)
 
     async def _watch_exit(self) -> None:
         await wait_for_exit(self.tree.pid)
         self.fail("exit", "it exited")
 
     async def _watch_hangs(self) -> None:
-        try:
-            await asyncio.wait_for(self._ready.wait(), self.assignment.timeout)
-        except TimeoutError:
-            self.fail("hang", f"it did not start within {self.assignment.timeout:g} s")
-        while not self._dead:  # one ping in flight at most, so that they cannot pile up
-            await asyncio.sleep(_PING_INTERVAL_SECONDS)
-            await self.command("ping", self._hang_timeout)
+        def on_error(reason: str) -> None:
+            if not self._is_suspended:
+                self.fail("exit", reason)
+
+        self.fail("hang", await HangWatch(self, self._hang_timeout, on_error).until_hung())
+
+    async def _give_up_after(self, timeout: float) -> None:
+        await asyncio.sleep(timeout)
+        self.fail("hang", f"it did not start within {timeout:g} s")
+
+
+async def _wake(path: Path, message: control.Resume) -> None:
+    try:
+        with closing(AsyncChannel(unix.connect(path, timeout=1), control.SUPERVISOR)) as channel:
+            await channel.send(message)
+            await channel.receive()
+    except (OSError, ProtocolError) as error:
+        raise CommandError(f"one of its processes did not resume: {error}") from error

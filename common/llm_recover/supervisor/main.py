@@ -6,9 +6,8 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, closing, suppress
-from typing import Any
 
 import uvloop
 
@@ -16,42 +15,58 @@ from llm_recover import options as option_parsing
 from llm_recover import unix
 from llm_recover.engine import control
 from llm_recover.engine.plugin import plugin_for
-from llm_recover.errors import ProtocolError
+from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.gateway.server import Gateway
 from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.handover import hand_over
+from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.process_tree import adopt_orphans
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.run_dir import RunDir
+from llm_recover.supervisor.snapshots import Snapshots
+from llm_recover.supervisor.tasks import cancel
 from llm_recover.wire import AsyncChannel, accept_forever
 
 logger = logging.getLogger(__name__)
 
 
-def supervise(command: Sequence[str], flags: Mapping[str, str]) -> int:
+def supervise(command: Sequence[str], flags: Mapping[str, str], listen: bool = True) -> int:
     """Serve until told to stop or unable to go on. Returns the exit status."""
     unix.raise_descriptor_limit()
     adopt_orphans()
-    return uvloop.run(_run(command, flags))
+    return uvloop.run(_run(command, flags, listen))
 
 
-async def _run(command: Sequence[str], flags: Mapping[str, str]) -> int:
+async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -> int:
     plugin = plugin_for(command)
     service = plugin.describe(command)
     options = option_parsing.resolve({**service.flags, **flags}, os.environ)
     async with AsyncExitStack() as cleanup:
         run_dir = cleanup.enter_context(closing(RunDir(options.dir, service.endpoint)))
-        gms, gateway = Gms(options.gms_socket, run_dir.gms_socket), Gateway(service, options)
-        replica = Replica(command, plugin, service, options, run_dir, gms, gateway)
-        _on_signal(replica.ended)
-        await gateway.start()
+        gms = Gms(options.gms_socket, run_dir.gms_socket, options.hang_timeout)
         cleanup.push_async_callback(gms.stop)
-        listener = cleanup.enter_context(unix.listen_privately(run_dir.control_socket))
-        accepting = asyncio.ensure_future(
-            accept_forever(listener, functools.partial(_serve_connection, replica))
+        cleanup.push_async_callback(cancel, asyncio.create_task(gms.watch()))
+        snapshots = None
+        if options.snapshot_dir:
+            arguments = service.engine_arguments
+            snapshots = await Snapshots.open(command[0], arguments, options, run_dir, gms)
+            cleanup.callback(snapshots.close)
+        gateway = Gateway(service, options)
+        replica = Replica(
+            Launcher(command, plugin, service, options, run_dir, gms, snapshots), gateway
         )
-        cleanup.push_async_callback(_cancel, accepting)
+        _on_signal(replica.ended)
+        if listen:
+            await gateway.start()
+        await replica.integrity.watch.start()
+        cleanup.callback(replica.integrity.watch.close)
+        listener = cleanup.enter_context(unix.listen_privately(run_dir.control_socket))
+        handover = functools.partial(hand_over, replica, gateway.switch, options.shadows > 0)
+        serve = functools.partial(_serve_connection, replica, handover)
+        cleanup.push_async_callback(cancel, asyncio.create_task(accept_forever(listener, serve)))
         cleanup.push_async_callback(replica.stop)
-        cleanup.push_async_callback(gateway.close)
+        if listen:
+            cleanup.push_async_callback(gateway.close)
 
         replica.begin()
         await replica.ended.wait()
@@ -59,7 +74,7 @@ async def _run(command: Sequence[str], flags: Mapping[str, str]) -> int:
         if not replica.exit_status:
             await _drain(gateway, options.drain_timeout)
     if replica.exit_status:
-        logger.error("no engine can serve; the cause is above")
+        logger.error("%s", replica.ending)
     return replica.exit_status
 
 
@@ -76,15 +91,12 @@ async def _drain(gateway: Gateway, timeout: float) -> None:
     waits = [asyncio.ensure_future(gateway.drain(timeout)), asyncio.ensure_future(hurry.wait())]
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     for wait in waits:
-        await _cancel(wait)
+        await cancel(wait)
 
 
-async def _cancel(task: asyncio.Future[Any]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
-
-
-async def _serve_connection(replica: Replica, sock: socket.socket) -> None:
+async def _serve_connection(
+    replica: Replica, handover: Callable[[float], Awaitable[None]], sock: socket.socket
+) -> None:
     channel = AsyncChannel(sock, control.SUPERVISOR)
     with closing(channel), suppress(OSError):  # the peer went away
         if not unix.peer_of(sock).trusted:
@@ -99,8 +111,10 @@ async def _serve_connection(replica: Replica, sock: socket.socket) -> None:
                 await channel.send(replica.status())
             case control.Join(engine) if engine in replica.engines:
                 await replica.engines[engine].serve_lifeline(opening, channel)
-            case control.Ready(name) if name in replica.engines:
-                ready = replica.engines[name]
-                ready.accept_commands(opening, channel)
-                replica.engine_ready(ready, opening)
-                await ready.collect_results(channel)
+            case control.FailOver(timeout):
+                try:
+                    await handover(timeout)
+                except RecoverError as error:
+                    await channel.send(control.Refused(str(error)))
+                else:
+                    await channel.send(replica.status())

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import functools
 import logging
 import os
 import signal
@@ -12,11 +13,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 import psutil
 
 from llm_recover.errors import UsageError
+from llm_recover.processes import wait_for_exit
+from llm_recover.snapshot.sandbox import Sandbox, wrap
+from llm_recover.wire import close_all
 
 logger = logging.getLogger(__name__)
 
@@ -36,42 +39,51 @@ def adopt_orphans() -> None:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) failed")
 
 
-async def wait_for_exit(pid: int) -> None:
-    """Wait without reaping."""
-    try:
-        descriptor = os.pidfd_open(pid)
-    except ProcessLookupError:
-        return
-    loop, exited = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, exited.set)
-    try:
-        await exited.wait()
-    finally:
-        loop.remove_reader(descriptor)
-        os.close(descriptor)
-
-
 class ProcessTree:
-    """The leader is reaped last, so that until then no stranger can have the session's id."""
+    """Empty until `run` or `adopt`.
 
-    def __init__(self, tag: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        try:
-            self._leader = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
-        self.pid = self._leader.pid
+    The leader is reaped last, so that until then no stranger can have the session's id.
+    """
+
+    def __init__(self, tag: str, sandbox: Sandbox | None) -> None:
+        self.pid, self.sandbox = 0, sandbox
+        self._leader: subprocess.Popen[bytes] | None = None
+        # A sandbox ends when its input closes.
+        self.stdin, self._input = os.pipe()
+        output, self.stdout = os.pipe()
+        self._to_close = [self.stdin, self.stdout]
         self.last_output: deque[bytes] = deque(maxlen=_KEPT_LINES)
         self._relay = threading.Thread(
-            target=self._relay_output, args=[f"[{tag}] ".encode(), self._leader.stdout], daemon=True
+            target=self._relay_output, args=[f"[{tag}] ".encode(), output], daemon=True
         )
         self._relay.start()
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        start = functools.partial(
+            subprocess.Popen,
+            wrap(command) if self.sandbox else command,
+            env=environment,
+            stdin=self.stdin if self.sandbox else subprocess.DEVNULL,
+            stdout=self.stdout,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            self._leader = self.sandbox.spawn(start) if self.sandbox else start()
+        except OSError as error:
+            raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
+        self.adopt(self._leader.pid)
+
+    def adopt(self, pid: int) -> None:
+        """Take our child `pid`, which has been given `stdin` and `stdout`, as the leader."""
+        self.pid = pid
+        self._close_their_ends()
+
+    def outside_path(self, path: Path) -> Path:
+        return Path(f"/proc/{self.pid}/root{path}") if self.sandbox else path
+
+    def members(self) -> list[int]:
+        return [pid for pid in psutil.pids() if self._owns(pid)]
 
     def kill(self, pids: Sequence[int]) -> None:
         for pid in pids:
@@ -84,6 +96,8 @@ class ProcessTree:
 
         Tearing down gigabytes of memory takes the CPU that the next engine's first tokens need.
         """
+        if not self.pid:
+            return
         with suppress(OSError):
             os.setpriority(os.PRIO_PGRP, self.pid, _LOWEST_PRIORITY)
         with suppress(OSError):  # where the kernel shares the CPU between sessions first
@@ -91,35 +105,41 @@ class ProcessTree:
 
     async def destroy(self) -> int | None:
         """Kill and reap everything. Returns the leader's exit status, as `subprocess` does."""
+        self._close_their_ends()
+        pids = await asyncio.to_thread(self.members)
         # Python's resource tracker removes the tree's files from /dev/shm once the rest is gone.
-        pids = await asyncio.to_thread(self._pids)
         trackers = [pid for pid in pids if _is_resource_tracker(pid)]
         others = [pid for pid in pids if pid not in trackers]
         self.kill(others)
         await _wait_for_all(others, _EXIT_TIMEOUT_SECONDS)
         await _wait_for_all(trackers, _TRACKER_TIMEOUT_SECONDS)
-        pids = await asyncio.to_thread(self._pids)
+        pids = await asyncio.to_thread(self.members)
         self.kill(pids)
         if not await _wait_for_all(pids, _TRACKER_TIMEOUT_SECONDS):
             logger.error("some of the processes %s did not end after SIGKILL", pids)
-        for pid in set(pids) - {self.pid}:
+        status = self._leader.poll() if self._leader else None
+        for pid in pids:
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
+        os.close(self._input)
+        if self.sandbox:
+            await self.sandbox.close()
         await asyncio.to_thread(self._relay.join, 1)
-        return self._leader.poll()
+        return status
+
+    def _close_their_ends(self) -> None:
+        close_all(self._to_close)
+        self._to_close = []
 
     def _owns(self, pid: int) -> bool:
         try:
-            return os.getsid(pid) == self.pid
+            return self.pid != 0 and os.getsid(pid) == self.pid
         except OSError:
             return False
 
-    def _pids(self) -> list[int]:
-        return [pid for pid in psutil.pids() if self._owns(pid)]
-
-    def _relay_output(self, prefix: bytes, pipe: IO[bytes]) -> None:
+    def _relay_output(self, prefix: bytes, output: int) -> None:
         """In a thread, because a slow reader of our output must not stall the gateway."""
-        with pipe:
+        with open(output, "rb") as pipe:
             while line := pipe.readline(_MAX_LINE_BYTES):
                 line = line if line.endswith(b"\n") else line + b"\n"
                 self.last_output.append(line)

@@ -24,6 +24,10 @@ class Recoveries:
         self._current = Recovery(cause, "", 0, {}, reason.partition("\n")[0])
         self._marked_at = time.monotonic()
 
+    def blame(self, cause: str, reason: str) -> None:
+        """The real cause has come to light while the recovery is under way."""
+        self._current.cause, self._current.reason = cause, reason
+
     def mark(self, phase: str, parts: Mapping[str, float] | None = None) -> None:
         """Book the time since the last mark: to `parts` as given, and the rest to `phase`."""
         now, parts = time.monotonic(), parts or {}

@@ -6,11 +6,13 @@ which keeps their paths under the kernel's limit however long the chosen one is.
 """
 
 import fcntl
+import logging
 import os
 import re
 import shutil
 import stat
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,10 +20,12 @@ from llm_recover.engine.plugin import Endpoint
 from llm_recover.errors import UsageError
 from llm_recover.gms.fingerprint import fingerprint
 
+logger = logging.getLogger(__name__)
+
 CONTROL_SOCKET = "control.sock"
 _GMS_SOCKET = "gms.sock"
 _MAX_TMPDIR_BYTES = 28  # what an engine's longest socket path leaves of the kernel's 107
-_SCRATCH = re.compile(r"e\d+\.run")
+_SCRATCH = re.compile(r"(e\d+|criu-\w+)\.run")
 
 
 def _registry() -> Path:
@@ -78,10 +82,17 @@ class RunDir:
             self.path.symlink_to(self.real)
         self.control_socket = self.path / CONTROL_SOCKET
         self.gms_socket = self.path / _GMS_SOCKET
-        self.failure_log = self.real / "last-failure.log"
 
     def scratch(self, engine: str) -> Path:
         return self.path / f"{engine}.run"
+
+    def keep_failure(self, output: Iterable[bytes], engine: str, reason: str) -> None:
+        log = self.real / "last-failure.log"
+        try:
+            log.touch(mode=0o600)  # an engine's last words may quote prompts
+            log.write_bytes(b"".join([*output, f"{engine} failed: {reason}\n".encode()]))
+        except OSError as error:
+            logger.warning("could not keep the output of %s: %s", engine, error)
 
     def close(self) -> None:
         self._sweep()

@@ -1,0 +1,50 @@
+"""What each process of an engine does before its capture, and what makes a clone its own."""
+
+import ctypes
+import gc
+import linecache
+import os
+import random
+import socket
+import ssl
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from llm_recover import unix
+
+WAKE_SOCKETS = "wake-*.sock"
+
+
+def prune() -> None:
+    linecache.clearcache()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def imported_files() -> list[str]:
+    # Not getattr: some modules import others on any access.
+    modules = [module for module in list(sys.modules.values()) if isinstance(module, type(sys))]
+    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    return [file for file in files if isinstance(file, str) and file.startswith("/")]
+
+
+@contextmanager
+def wake_socket(scratch: Path) -> Iterator[socket.socket]:
+    """A listening socket can be captured, unlike a connection to the supervisor."""
+    path = scratch / WAKE_SOCKETS.replace("*", str(os.getpid()))
+    with unix.listen_privately(path) as listener:
+        listener.setblocking(True)
+        yield listener
+    path.unlink()
+
+
+def reseed(seed: int) -> None:
+    """Otherwise all clones would sample the same tokens, and open TLS with the same secrets."""
+    ssl.RAND_add(os.urandom(32), 32)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

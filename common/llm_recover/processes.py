@@ -1,0 +1,120 @@
+"""Child processes that the event loop can wait for, and that never outlive this process."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from llm_recover.errors import UsageError
+
+_KEPT_LINES = 100
+
+
+async def wait_for_exit(pid: int) -> None:
+    """Wait without reaping."""
+    try:
+        descriptor = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return
+    loop, exited = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, exited.set)
+    try:
+        await exited.wait()
+    finally:
+        loop.remove_reader(descriptor)
+        os.close(descriptor)
+
+
+def _status(pid: int, field: str) -> list[str]:
+    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    return next((line.split()[1:] for line in lines if line.startswith(f"{field}:")), ["0"])
+
+
+def inner_pid(pid: int) -> int:
+    """What the process calls itself, in its own PID namespace."""
+    return int(_status(pid, "NSpid")[-1])
+
+
+def anonymous_bytes(pid: int) -> int:
+    return int(_status(pid, "RssAnon")[0]) << 10
+
+
+def tether(reading_end: int, pid: int) -> None:
+    """Have the kernel kill `pid`, which must keep this end of a pipe, once the other end closes.
+
+    That needs no help from the process, so it also works on one that is stopped or deadlocked.
+    """
+    with suppress(ProcessLookupError):
+        fcntl.fcntl(reading_end, fcntl.F_SETOWN, pid)
+        fcntl.fcntl(reading_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(reading_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+class Child:
+    """A helper program, and the last lines that it printed. End it with `close`."""
+
+    def __init__(
+        self, command: Sequence[str], pass_fds: Sequence[int] = (), tethered: bool = True, stdout: int | None = None
+    ) -> None:
+        stdin, self._tether = os.pipe()
+        output, stderr = os.pipe()
+        self._output = open(output, "rb", buffering=0)  # noqa: SIM115
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=stdin,
+                stdout=stderr if stdout is None else stdout,
+                stderr=stderr,
+                pass_fds=pass_fds,
+                start_new_session=True,  # Ctrl-C is for us alone
+                restore_signals=False,  # a broken pipe is then an error that it can clean up after
+            )
+            self.pid = self._process.pid
+            if tethered:
+                tether(stdin, self.pid)
+        except OSError as error:
+            os.close(self._tether)
+            self._output.close()
+            raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
+        finally:
+            os.close(stdin)
+            os.close(stderr)
+        self._lines = deque([b""], maxlen=_KEPT_LINES)  # the last is unfinished
+        os.set_blocking(self._output.fileno(), False)
+        asyncio.get_running_loop().add_reader(self._output.fileno(), self._read)
+
+    @property
+    def lines(self) -> list[str]:
+        return [line.decode(errors="replace") for line in list(self._lines)[:-1]]
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    async def wait(self) -> int:
+        if self.status is None:
+            await wait_for_exit(self.pid)
+        if not self._output.closed:
+            self._read()
+        return self._process.wait()
+
+    async def close(self) -> None:
+        if self._output.closed:
+            return
+        asyncio.get_running_loop().remove_reader(self._output.fileno())
+        self._output.close()
+        self._process.kill()
+        os.close(self._tether)
+        await self.wait()
+
+    def _read(self) -> None:
+        with suppress(BlockingIOError):
+            data = os.read(self._output.fileno(), 1 << 16)
+            self._lines.extend((self._lines.pop() + data).split(b"\n"))
+            if not data:
+                asyncio.get_running_loop().remove_reader(self._output.fileno())

@@ -1,0 +1,1 @@
+"""Snapshots of parked engines: CRIU, the CUDA checkpoint and their stored form."""

@@ -1,0 +1,72 @@
+"""Process 1 of an engine's namespaces: `python sandbox_init.py SCRATCH COMMAND...`.
+
+It sets the namespaces up, runs the command and reaps orphans. When it ends, with the command or
+with the supervisor that holds its standard input, the kernel ends all the rest. It is part of every
+snapshot, so it imports only the standard library.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+import threading
+
+_MS_REC, _MS_PRIVATE = 0x4000, 0x40000
+_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
+_IO_URING_SETUP = 425  # on every architecture
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, *arguments: object) -> None:
+    if getattr(_libc, name)(*arguments):
+        sys.exit(
+            f"cannot set up the engine's namespaces: {name}: {os.strerror(ctypes.get_errno())}"
+        )
+
+
+def _mount(kind: bytes | None, target: bytes, flags: int = 0) -> None:
+    _call("mount", kind, target, kind, ctypes.c_ulong(flags), None)
+
+
+def _deny_io_uring() -> None:
+    """CRIU cannot dump a ring. Told that the kernel has none, libuv uses epoll alone."""
+    load_number, jump_if_equal, give = 0x20, 0x15, 0x06
+    fail_with, allow = 0x00050000, 0x7FFF0000
+    steps = [
+        (load_number, 0, 0, 0),
+        (jump_if_equal, 0, 1, _IO_URING_SETUP),
+        (give, 0, 0, fail_with | errno.ENOSYS),
+        (give, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    _call("prctl", _PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), program)
+
+
+def _end_with_supervisor() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main(scratch: str, *command: str) -> None:
+    if os.getpid() != 1:  # it would mount over the host's own /proc and /dev/shm
+        sys.exit("this program runs only in new namespaces")
+    _mount(None, b"/", _MS_REC | _MS_PRIVATE)
+    _mount(b"proc", b"/proc")
+    _mount(b"tmpfs", b"/dev/shm")
+    os.mkdir(scratch, 0o700)  # noqa: PTH102
+    _deny_io_uring()
+    no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
+    engine = os.posix_spawnp(command[0], command, os.environ, file_actions=[no_input])
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    pid, status = os.wait()
+    while pid != engine:
+        pid, status = os.wait()
+    code = os.waitstatus_to_exitcode(status)
+    os._exit(code if code >= 0 else 1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,118 @@
+"""When a replica takes a snapshot, and when it stops trusting the one that it has."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from llm_recover.engine.control import SnapshotStatus
+from llm_recover.errors import UnusableSnapshotError, UsageError
+from llm_recover.options import Options
+from llm_recover.snapshot import cuda, dependencies
+from llm_recover.snapshot.criu import Criu
+from llm_recover.snapshot.sandbox import SCRATCH, Sandbox
+from llm_recover.snapshot.shelf import Shelf
+from llm_recover.snapshot.store import Store
+from llm_recover.supervisor.baseline import Baseline
+from llm_recover.supervisor.capture import Capture
+from llm_recover.supervisor.engine import Engine
+from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.restore import Restore
+from llm_recover.supervisor.run_dir import RunDir
+
+logger = logging.getLogger(__name__)
+
+# One failed clone may have had bad luck.
+_MAX_FAILED_CLONES = 2
+_RETRY_SECONDS = (5, 60, 300, 3600)
+
+
+class Snapshots:
+    def __init__(self, criu: Criu, shelf: Shelf, options: Options, gms: Gms) -> None:
+        self._criu, self._shelf = criu, shelf
+        self._options, self._gms = options, gms
+        self._capture: Capture | None = None
+        self._failed_clones = self._setbacks = 0
+
+    @classmethod
+    async def open(
+        cls, program: str, arguments: Sequence[str], options: Options, run_dir: RunDir, gms: Gms
+    ) -> "Snapshots":
+        """Raises `UsageError`, with the remedy, unless snapshots can work here."""
+        assert options.snapshot_dir is not None
+        criu, gpus = await Criu.find(options.criu, run_dir.path), await cuda.describe_gpus()
+        cuda.require_checkpoint_support(gpus)
+        needed = [*arguments, options.snapshot_dir, run_dir.real, *gms.sockets]
+        _refuse_hidden([*needed, os.getenv("HF_HOME"), os.getenv("HF_HUB_CACHE")])
+        facts = dependencies.facts(os.environ)
+        if gpus.visible:
+            facts["the GPU driver"] = gpus.driver
+            facts["the room for shadows"] = f"{options.shadows or 1} x {options.shadow_memory}"
+            facts["--recover-snapshot-multi-gpu"] = str(options.snapshot_multi_gpu)
+        store = Store(options.snapshot_dir, create=True)
+        shelf = Shelf(store, dependencies.key_of(program, arguments), facts, gpus)
+        await asyncio.to_thread(shelf.choose)
+        return cls(criu, shelf, options, gms)
+
+    @property
+    def has_one(self) -> bool:
+        return self._shelf.current is not None
+
+    def supports(self, baseline: Baseline) -> bool:
+        return len(baseline.devices) <= 1 or self._options.snapshot_multi_gpu
+
+    def new_sandbox(self) -> Sandbox:
+        return Sandbox(self._criu.pasta)
+
+    def status(self) -> SnapshotStatus:
+        if self._shelf.current:
+            return SnapshotStatus("ready", str(self._shelf.current.path), 0, 0)
+        if self._capture:
+            return SnapshotStatus("capturing", None, *self._capture.progress)
+        return SnapshotStatus("none", None, 0, 0)
+
+    async def capture(self, engine: Engine, baseline: Baseline) -> None:
+        self._capture = Capture(self._criu, engine, baseline, self._gms, self._options)
+        try:
+            await self._capture.run(self._shelf)
+        finally:
+            self._capture = None
+
+    def interrupt_capture(self) -> None:
+        if self._capture:
+            self._capture.interrupt()
+
+    def restorer(self, baseline: Baseline) -> Restore:
+        if self._shelf.current is None:
+            raise UnusableSnapshotError("the snapshot has been rejected")
+        return Restore(self._criu, self._shelf.current, self._shelf.gpus, baseline, self._gms)
+
+    def clone_worked(self) -> None:
+        self._failed_clones = self._setbacks = 0
+
+    def clone_failed(self, reason: str) -> None:
+        self._failed_clones += 1
+        if self._failed_clones >= _MAX_FAILED_CLONES:
+            self.reject(f"{self._failed_clones} clones failed in a row, the last because {reason}")
+
+    def reject(self, reason: str) -> None:
+        self._failed_clones = 0
+        self._shelf.reject(reason)
+
+    def next_delay(self) -> float:
+        """Before another capture. Each takes the shadow away for a while."""
+        self._setbacks += 1
+        return _RETRY_SECONDS[min(self._setbacks, len(_RETRY_SECONDS)) - 1]
+
+    def close(self) -> None:
+        self._shelf.close()
+
+
+def _refuse_hidden(paths: Iterable[Path | str | None]) -> None:
+    for path in paths:
+        if str(path).rpartition("=")[2].startswith(f"{SCRATCH.parent}/"):
+            raise UsageError(
+                f"with snapshots each engine has a {SCRATCH.parent} of its own, so it cannot see "
+                f"{path}; move that elsewhere, for example to another tmpfs"
+            )

@@ -1,0 +1,33 @@
+"""What the tests of snapshots share."""
+
+import asyncio
+import functools
+from pathlib import Path
+
+from llm_recover.errors import UsageError
+from llm_recover.snapshot.criu import Criu
+from tests.support.servers import ROOT
+
+CRIU = ROOT / ".tools" / "criu" if (ROOT / ".tools" / "criu").exists() else Path("criu")
+
+
+@functools.cache
+def why_no_snapshots():
+    try:
+        asyncio.run(Criu.find(CRIU, ROOT))
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def snapshot_variables(directory):
+    chosen = {"LLM_RECOVER_CRIU": CRIU} if CRIU.is_absolute() else {}
+    return {"LLM_RECOVER_SNAPSHOT_DIR": directory, **chosen}
+
+
+def flip_bit(path, position):
+    """`position` runs from 0 to 1."""
+    with path.open("r+b") as file:
+        file.seek(int(position * (path.stat().st_size - 1)))
+        (byte,) = file.peek(1)[:1]
+        file.write(bytes([byte ^ 1]))
