@@ -15,7 +15,15 @@ import pytest
 
 from llm_recover import unix
 from tests.support.scriptable_engine import MODULE
-from tests.support.servers import BIN, environment, is_alive, kill_engine, run, wait_until
+from tests.support.servers import (
+    BIN,
+    environment,
+    free_port,
+    is_alive,
+    kill_engine,
+    run,
+    wait_until,
+)
 from tests.support.snapshots import flip_bit, snapshot_variables
 
 pytestmark = pytest.mark.criu
@@ -51,7 +59,9 @@ def stored(start):
 
 
 def cli(store, *arguments):
-    return run(BIN / "llm-recover", "snapshot", *arguments, env=environment(**snapshot_variables(store)))
+    return run(
+        BIN / "llm-recover", "snapshot", *arguments, env=environment(**snapshot_variables(store))
+    )
 
 
 def test_each_used_shadow_is_replaced_by_a_clone_with_an_identity_of_its_own(start):
@@ -136,7 +146,9 @@ def test_a_stale_snapshot_says_why(start, stored, store, script_dir):
 def test_a_library_that_changes_under_a_running_replica_stops_its_restores(start, tmp_path):
     (library := tmp_path / "site" / "sitecustomize.py").parent.mkdir()
     library.write_text("VERSION = 1")
-    replica = start("--shadows", "0", env={"PYTHONPATH": f"{environment()['PYTHONPATH']}:{library.parent}"})
+    replica = start(
+        "--shadows", "0", env={"PYTHONPATH": f"{environment()['PYTHONPATH']}:{library.parent}"}
+    )
     replica.wait_for_snapshot()
     replica.wait_until(lambda: len(replica.status().engines) == 1)
     library.write_text("VERSION = 22")
@@ -205,7 +217,7 @@ class Page(http.server.BaseHTTPRequestHandler):
 
 
 def test_engines_reach_servers_outside_before_and_after_a_restore(start, script_dir):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Page) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", free_port()), Page) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         (script_dir / "connect-to-port").write_text(str(server.server_port))
         replica = start()

@@ -59,7 +59,11 @@ class Child:
     """A helper program, and the last lines that it printed. End it with `close`."""
 
     def __init__(
-        self, command: Sequence[str], pass_fds: Sequence[int] = (), tethered: bool = True, stdout: int | None = None
+        self,
+        command: Sequence[str],
+        pass_fds: Sequence[int] = (),
+        tethered: bool = True,
+        stdout: int | None = None,
     ) -> None:
         stdin, self._tether = os.pipe()
         output, stderr = os.pipe()

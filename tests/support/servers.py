@@ -1,6 +1,7 @@
 """Starts real servers on loopback, watches them, and ends them."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -38,8 +39,11 @@ def environment(**extra):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below the ephemeral range, where no connection takes it meanwhile and pasta forwards it."""
+    for port in random.SystemRandom().sample(range(15000, 29000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, timeout=20, interval=0.01):

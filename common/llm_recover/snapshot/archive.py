@@ -13,7 +13,7 @@ import xxhash
 
 from llm_recover.errors import UnusableSnapshotError
 from llm_recover.snapshot import blocks
-from llm_recover.snapshot.blocks import Bytes, Index, Run
+from llm_recover.snapshot.blocks import Index, Run
 from llm_recover.units import GIB
 
 _WORKERS = min(len(os.sched_getaffinity(0)), 16)
@@ -106,15 +106,18 @@ class Reader:
     def size_of(self, name: str) -> int:
         return sum(run.size for run in self.index[name])
 
-    def read(self, name: str) -> Iterator[Bytes]:
-        for pieces in _in_order(self._pool, self._unpack, self.index[name]):
+    def read(self, name: str) -> Iterator[bytes]:
+        for pieces in self.read_runs(name):
             yield from pieces
+
+    def read_runs(self, name: str) -> Iterator[list[bytes]]:
+        return _in_order(self._pool, self._unpack, self.index[name])
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         os.close(self._data)
 
-    def _unpack(self, run: Run) -> list[Bytes]:
+    def _unpack(self, run: Run) -> list[bytes]:
         try:
             return blocks.unpack(run, os.pread(self._data, run.stored_size, run.offset))
         except (OSError, UnusableSnapshotError) as error:

@@ -3,6 +3,7 @@
 A block's stored size says which: 0 for zeros, its full size for raw, and otherwise LZ4.
 """
 
+import ctypes
 from typing import Annotated
 
 import lz4.block
@@ -15,8 +16,6 @@ from llm_recover.units import KIB
 
 BLOCK_BYTES = 256 * KIB
 RUN_BYTES = 8 * BLOCK_BYTES
-
-Bytes = bytes | memoryview
 
 _ZEROS = bytes(BLOCK_BYTES)
 
@@ -33,6 +32,10 @@ class Run(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
 
 
 Index = dict[str, list[Run]]  # the runs of each named stream, in order
+
+
+def address_of(piece: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(piece), ctypes.c_void_p).value or 0
 
 
 def _block_sizes(size: int) -> list[int]:
@@ -61,7 +64,7 @@ def pack(data: bytes, compress: bool) -> tuple[Run, bytes]:
     return Run(0, len(data), xxhash.xxh3_64_intdigest(stored), sizes), stored
 
 
-def unpack(run: Run, stored: bytes) -> list[Bytes]:
+def unpack(run: Run, stored: bytes) -> list[bytes]:
     """The run's bytes, in pieces. `run` must come from `parse_index`."""
     if len(stored) != run.stored_size or xxhash.xxh3_64_intdigest(stored) != run.checksum:
         raise UnusableSnapshotError(f"the bytes at offset {run.offset} fail their checksum")
@@ -74,11 +77,11 @@ def unpack(run: Run, stored: bytes) -> list[Bytes]:
     return pieces
 
 
-def _unpack_block(block: memoryview, size: int) -> Bytes:
+def _unpack_block(block: memoryview, size: int) -> bytes:
     if not block:
-        return memoryview(_ZEROS)[:size]
+        return _ZEROS[:size]
     if len(block) == size:
-        return block
+        return bytes(block)
     try:
         data: bytes = lz4.block.decompress(block, uncompressed_size=size)
     except lz4.block.LZ4BlockError as error:

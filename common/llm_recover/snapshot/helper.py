@@ -1,17 +1,26 @@
 """How the snapshot's helper programs report. They keep heavy work out of the gateway's process."""
 
+import ctypes
 import os
 import sys
 import traceback
 from collections.abc import Callable
 
 from llm_recover.errors import RecoverError, SnapshotError, UnusableSnapshotError
+from llm_recover.units import MIB
 
 _UNUSABLE = 3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", f"llm_recover.snapshot.{module}", *map(str, arguments)]
+
+
+def keep_freed_memory() -> None:
+    """By default each block would get fresh pages from the kernel, which costs more than LZ4."""
+    for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(setting, 32 * MIB)
 
 
 def say(line: str) -> None:

@@ -101,7 +101,6 @@ class Sandbox:
         command = [str(self._pasta_program), "--foreground", "--quiet", "--config-net"]
         command += ["--netns", "/dev/stdout", "--netns-only", "--no-netns-quit", "--runas", "0"]
         command += ["--tcp-ports", "none", "--udp-ports", "none", "--no-map-gw"]
-        command += ["--tcp-ns", "auto", "--udp-ns", "auto"]
         command += ["--pid", "/dev/stderr"]  # written once it is ready
         # It may not open our descriptors, and closes all of its own but the standard ones.
         pasta = self._pasta = Child(command, stdout=self.network)

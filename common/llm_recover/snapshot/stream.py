@@ -4,12 +4,14 @@ For each image CRIU sends a length and a protobuf with its name. On a restore we
 exists. Then the pipe's descriptor arrives. Several pipes are open at once.
 """
 
+import ctypes
 import fcntl
 import os
 import socket
 import struct
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,10 +20,16 @@ import msgspec
 
 from llm_recover.snapshot import helper
 from llm_recover.snapshot.archive import Reader, Writer
-from llm_recover.snapshot.blocks import RUN_BYTES
+from llm_recover.snapshot.blocks import RUN_BYTES, address_of
 from llm_recover.units import MIB
 
-_LENGTH = struct.Struct("<I")
+_LENGTH, _IOVEC = struct.Struct("<I"), struct.Struct("PN")
+_PIPE_BYTES = MIB
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_lent_for_good: list[
+    deque[list[bytes]]
+] = []  # the end of each image; we never learn when it is read
 
 
 def _names(criu: socket.socket) -> Iterator[str]:
@@ -36,7 +44,7 @@ def _in_thread(
     (pipe,) = socket.recv_fds(criu, 1, 1)[1]
     if name.startswith("pages"):
         with suppress(OSError):  # a small pipe is only slower
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, MIB)
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     thread = threading.Thread(target=helper.run, args=[lambda: move(name, pipe)])
     thread.start()
     return thread
@@ -59,13 +67,34 @@ def capture(criu: socket.socket, writer: Writer) -> None:
     helper.say(msgspec.json.encode(writer.finish()).decode())
 
 
+def _lend(pipe: int, pieces: list[bytes], lent: deque[list[bytes]]) -> None:
+    """Put the pages of `pieces` into the pipe, without a copy, and as many at once as fit.
+
+    They must not be reused until CRIU has read them, so `lent` keeps a pipeful of the latest.
+    """
+    lent.append(pieces)
+    spans = deque((address_of(piece), len(piece)) for piece in pieces)
+    while spans:
+        vector = b"".join(_IOVEC.pack(*span) for span in spans)
+        taken = _libc.vmsplice(pipe, vector, ctypes.c_size_t(len(spans)), 0)
+        if taken < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        while taken:
+            address, size = spans.popleft()
+            if taken < size:
+                spans.appendleft((address + taken, size - taken))
+            taken = max(taken - size, 0)
+    while sum(len(piece) for run in list(lent)[1:] for piece in run) >= _PIPE_BYTES:
+        lent.popleft()
+
+
 def serve(criu: socket.socket, reader: Reader) -> None:
     def send(name: str, pipe: int) -> None:
+        lent: deque[list[bytes]] = deque()
+        _lent_for_good.append(lent)
         with suppress(BrokenPipeError):  # CRIU reads only what it needs
-            for piece in reader.read(name):
-                rest = memoryview(piece)
-                while rest:
-                    rest = rest[os.write(pipe, rest) :]
+            for pieces in reader.read_runs(name):
+                _lend(pipe, pieces, lent)
         # Not after an error: CRIU would take the image for complete.
         os.close(pipe)
 
@@ -77,6 +106,7 @@ def serve(criu: socket.socket, reader: Reader) -> None:
 
 
 def main(mode: str, listener: str, path: str, setting: str) -> None:
+    helper.keep_freed_memory()
     criu, _ = socket.socket(fileno=int(listener)).accept()
     if mode == "capture":
         capture(criu, Writer(Path(path), compress=setting == "lz4"))

@@ -20,7 +20,7 @@ from llm_recover.memory.backend import Backend
 from llm_recover.memory.weights import Slab, WeightRegion
 from llm_recover.snapshot import helper
 from llm_recover.snapshot.archive import Reader, Summary, Writer
-from llm_recover.snapshot.blocks import RUN_BYTES
+from llm_recover.snapshot.blocks import RUN_BYTES, address_of
 
 _MANIFEST = "manifest"
 
@@ -67,15 +67,15 @@ def _fill(rank: Refill, lease: Lease) -> tuple[WeightRegion, bytes]:
         for name in reader.index:
             if name != _MANIFEST:
                 address = region.allocate(reader.size_of(name), slab_id=int(name)).address
-                for piece in map(bytes, reader.read(name)):
+                for piece in reader.read(name):
                     # A copy from pageable memory has left its source when the call returns.
-                    source = ctypes.cast(ctypes.c_char_p(piece), ctypes.c_void_p).value
-                    backend.copy(address, source or 0, len(piece))
+                    backend.copy(address, address_of(piece), len(piece))
                     address += len(piece)
         return region, b"".join(reader.read(_MANIFEST))
 
 
 def main(ranks: str, timeout: str) -> None:
+    helper.keep_freed_memory()
     unix.raise_descriptor_limit()
     refill(msgspec.json.decode(ranks, type=list[Refill]), float(timeout))
 
