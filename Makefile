@@ -20,7 +20,7 @@ test: lint env-sglang try-criu
 	$(PYTEST) -m "not gpu" --durations=10
 
 check: lint
-	$(PYTEST) -q -m "not gpu and not engine"
+	$(PYTEST) -q -m "not gpu and not engine and not slow"
 
 test-gpu: .venv-vllm/.dev
 	$(BIN)/python -m pytest -m gpu tests/device

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 async def serve(path: Path, device: str | None, supervised: bool) -> None:
-    """Serve until SIGTERM or SIGINT. A supervised server also ends when its stdin closes."""
+    """Serve until SIGTERM or SIGINT. A supervised server prints when it is ready."""
     unix.raise_descriptor_limit()
     store = Store(device)
     listener = unix.listen_privately(path)
@@ -28,7 +27,6 @@ async def serve(path: Path, device: str | None, supervised: bool) -> None:
         for signum in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(signum, accepting.cancel)
         if supervised:
-            loop.add_reader(sys.stdin, lambda: loop.remove_reader(sys.stdin) and accepting.cancel())
             print("ready", flush=True)
         else:
             logger.info("listening on %s", path)

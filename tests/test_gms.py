@@ -291,3 +291,21 @@ def test_a_checkpoint_changed_with_its_size_and_time_kept_has_a_new_identity(tmp
 def test_a_fingerprint_follows_values_and_not_their_order():
     assert fingerprint({"a": 1, "b": 2}) == fingerprint({"b": 2, "a": 1})
     assert fingerprint({"a": 1, "b": 2}) != fingerprint({"a": 2, "b": 1})
+
+
+def test_a_condemned_set_frees_its_name_at_once_and_its_pages_with_its_last_reader(gms):
+    with closing(publish(gms, content=b"corrupt")) as old, closing(lease(gms, Want.READ)) as finder:
+        finder.condemn()
+        with closing(publish(gms, content=b"fresh")):
+            assert sorted(held.state for held in gms.sets()) == ["committed", "condemned"]
+            assert (read(gms), ctypes.string_at(old.slabs[0].address)) == (b"fresh", b"corrupt")
+    wait_until(lambda: [held.state for held in gms.sets()] == ["committed"])
+
+
+def test_an_allocation_can_have_a_chosen_id_but_only_once(gms):
+    with closing(lease(gms, Want.WRITE)) as writer:
+        os.close(writer.allocate(PAGE, wanted_id=7)[1])
+        os.close(writer.allocate(PAGE)[1])
+        with pytest.raises(GmsError, match="already has an allocation 7"):
+            writer.allocate(PAGE, wanted_id=7)
+        assert list(writer.sizes) == [7, 8]

@@ -4,16 +4,14 @@ import http.server
 import json
 import os
 import resource
-import shutil
-import signal
 import socket
 import sys
 import threading
 
-import psutil
 import pytest
 
 from llm_recover import unix
+from tests.support import chaos
 from tests.support.scriptable_engine import MODULE
 from tests.support.servers import (
     BIN,
@@ -26,7 +24,7 @@ from tests.support.servers import (
 )
 from tests.support.snapshots import flip_bit, snapshot_variables
 
-pytestmark = pytest.mark.criu
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -195,8 +193,8 @@ def test_a_shadow_that_dies_in_its_capture_is_replaced(start, store):
     replica = start(script=["e2.slow-save"])
     replica.wait_until(lambda: list(store.glob(".unfinished-*/images.index")))
     kill_engine(replica.wait_for("parked"))
-    assert list(store.iterdir()) != [replica.wait_for_snapshot().parent]
-    assert list(store.glob(".unfinished-*")) == []
+    snapshot = replica.wait_for_snapshot()
+    assert list(store.iterdir()) == [snapshot]
     assert replica.status().recoveries == []
 
 
@@ -264,3 +262,11 @@ def test_what_cannot_work_fails_at_start_with_the_remedy(start, store, tmp_path,
         replica = start(*options)
         assert replica.process.wait(20) == 2
         assert message in replica.log
+
+
+def test_a_short_chaos(start):
+    report = chaos.unleash(
+        start("--hang-timeout", "3", via=chaos.OWN_DEV_SHM), chaos.Scriptable(), faults=15, seed=1
+    )
+    assert (report.problems(), report.faults.total()) == ([], 15)
+    assert report.recoveries

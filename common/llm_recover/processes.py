@@ -6,11 +6,14 @@ import os
 import signal
 import subprocess
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from llm_recover.errors import UsageError
+from llm_recover.wire import close_all
 
 _KEPT_LINES = 100
 
@@ -28,6 +31,13 @@ async def wait_for_exit(pid: int) -> None:
     finally:
         loop.remove_reader(descriptor)
         os.close(descriptor)
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
 
 
 def _status(pid: int, field: str) -> list[str]:
@@ -56,24 +66,28 @@ def tether(reading_end: int, pid: int) -> None:
 
 
 class Child:
-    """A helper program, and the last lines that it printed. End it with `close`."""
+    """A helper program, and the last lines that it printed. End it with `close`.
+
+    `stdout` and `stderr` send one of its streams elsewhere.
+    """
 
     def __init__(
         self,
         command: Sequence[str],
         pass_fds: Sequence[int] = (),
+        *,
         tethered: bool = True,
         stdout: int | None = None,
+        stderr: int | None = None,
     ) -> None:
         stdin, self._tether = os.pipe()
-        output, stderr = os.pipe()
-        self._output = open(output, "rb", buffering=0)  # noqa: SIM115
+        self._output, their_output = os.pipe()
         try:
             self._process = subprocess.Popen(
                 command,
                 stdin=stdin,
-                stdout=stderr if stdout is None else stdout,
-                stderr=stderr,
+                stdout=their_output if stdout is None else stdout,
+                stderr=their_output if stderr is None else stderr,
                 pass_fds=pass_fds,
                 start_new_session=True,  # Ctrl-C is for us alone
                 restore_signals=False,  # a broken pipe is then an error that it can clean up after
@@ -82,15 +96,15 @@ class Child:
             if tethered:
                 tether(stdin, self.pid)
         except OSError as error:
-            os.close(self._tether)
-            self._output.close()
+            close_all([self._tether, self._output])
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
         finally:
-            os.close(stdin)
-            os.close(stderr)
+            close_all([stdin, their_output])
+        self._is_closed = False
         self._lines = deque([b""], maxlen=_KEPT_LINES)  # the last is unfinished
-        os.set_blocking(self._output.fileno(), False)
-        asyncio.get_running_loop().add_reader(self._output.fileno(), self._read)
+        self._printed = asyncio.Event()
+        os.set_blocking(self._output, False)
+        asyncio.get_running_loop().add_reader(self._output, self._read)
 
     @property
     def lines(self) -> list[str]:
@@ -101,24 +115,42 @@ class Child:
         return self._process.poll()
 
     async def wait(self) -> int:
-        if self.status is None:
-            await wait_for_exit(self.pid)
-        if not self._output.closed:
+        while self.status is None:
+            await self._briefly(wait_for_exit(self.pid))
+        if not self._is_closed:
             self._read()
         return self._process.wait()
 
+    async def prints(self, line: str, timeout: float) -> bool:
+        """False if it ends first, or takes too long."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while line not in self.lines and self.status is None:
+                    self._printed.clear()
+                    await self._briefly(self._printed.wait())
+        return line in self.lines
+
     async def close(self) -> None:
-        if self._output.closed:
-            return
-        asyncio.get_running_loop().remove_reader(self._output.fileno())
-        self._output.close()
-        self._process.kill()
-        os.close(self._tether)
+        if not self._is_closed:
+            self._is_closed = True
+            asyncio.get_running_loop().remove_reader(self._output)
+            self._process.kill()
+            close_all([self._tether, self._output])
         await self.wait()
+
+    async def _briefly(self, event: Awaitable[object]) -> None:
+        """A helper that somebody has stopped would hold a recovery up until its deadline."""
+        try:
+            async with asyncio.timeout(1):
+                await event
+        except TimeoutError:
+            if is_stopped(self.pid):
+                self._process.send_signal(signal.SIGCONT)
 
     def _read(self) -> None:
         with suppress(BlockingIOError):
-            data = os.read(self._output.fileno(), 1 << 16)
+            data = os.read(self._output, 1 << 16)
             self._lines.extend((self._lines.pop() + data).split(b"\n"))
+            self._printed.set()
             if not data:
-                asyncio.get_running_loop().remove_reader(self._output.fileno())
+                asyncio.get_running_loop().remove_reader(self._output)

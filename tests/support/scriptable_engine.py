@@ -10,6 +10,7 @@ import ctypes
 import hashlib
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -264,10 +265,13 @@ class Engine:
             await send(message.data[::-1])
         return socket
 
+    def raise_on_signal(self):
+        with self.line.failures_reported():
+            raise ZeroDivisionError("scripted")
+
     async def fatal(self, request):
         try:
-            with self.line.failures_reported():
-                raise ZeroDivisionError("scripted")
+            self.raise_on_signal()
         except ZeroDivisionError:
             threading.Event().wait(60)  # an engine's own crash handling is slow
 
@@ -276,6 +280,7 @@ async def serve(engine):
     server = web.Server(engine.handle, handler_cancellation=True, auto_decompress=False)
     runner = web.ServerRunner(server)
     await runner.setup()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, engine.raise_on_signal)
     await web.UnixSite(runner, engine.line.assignment.http_socket).start()
     await Agent(engine, engine.line).start()
     await asyncio.Event().wait()

@@ -10,14 +10,22 @@ from tests.support.servers import BIN, Replica, environment, free_port
 
 class ScriptedReplica(Replica):
     def __init__(
-        self, directory, *options, script=(), arguments=(), env=None, port=None, script_dir=None
+        self,
+        directory,
+        *options,
+        script=(),
+        arguments=(),
+        env=None,
+        port=None,
+        script_dir=None,
+        via=(),
     ):
         self.script_dir = script_dir or directory / "script"
         self.script_dir.mkdir(parents=True, exist_ok=True)
         self.script(*script)
         port = port or free_port()
         engine = [sys.executable, "-m", MODULE, "--port", port, "--script", self.script_dir]
-        command = [BIN / "llm-recover", "serve", *options, "--", *engine, *arguments]
+        command = [*via, BIN / "llm-recover", "serve", *options, "--", *engine, *arguments]
         super().__init__(command, directory, environment(**(env or {})), port)
         self.http = httpx.Client(base_url=self.url, timeout=20, trust_env=False, verify=False)
 

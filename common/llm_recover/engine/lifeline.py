@@ -24,6 +24,7 @@ from llm_recover.engine.death_notice import DeathNotice
 from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.wire import Channel, Message, close_all
 
+# For a process whose interpreter is held. In one that runs, the handler could crash.
 PRINT_STACKS = signal.SIGRTMIN + 5
 
 _JOIN_TIMEOUT_SECONDS = 60
@@ -57,6 +58,7 @@ class Lifeline:
         self.before_suspend: list[Callable[[], None]] = []
         self.after_resume: list[Callable[[], None]] = []
         faulthandler.register(PRINT_STACKS, file=2)
+        self.offer_in_thread("print_stacks", _print_stacks)
         joined: Future[None] = Future()
         threading.Thread(target=self._hold, args=[joined], name="lifeline", daemon=True).start()
         joined.result()
@@ -159,6 +161,11 @@ class Lifeline:
             for attach in self.after_resume:
                 attach()
             supervisor.send(control.Result(command.id, {}))
+
+
+def _print_stacks() -> Values:
+    faulthandler.dump_traceback(file=2)
+    return {}
 
 
 def _in_thread(work: Callable[..., Values], **arguments: Any) -> Future[Values]:

@@ -21,7 +21,8 @@ _WORKERS = min(len(os.sched_getaffinity(0)), 16)
 _WINDOW = 2 * _WORKERS
 _MAX_INDEX_BYTES = GIB  # enough for 30 TB
 
-_In, _Out = TypeVar("_In"), TypeVar("_Out")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
 class Summary(msgspec.Struct, frozen=True):

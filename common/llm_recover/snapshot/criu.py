@@ -127,7 +127,9 @@ class Criu:
                 # An empty --libdir keeps CRIU's CUDA plugin out: it hides its failures.
                 places = ["--images-dir", name, "--libdir", name]
                 # Not tethered: killed in a dump, CRIU would leave its code in the processes.
-                criu = Child([str(self.program), *options, *_OPTIONS, *places], pass_fds, False)
+                criu = Child(
+                    [str(self.program), *options, *_OPTIONS, *places], pass_fds, tethered=False
+                )
             except BaseException:
                 await streamer.close()
                 raise

@@ -5,16 +5,20 @@ import ctypes
 import fcntl
 import logging
 import os
+import signal
 import socket
 import struct
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 from llm_recover.errors import SnapshotError
-from llm_recover.processes import Child
+from llm_recover.processes import Child, wait_for_exit
 from llm_recover.snapshot import sandbox_init
 
 logger = logging.getLogger(__name__)
@@ -95,7 +99,19 @@ class Sandbox:
 
     async def close(self) -> None:
         await self.disconnect()
+        for pid in await asyncio.to_thread(self._children_inside):  # left by a CRIU that died
+            os.kill(pid, signal.SIGKILL)
+            await wait_for_exit(pid)
+            os.waitpid(pid, os.WNOHANG)
         os.close(self.network)
+
+    def _children_inside(self) -> list[int]:
+        inside, ours = [], os.fstat(self.network)
+        for child in psutil.Process().children():
+            with suppress(OSError):
+                if os.path.samestat(Path(f"/proc/{child.pid}/ns/net").stat(), ours):
+                    inside.append(child.pid)
+        return inside
 
     async def _start_pasta(self) -> None:
         command = [str(self._pasta_program), "--foreground", "--quiet", "--config-net"]
@@ -104,23 +120,19 @@ class Sandbox:
         command += ["--pid", "/dev/stderr"]  # written once it is ready
         # It may not open our descriptors, and closes all of its own but the standard ones.
         pasta = self._pasta = Child(command, stdout=self.network)
-        for _ in range(_ATTACH_TIMEOUT_SECONDS * 200):
-            if str(pasta.pid) in pasta.lines:
-                return
-            if pasta.status is not None:
-                await pasta.wait()
-                break
-            await asyncio.sleep(0.005)
-        raise SnapshotError(f"pasta did not connect the engine: {' '.join(pasta.lines[-3:])}")
+        if not await pasta.prints(str(pasta.pid), _ATTACH_TIMEOUT_SECONDS):
+            raise SnapshotError(f"pasta did not connect the engine: {' '.join(pasta.lines[-3:])}")
 
     async def _restart_pasta_when_it_dies(self) -> None:
+        pause = 0.1
         while self._pasta:
             await self._pasta.wait()
             await self._pasta.close()
             logger.warning("pasta ended, so an engine has no outside network; starting it again")
-            await asyncio.sleep(1)
+            await asyncio.sleep(pause)
             try:
                 await self._start_pasta()
             except SnapshotError as error:
                 logger.error("%s", error)
-                await asyncio.sleep(_ATTACH_TIMEOUT_SECONDS)
+                await self._pasta.close()
+            pause = min(2 * pause, _ATTACH_TIMEOUT_SECONDS)

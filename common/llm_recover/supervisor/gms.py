@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,12 +12,13 @@ from llm_recover.engine.control import GmsStatus, WeightsPlan
 from llm_recover.errors import GmsError, RecoverError
 from llm_recover.gms import client
 from llm_recover.gms.protocol import Want
-from llm_recover.supervisor.gms_process import GmsProcess
+from llm_recover.processes import Child
 from llm_recover.wire import close_all
 
 logger = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_SECONDS = 0.5
+_START_TIMEOUT_SECONDS = 60
 # Another replica may be handing the same set to a new server.
 _HANDOVER_WAIT_SECONDS = 60
 
@@ -67,7 +69,8 @@ class Gms:
     def __init__(self, external: Sequence[Path], own_socket: Path, hang_timeout: float) -> None:
         self.sockets = list(external) or [own_socket]
         self.alert: str | None = None
-        self._own = None if external else GmsProcess(own_socket)
+        self._is_own = not external
+        self._server: Child | None = None
         self._hang_timeout = hang_timeout
         self._pid: int | None = None
         self._holds: list[_Hold] = []
@@ -78,7 +81,7 @@ class Gms:
         return [hold.lease.layout for hold in self._holds]
 
     def status(self) -> GmsStatus:
-        is_dead = self.alert or (self._own and not self._own.is_running)
+        is_dead = self.alert or (self._server and self._server.status is not None)
         committed = sum(sum(hold.lease.sizes.values()) for hold in self._holds)
         return GmsStatus(None if is_dead else self._pid, committed)
 
@@ -133,18 +136,26 @@ class Gms:
         async with self._turn:
             while self._holds:
                 self._holds.pop().close()
-            if self._own:
-                await self._own.stop()
+            if self._server:  # it has nothing to save
+                await self._server.close()
 
     async def _reach_servers(self) -> None:
-        if self._own and self._own.is_running:
+        if self._server and self._server.status is None:
             with suppress(GmsError):
                 await self._ask_for_pids()
                 return
             logger.error("GMS does not answer; replacing it")
-        if self._own:
-            await self._own.restart()
+        if self._is_own:
+            await self._start_server()
         await self._ask_for_pids()
+
+    async def _start_server(self) -> None:
+        if self._server:
+            await self._server.close()
+        command = [sys.executable, "-P", "-m", "gms_server", "--supervised"]
+        self._server = Child([*command, "--socket", str(self.sockets[0])], stderr=2)
+        if not await self._server.prints("ready", _START_TIMEOUT_SECONDS):
+            raise GmsError("gms-server did not start; its output is above")
 
     async def _ask_for_pids(self) -> None:
         pids = [

@@ -1,12 +1,15 @@
 """Replaces a healthy primary without failing a request."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from llm_recover.errors import RecoverError
 from llm_recover.gateway.upstream import Switch
 from llm_recover.supervisor.policy import Phase
 from llm_recover.supervisor.replica import Replica
+
+logger = logging.getLogger(__name__)
 
 
 async def hand_over(replica: Replica, switch: Switch, needs_shadow: bool, timeout: float) -> None:
@@ -22,6 +25,7 @@ async def hand_over(replica: Replica, switch: Switch, needs_shadow: bool, timeou
 
     require_shadow()
     with switch.paused() as upstream:
+        logger.info("handing over from %s once %d stream(s) have ended", primary, upstream.streams)
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await upstream.until_no_stream()

@@ -15,11 +15,11 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Protocol
 
-import psutil
-
 from llm_recover.engine import control
 from llm_recover.engine.lifeline import PRINT_STACKS
+from llm_recover.processes import is_stopped
 from llm_recover.supervisor.link import CommandError, Link
+from llm_recover.supervisor.process_tree import ProcessTree
 
 # Progress is seen up to one interval late, and so is its absence.
 _INTERVAL_SECONDS = 0.4
@@ -31,9 +31,7 @@ class Watched(Protocol):
     links: list[Link]
     is_ready: bool
     is_promoting: bool
-
-    @property
-    def pids(self) -> list[int]: ...
+    tree: ProcessTree
 
 
 class HangWatch:
@@ -50,9 +48,13 @@ class HangWatch:
         try:
             while True:
                 await asyncio.sleep(_INTERVAL_SECONDS)
+                if self._engine.is_ready:
+                    signs = self._bad_signs()
+                else:  # loading may keep a process from answering for any length of time
+                    signs = await asyncio.to_thread(self._stopped_processes)
                 previous, looked_at = looked_at, time.monotonic()
                 elapsed = min(looked_at - previous, _LONGEST_ROUND_SECONDS)
-                lasted = {sign: lasted.get(sign, 0) + elapsed for sign in self._bad_signs()}
+                lasted = {sign: lasted.get(sign, 0) + elapsed for sign in signs}
                 worst = max(lasted, key=lasted.__getitem__, default="")
                 seconds = lasted.get(worst, 0)
                 if seconds >= self._timeout:
@@ -60,17 +62,18 @@ class HangWatch:
                 # A round early, so that it costs no recovery time.
                 is_nearly_over = seconds > 0 and seconds + _INTERVAL_SECONDS >= self._timeout
                 if is_nearly_over and not printed:
-                    self._print_stacks()
+                    self._print_stacks(signs)
                 printed = is_nearly_over
         finally:
             for probe in self._probes.values():
                 probe.cancel()
 
+    def _stopped_processes(self) -> list[str]:
+        return [f"pid {pid} was stopped" for pid in self._engine.tree.members() if is_stopped(pid)]
+
     def _bad_signs(self) -> list[str]:
         engine = self._engine
-        if not engine.is_ready:  # loading may hold the interpreter for any length of time
-            return [f"pid {pid} was stopped" for pid in engine.pids if _is_stopped(pid)]
-        signs = [f"{link} did not respond" for link in engine.links if self._ask(link, "pulse")]
+        signs = [_silence(link) for link in engine.links if self._ask(link, "pulse")]
         pulses = {link: self._answers.get((link, "pulse"), {}) for link in engine.links}
         for link, pulse in pulses.items():
             if task := pulse.get("task"):
@@ -98,14 +101,14 @@ class HangWatch:
         except CommandError as error:
             self._on_error(str(error))
 
-    def _print_stacks(self) -> None:
+    def _print_stacks(self, signs: list[str]) -> None:
         for link in self._engine.links:
+            if _silence(link) not in signs:
+                self._ask(link, "print_stacks")
+                continue
             with suppress(ProcessLookupError):
                 os.kill(link.pid, PRINT_STACKS)
 
 
-def _is_stopped(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return False
+def _silence(link: Link) -> str:
+    return f"{link} did not respond"

@@ -73,7 +73,7 @@ class Link:
         try:
             # Shielded: a caller that is cancelled must not leave half a frame behind.
             await asyncio.shield(self._send(command))
-            result = await outcome
+            result: control.Result = await outcome
         finally:
             del self._pending[command.id]
         if result.error:

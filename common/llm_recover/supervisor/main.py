@@ -20,7 +20,7 @@ from llm_recover.gateway.server import Gateway
 from llm_recover.supervisor.gms import Gms
 from llm_recover.supervisor.handover import hand_over
 from llm_recover.supervisor.launcher import Launcher
-from llm_recover.supervisor.process_tree import adopt_orphans
+from llm_recover.supervisor.process_tree import adopt_orphans, reap_strays
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.run_dir import RunDir
 from llm_recover.supervisor.snapshots import Snapshots
@@ -64,6 +64,8 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         handover = functools.partial(hand_over, replica, gateway.switch, options.shadows > 0)
         serve = functools.partial(_serve_connection, replica, handover)
         cleanup.push_async_callback(cancel, asyncio.create_task(accept_forever(listener, serve)))
+        reaper = reap_strays(lambda: [engine.tree.pid for engine in replica.engines.values()])
+        cleanup.push_async_callback(cancel, asyncio.create_task(reaper))
         cleanup.push_async_callback(replica.stop)
         if listen:
             cleanup.push_async_callback(gateway.close)
@@ -115,6 +117,7 @@ async def _serve_connection(
                 try:
                     await handover(timeout)
                 except RecoverError as error:
+                    logger.warning("no handover: %s", error)
                     await channel.send(control.Refused(str(error)))
                 else:
                     await channel.send(replica.status())

@@ -10,9 +10,10 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,6 +30,7 @@ _KEPT_LINES = 500
 _MAX_LINE_BYTES = 64 * 1024
 _EXIT_TIMEOUT_SECONDS = 60
 _TRACKER_TIMEOUT_SECONDS = 5
+_REAP_INTERVAL_SECONDS = 2
 
 _output_lock = threading.Lock()
 
@@ -39,6 +41,29 @@ def adopt_orphans() -> None:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) failed")
 
 
+async def reap_strays(leaders: Callable[[], Collection[int]]) -> None:
+    """Orphans that belong to no engine. A child that somebody waits for is gone by the next look."""
+    seen: set[int] = set()
+    while True:
+        await asyncio.sleep(_REAP_INTERVAL_SECONDS)
+        zombies = await asyncio.to_thread(_zombie_children)
+        for pid in (zombies & seen).difference(leaders()):
+            with suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        seen = zombies
+
+
+def _zombie_children() -> set[int]:
+    zombies = set()
+    with suppress(ChildProcessError):
+        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            for child in psutil.Process().children():
+                with suppress(psutil.Error):
+                    if child.status() == psutil.STATUS_ZOMBIE:
+                        zombies.add(child.pid)
+    return zombies
+
+
 class ProcessTree:
     """Empty until `run` or `adopt`.
 
@@ -47,7 +72,7 @@ class ProcessTree:
 
     def __init__(self, tag: str, sandbox: Sandbox | None) -> None:
         self.pid, self.sandbox = 0, sandbox
-        self._leader: subprocess.Popen[bytes] | None = None
+        self._leader: subprocess.Popen[Any] | None = None
         # A sandbox ends when its input closes.
         self.stdin, self._input = os.pipe()
         output, self.stdout = os.pipe()

@@ -23,9 +23,9 @@ from llm_recover.supervisor.run_dir import RunDir
 
 logger = logging.getLogger(__name__)
 
-# One failed clone may have had bad luck.
-_MAX_FAILED_CLONES = 2
-_RETRY_SECONDS = (5, 60, 300, 3600)
+# Clones that may fail in a row. One from a snapshot that has worked more likely had bad luck.
+_CHANCES_IF_UNPROVEN, _CHANCES_IF_PROVEN = 2, 6
+_RETRY_SECONDS = (5, 15, 60, 300, 3600)
 
 
 class Snapshots:
@@ -33,7 +33,7 @@ class Snapshots:
         self._criu, self._shelf = criu, shelf
         self._options, self._gms = options, gms
         self._capture: Capture | None = None
-        self._failed_clones = self._setbacks = 0
+        self._chances, self._setbacks = _CHANCES_IF_UNPROVEN, 0
 
     @classmethod
     async def open(
@@ -89,15 +89,15 @@ class Snapshots:
         return Restore(self._criu, self._shelf.current, self._shelf.gpus, baseline, self._gms)
 
     def clone_worked(self) -> None:
-        self._failed_clones = self._setbacks = 0
+        self._chances, self._setbacks = _CHANCES_IF_PROVEN, 0
 
     def clone_failed(self, reason: str) -> None:
-        self._failed_clones += 1
-        if self._failed_clones >= _MAX_FAILED_CLONES:
-            self.reject(f"{self._failed_clones} clones failed in a row, the last because {reason}")
+        self._chances -= 1
+        if not self._chances:
+            self.reject(f"its clones keep failing, the last because {reason}")
 
     def reject(self, reason: str) -> None:
-        self._failed_clones = 0
+        self._chances = _CHANCES_IF_UNPROVEN
         self._shelf.reject(reason)
 
     def next_delay(self) -> float:
@@ -109,7 +109,7 @@ class Snapshots:
         self._shelf.close()
 
 
-def _refuse_hidden(paths: Iterable[Path | str | None]) -> None:
+def _refuse_hidden(paths: Iterable[object]) -> None:
     for path in paths:
         if str(path).rpartition("=")[2].startswith(f"{SCRATCH.parent}/"):
             raise UsageError(

@@ -1,0 +1,159 @@
+"""A replica of the scriptable engine on the simulated GPU, and what that GPU reports."""
+
+import ctypes
+from contextlib import closing
+
+import pytest
+
+from llm_recover.gms.client import Lease
+from llm_recover.gms.protocol import Want
+from llm_recover.memory.backend import Access
+from llm_recover.memory.host import HostBackend
+from llm_recover.memory.weights import WeightRegion
+from llm_recover.supervisor.replica import EXIT_GPU_NEEDS_RESET
+from tests.simulated_gpu import SimulatedGpu
+from tests.support.servers import GmsServer, environment, kill_engine, wait_until
+from tests.support.snapshots import snapshot_variables
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    return SimulatedGpu(tmp_path / "gpu")
+
+
+@pytest.fixture
+def start(scripted, gpu, tmp_path):
+    (tmp_path / "script").mkdir()
+    (tmp_path / "script" / "model.bin").touch()
+
+    def start(*options, gpus=1, script=(), **variables):
+        return scripted(
+            *options,
+            arguments=["--gpus", gpus],
+            env=gpu.env | variables,
+            script=script,
+            script_dir=tmp_path / "script",
+        )
+
+    return start
+
+
+@pytest.fixture
+def snapshots(criu, tmp_path):
+    return snapshot_variables(tmp_path / "snapshots")
+
+
+def test_harmless_xids_other_gpus_and_a_passed_verification_change_nothing(start, gpu):
+    replica = start()
+    replica.wait_for("parked")
+    gpu.raise_xid(79, device=1)
+    for xid in (13, 31, 43, 45, 62):
+        gpu.raise_xid(xid)
+    replica.wait_until(lambda: "e2 has verified the weights" in replica.log)
+    assert replica.log.count("has verified") == 1
+    assert [engine.id for engine in replica.status().engines] == ["e1", "e2"]
+
+
+def test_an_xid_just_after_a_promotion_discards_everything(start, gpu, tmp_path):
+    with GmsServer(tmp_path / "gms", env=environment(**gpu.env)) as gms:
+        replica = start("--gms-socket", gms.socket, "--shadows", "2")
+        replica.wait_for("parked", count=2)
+        replica.kill_primary()
+        assert replica.wait_for_recovery().path == "shadow"
+        gpu.raise_xid(94)
+        recovery = replica.wait_for_recovery(2)
+        assert (recovery.cause, recovery.path) == ("device", "cold")
+        assert recovery.reason.startswith("XID 94")
+        serving = replica.wait_for("serving").id
+        assert [held.key.fingerprint for held in gms.sets()] == [f"load-by-{serving}"]
+
+
+def test_an_xid_while_the_first_engine_loads_counts(start, gpu):
+    replica = start(script=["e1.slow-start"])
+    replica.wait_until(lambda: gpu.used_bytes())
+    gpu.raise_xid(48)
+    replica.unscript("e1.slow-start")
+    replica.wait_until(lambda: [e for e in replica.engines("serving") if e.id != "e1"])
+    assert replica.wait_for("serving").started_from == "cold"
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda gpu: gpu.raise_xid(119), lambda gpu: gpu.set_recovery_action(1)]
+)
+def test_a_gpu_that_needs_a_reset_is_released(start, gpu, tmp_path, fault):
+    with GmsServer(tmp_path / "gms", env=environment(**gpu.env)) as gms:
+        replica = start("--gms-socket", gms.socket)
+        replica.wait_for("parked")
+        fault(gpu)
+        assert replica.process.wait(20) == EXIT_GPU_NEEDS_RESET == 75
+        assert (gms.sets(), gpu.used_bytes()) == ([], 0)
+
+
+def test_a_failed_canary_uncovers_corrupt_weights(scripted, gms):
+    replica = scripted("--gms-socket", gms.socket)
+    shadow = replica.wait_for("parked")
+    answer = replica.http.post("/generate").text
+    lease = Lease(gms.socket, gms.sets()[0].key, Want.READ, 0)
+    with closing(WeightRegion(HostBackend(), lease)) as region:
+        (slab,) = region.slabs.values()
+        region.backend.set_access(slab.address, slab.size, Access.READ_WRITE)
+        ctypes.c_uint8.from_address(slab.address).value ^= 1
+        kill_engine(shadow)
+        recovery = replica.wait_for_recovery()
+        assert sorted(held.state for held in gms.sets()) == ["committed", "condemned"]
+    assert (recovery.cause, recovery.path) == ("device", "cold")
+    assert replica.http.post("/generate").text == answer
+
+
+@pytest.mark.slow
+def test_cuda_state_is_captured_in_order_and_rebuilt_after_an_xid(start, gpu, snapshots):
+    replica = start(**snapshots)
+    replica.wait_for_snapshot()
+    pid, answer = replica.wait_for("parked").pids[0], replica.http.post("/generate").text
+    assert gpu.checkpoint_calls() == [
+        (s, pid, 0) for s in ("lock", "checkpoint", "restore", "unlock")
+    ]
+    used = gpu.used_bytes()
+    gpu.raise_xid(48)
+    recovery = replica.wait_for_recovery()
+    assert (recovery.cause, recovery.path) == ("device", "snapshot")
+    assert replica.http.post("/generate").text == answer
+    replica.wait_for("parked")
+    assert gpu.used_bytes() == used
+    replica.stop()
+    wait_until(lambda: gpu.used_bytes() == 0)
+
+    moved = start(**snapshots, CUDA_VISIBLE_DEVICES="1,0")
+    assert moved.wait_for("serving").started_from == "snapshot"
+    assert moved.http.post("/generate").text == answer
+    moved.wait_for("parked")
+    assert (gpu.used_bytes(0), gpu.used_bytes(1)) == (0, used)
+
+
+@pytest.mark.slow
+def test_a_failed_cuda_step_costs_a_capture_or_a_rung_but_never_the_service(start, gpu, snapshots):
+    gpu.fail("cuCheckpointProcessCheckpoint", error=801)
+    replica = start("--shadows", "0", **snapshots)
+    assert "CUDA could not checkpoint" in replica.wait_for_alert()
+    replica.wait_for_snapshot()
+    replica.wait_until(lambda: len(replica.status().engines) == 1)
+    gpu.fail("cuCheckpointProcessRestore")
+    replica.kill_primary()
+    assert replica.wait_for_recovery().path == "gms"
+    assert "CUDA could not restore" in replica.log
+
+
+@pytest.mark.slow
+def test_several_gpus_are_opt_in_and_an_old_driver_is_refused(start, gpu, snapshots):
+    with start(gpus=2, **snapshots) as replica:
+        replica.wait_for("parked")
+        assert replica.status().snapshot is None
+        assert "--recover-snapshot-multi-gpu" in replica.log
+    with start("--snapshot-multi-gpu", gpus=2, **snapshots) as replica:
+        replica.wait_for_snapshot()
+        replica.kill_primary()
+        replica.wait_until(lambda: [e for e in replica.engines("parked") if e.id == "e3"])
+        assert replica.wait_for("parked").started_from == "snapshot"
+    gpu.set_driver_version("550.54.15")
+    replica = start(**snapshots)
+    assert (replica.process.wait(20), "driver 570 or newer" in replica.log) == (2, True)
