@@ -2,6 +2,7 @@
 # the tests also need a C compiler.
 PYTHON ?= python3
 ENGINE ?= vllm
+BENCH ?= failover
 
 UV := .tools/uv/bin/uv
 BIN := .venv-vllm/bin
@@ -31,8 +32,8 @@ lint: .venv-vllm/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-vllm/.dev env-$(ENGINE)
-	$(BIN)/python -m benchmarks.failover --engine $(ENGINE) $(BENCH_ARGS)
+bench: .venv-vllm/.dev $(if $(filter sglang,$(ENGINE)),env-sglang) try-criu
+	$(BIN)/python -m benchmarks.$(BENCH) --engine $(ENGINE) $(BENCH_ARGS)
 
 criu: .tools/criu
 

@@ -1,6 +1,7 @@
 """Failover time, throughput and memory, each against the stock engine in the same run.
 
 Runs on the CPU. Exits with status 1 if a target is missed. Run nothing else meanwhile.
+With --snapshots, which needs root, the replica uses snapshots and those are measured too.
 """
 
 import argparse
@@ -11,37 +12,23 @@ import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 
 import psutil
 from safetensors import safe_open
 
+from benchmarks import snapshots
+from benchmarks.timing import first_token, say, settle
 from llm_recover.console import print_table
 from llm_recover.supervisor.recoveries import format_phases
 from llm_recover.units import MIB
 from tests.support import engines
-from tests.support.engines import Protected, Stock
+from tests.support.engines import Protected, Stock, cpu_environment
 from tests.support.servers import kill_engine
 
-PROMPT = "The three longest rivers in Europe are the"
 IDLE_SECONDS = 20
-STREAMS, TOKENS = 8, 48
-
-
-def say(text):
-    print(text, file=sys.stderr, flush=True)
-
-
-def first_token(server, since=None):
-    since = since or time.perf_counter()
-    return server.first_token_time(PROMPT) - since
-
-
-def settle():
-    """Engines spin for a moment after their last step. A failure comes at no special time."""
-    time.sleep(2)
+STREAMS, TOKENS = 8, 12
 
 
 def warm_first_token(server):
@@ -50,11 +37,12 @@ def warm_first_token(server):
 
 
 def tokens_per_second(server):
-    settle()
+    """Of one batch, as a stream, so that every token passes the gateway on its own."""
+    time.sleep(1.1)  # until the other server has stopped spinning
     prompts = [f"Story number {number} begins:" for number in range(STREAMS)]
     began = time.perf_counter()
-    with ThreadPoolExecutor(STREAMS) as pool:
-        list(pool.map(lambda prompt: server.complete(prompt, TOKENS), prompts))
+    request = server.request(prompts, TOKENS, stream=True)
+    assert server.http.post("/v1/completions", json=request).text.endswith("[DONE]\n\n")
     return STREAMS * TOKENS / (time.perf_counter() - began)
 
 
@@ -76,7 +64,7 @@ def restart_seconds(kind, directory, count):
 
 
 def fail_over(kind, replica, by_exception):
-    """Seconds from the failure to a first token, for a warm first token, and by phase."""
+    """Seconds from the failure to a first token, for a warm one, by phase, and to the next shadow."""
     replica.wait_for("parked")
     primary, recoveries = replica.wait_for("serving"), len(replica.status().recoveries)
     warm = warm_first_token(replica)
@@ -93,7 +81,9 @@ def fail_over(kind, replica, by_exception):
     say(
         f"{label}: {gap * 1000:.0f} ms, warm {warm * 1000:.0f} ms; {format_phases(recovery.phases)}"
     )
-    return {"gap": gap, "warm": warm, "phases": recovery.phases}
+    replica.wait_for("parked", interval=0.05)
+    unprotected = time.perf_counter() - failed_at
+    return {"gap": gap, "warm": warm, "phases": recovery.phases, "unprotected": unprotected}
 
 
 def parked_cpu_share(shadow):
@@ -127,7 +117,6 @@ def measure_steady_state(kind, stock, replica, rounds):
             rate = tokens_per_second(server)
             if number:  # the first round warms up
                 result[name].append(rate)
-                say(f"{name}: {rate:.1f} tokens/s")
     workers = [kind.workers(engine.pids)[0] for engine in (primary, shadow)]
     (stock_worker,) = kind.workers(process.pid for process in stock.processes())
     kv_bytes = sum(region.size for region in engines.kv_regions(workers[0]))
@@ -147,20 +136,27 @@ def measure(kind, directory, arguments):
     restarts = restart_seconds(kind, directory / "restart", arguments.restarts)
     began = time.perf_counter()
     flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch
-    with Protected(kind, directory / "protected", *flags) as replica:
-        start = first_token(replica.wait_until_up(), began)
-        replica.wait_for("parked")
+    env = snapshots.environment(directory) if arguments.snapshots else cpu_environment()
+    with Protected(kind, directory / "protected", *flags, env=env) as replica:
+        result = {"restarts": restarts, "start": first_token(replica.wait_until_up(), began)}
+        if arguments.snapshots:
+            snapshot = replica.wait_for_snapshot()
+        result["shadow_start"] = replica.wait_for("parked").start_seconds
         with Stock(kind, directory / "stock", *kind.cpu_flags) as stock:
-            steady = measure_steady_state(kind, stock.wait_until_up(), replica, arguments.rounds)
-        kills = [fail_over(kind, replica, False) for _ in range(arguments.kills)]
-        raises = [fail_over(kind, replica, True) for _ in range(arguments.exceptions)]
-    return {"restarts": restarts, "start": start, "kills": kills, "exceptions": raises, **steady}
+            result |= measure_steady_state(kind, stock.wait_until_up(), replica, arguments.rounds)
+        result["kills"] = [fail_over(kind, replica, False) for _ in range(arguments.kills)]
+        result["exceptions"] = [fail_over(kind, replica, True) for _ in range(arguments.exceptions)]
+    if arguments.snapshots:
+        result |= snapshots.measure(kind, directory, snapshot, arguments.restores)
+    return result
 
 
 def verdicts(result):
     """Rows of: what, measured, target, met."""
     restart, gaps = median(result["restarts"]), [kill["gap"] for kill in result["kills"]]
-    stock, protected = median(result["stock_rate"]), median(result["protected_rate"])
+    pairs = zip(result["protected_rate"], result["stock_rate"], strict=True)
+    logs = [math.log(protected / stock) for protected, stock in pairs]
+    share, margin = math.exp(fmean(logs)), 2 * stdev(logs) / math.sqrt(len(logs))
     copies, ours = result["weight_copies"], result["our_private_bytes"] / MIB
     yield "Stock warm restart to first token", f"{restart:.1f} s", "", True
     yield "Protected start to first token", f"{result['start']:.1f} s", "", True
@@ -172,13 +168,15 @@ def verdicts(result):
         extra = median(run["gap"] for run in runs) * 1000 - warm
         measured = f"{extra:.0f} ms (warm: {warm:.0f} ms)"
         yield f"Over a warm first token, {name}", measured, "<= 200 ms", extra <= 200
-    measured = f"{protected / stock:.1%} ({protected:.1f} of {stock:.1f} tokens/s)"
-    yield "Throughput with a parked shadow", measured, ">= 97%", protected / stock >= 0.97
+    measured = f"{share:.1%} +- {margin:.1%} of {median(result['stock_rate']):.0f} tokens/s"
+    yield "Throughput with a parked shadow", measured, ">= 97%", share >= 0.97
     yield "Copies of the weights", f"{copies:.2f}", "1", round(copies) == 1
     kv, cpu = result["parked_kv_bytes"], result["parked_cpu"]
     yield "Parked shadow: KV pages", f"{kv} bytes", "0", kv == 0
     yield "Parked shadow: CPU", f"{cpu:.2%} of a core", "< 2%", cpu < 0.02
     yield "Supervisor, gateway and GMS, private", f"{ours:.0f} MiB", "< 200 MiB", ours < 200
+    if "stored" in result:
+        yield from snapshots.verdicts(result)
 
 
 def main():
@@ -187,7 +185,9 @@ def main():
     parser.add_argument("--kills", type=int, default=10)
     parser.add_argument("--exceptions", type=int, default=5)
     parser.add_argument("--restarts", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=7, help="of throughput, on each server")
+    parser.add_argument("--rounds", type=int, default=40, help="of throughput, on each server")
+    parser.add_argument("--snapshots", action="store_true")
+    parser.add_argument("--restores", type=int, default=5, help="of each kind")
     parser.add_argument("--json", type=Path, help="also write every sample here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:

@@ -145,7 +145,7 @@ def test_a_library_that_changes_under_a_running_replica_stops_its_restores(start
     (library := tmp_path / "site" / "sitecustomize.py").parent.mkdir()
     library.write_text("VERSION = 1")
     replica = start(
-        "--shadows", "0", env={"PYTHONPATH": f"{environment()['PYTHONPATH']}:{library.parent}"}
+        "--shadows", "0", env={"PYTHONPATH": f"{library.parent}:{environment()['PYTHONPATH']}"}
     )
     replica.wait_for_snapshot()
     replica.wait_until(lambda: len(replica.status().engines) == 1)

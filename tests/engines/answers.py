@@ -11,14 +11,16 @@ PROMPTS = [
 ]
 
 
-def answers(server):
+def answers(server, count=None):
     """Tokens and their log-probabilities. One request at a time, so that batches are equal."""
-    choices = [server.complete(prompt, 12, logprobs=1)["logprobs"] for prompt in PROMPTS]
+    choices = [server.complete(prompt, 12, logprobs=1)["logprobs"] for prompt in PROMPTS[:count]]
     return [(choice["tokens"], choice["token_logprobs"]) for choice in choices]
 
 
 def assert_answers_like(server, reference):
-    for (tokens, logprobs), expected in zip(answers(server), reference, strict=True):
+    for (tokens, logprobs), expected in zip(
+        answers(server, len(reference)), reference, strict=True
+    ):
         assert tokens == expected[0]
         assert logprobs == pytest.approx(expected[1], abs=1e-4)
 

@@ -1,8 +1,37 @@
-import pytest
+import os
+import pickle
+from types import SimpleNamespace
 
-from tests.support.engines import ENGINES
+import pytest
+from filelock import FileLock
+
+from tests.engines.answers import answers
+from tests.support import engines
+from tests.support.engines import ENGINES, Stock
 
 
 @pytest.fixture(scope="session", params=ENGINES)
 def kind(request):
     return ENGINES[request.param]
+
+
+@pytest.fixture(scope="session")
+def stock(kind, tmp_path_factory):
+    """What the engine does with the plugin installed and not asked for. Workers share it."""
+    base = tmp_path_factory.getbasetemp()
+    kept = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"stock-{kind.name}"
+    with FileLock(kept.with_suffix(".lock")):
+        if not kept.exists():
+            kept.write_bytes(pickle.dumps(observe_stock(kind, tmp_path_factory.mktemp("stock"))))
+    return pickle.loads(kept.read_bytes())
+
+
+def observe_stock(kind, directory):
+    with Stock(kind, directory, *kind.cpu_flags) as server:
+        server.wait_until_up()
+        return SimpleNamespace(
+            answers=answers(server),
+            routes=set(server.http.get("/openapi.json").json()["paths"]),
+            commands=[" ".join(process.cmdline()) for process in server.processes()],
+            regions=[r for process in server.processes() for r in engines.regions(process.pid)],
+        )

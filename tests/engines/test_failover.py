@@ -1,26 +1,18 @@
 """One replica of a real engine and a real model, failed over again and again."""
 
-import ctypes
-import hashlib
 import os
 import re
 import shutil
 import signal
-from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 
-from llm_recover.gms import client
-from llm_recover.gms.protocol import Want
-from llm_recover.memory.host import HostBackend
-from llm_recover.memory.weights import WeightRegion
-from tests.engines.answers import PROMPTS, answers, assert_answers_like, assert_transformers_agrees
+from tests.engines.answers import PROMPTS, assert_answers_like, assert_transformers_agrees
 from tests.support import engines
-from tests.support.engines import SGLANG, Protected, Stock, cpu_environment, model_path
+from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
 from tests.support.servers import kill_engine
 
 pytestmark = pytest.mark.engine
@@ -34,19 +26,6 @@ def volatile_files(processes):
     names = [name for name in names if name.startswith("/dev/shm/")]
     names += [link.laddr for process in processes for link in process.net_connections("unix")]
     return {Path(name) for name in names if name.startswith("/") and Path(name).exists()}
-
-
-@pytest.fixture(scope="module")
-def stock(kind, tmp_path_factory):
-    """What the engine does with the plugin installed and not asked for."""
-    with Stock(kind, tmp_path_factory.mktemp("stock"), *kind.cpu_flags) as server:
-        server.wait_until_up()
-        return SimpleNamespace(
-            answers=answers(server),
-            routes=server.http.get("/openapi.json").json()["paths"].keys(),
-            commands=[" ".join(process.cmdline()) for process in server.processes()],
-            regions=[r for process in server.processes() for r in engines.regions(process.pid)],
-        )
 
 
 @pytest.fixture(scope="module")
@@ -145,30 +124,6 @@ def test_each_process_killed_alone(replica, stock, process, signum):
         os.kill(primary.pids[process], signum)
 
     fail_and_check(replica, stock, kill)
-
-
-def test_an_exception_in_the_worker(kind, replica, stock):
-    def arm(primary):
-        os.kill(kind.workers(primary.pids)[0], signal.SIGUSR1)
-
-    assert "raised RuntimeError" in fail_and_check(replica, stock, arm).reason
-    assert "RuntimeError: an injected fault" in replica.log
-
-
-def test_a_write_to_the_weights_faults_only_its_author(kind, replica, stock):
-    def digest():
-        socket = replica.run_dir / "gms.sock"
-        lease = client.Lease(socket, client.list_sets(socket)[0].key, Want.READ, timeout=0)
-        with closing(WeightRegion(HostBackend(), lease)) as region:
-            slabs = [ctypes.string_at(slab.address, slab.size) for slab in region.slabs.values()]
-        return hashlib.sha256(b"".join(slabs)).hexdigest()
-
-    def arm(primary):
-        os.kill(kind.workers(primary.pids)[0], signal.SIGUSR2)
-
-    before = digest()
-    assert "died" in fail_and_check(replica, stock, arm).reason
-    assert digest() == before
 
 
 def test_with_no_shadow_left_the_gms_rung_answers_the_held_request(replica, stock):

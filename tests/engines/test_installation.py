@@ -97,7 +97,9 @@ def test_the_wheel_runs_the_main_job_for_a_user_who_is_not_root(home):
 
 def test_the_demo_answers_before_and_after_its_kill(kind, tmp_path):
     demo = [ROOT / f".venv-{kind.name}" / "bin" / "llm-recover", "demo", "--engine", kind.name]
-    no_compiler = cpu_environment(CC="false", CXX="false", TORCHINDUCTOR_CACHE_DIR=tmp_path)
+    no_compiler = cpu_environment(
+        CC="false", CXX="false", TORCHINDUCTOR_CACHE_DIR=tmp_path, **kind.forking
+    )
     result = run(*demo, "--model", model_path(), env=no_compiler, timeout=900)
     assert result.returncode == 0, result.stderr
     before, after = result.stdout.split("kill -9")

@@ -10,12 +10,13 @@ from tests.engines.answers import answers, assert_answers_like, assert_transform
 from tests.support.checkpoints import write_moe
 from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
 from tests.support.servers import wait_until
+from tests.support.snapshots import snapshot_variables, why_no_snapshots
 
 pytestmark = pytest.mark.engine
 
 
 def start(kind, directory, model, *flags, **variables):
-    env = cpu_environment(SGLANG_CPU_OMP_THREADS_BIND="0|1", **variables)
+    env = cpu_environment(SGLANG_CPU_OMP_THREADS_BIND="0|1", **kind.forking, **variables)
     flags = *kind.cpu_flags, *kind.fault_flags, "--tensor-parallel-size", "2", *flags
     return Protected(kind, directory, *flags, model=model, env=env, via=kind.supervisor)
 
@@ -24,14 +25,19 @@ def assert_survives_rank_1(kind, replica, model):
     replica.wait_for("serving")
     reference = answers(replica)
     assert_transformers_agrees(model, reference)
+    if replica.status().snapshot:
+        replica.wait_for_snapshot()
     replica.wait_for("parked")
     os.kill(kind.workers(replica.wait_for("serving").pids)[1], signal.SIGKILL)
     assert_answers_like(replica, reference)
     recovery = replica.wait_for_recovery()
     assert (recovery.path, "rank 1" in recovery.reason) == ("shadow", True)
+    return reference
 
 
-def test_tensor_parallelism_survives_a_dead_writer_and_then_a_dead_rank(kind, gms, tmp_path):
+def test_tensor_parallelism_survives_a_dead_writer_a_dead_rank_and_a_restore(
+    kind, gms, tmp_path, request
+):
     model = model_path("openai-community/gpt2")
     shared = {"LLM_RECOVER_GMS_SOCKET": gms.socket}
 
@@ -42,11 +48,16 @@ def test_tensor_parallelism_survives_a_dead_writer_and_then_a_dead_rank(kind, gm
         assert dying.process.wait(60) != 0
     wait_until(lambda: len(gms.sets()) == 1)  # rank 1's, which counts for nothing alone
 
-    with start(kind, tmp_path / "clean", model, **shared) as replica:
+    snapshots = {} if why_no_snapshots() else snapshot_variables(tmp_path / "snapshots")
+    with start(kind, tmp_path / "clean", model, **shared, **snapshots) as replica:
         assert replica.wait_for("serving").started_from == "cold"
         assert replica.log.count("Published") == 2
         assert [held.state for held in gms.sets()] == ["committed"] * 2
-        assert_survives_rank_1(kind, replica, model)
+        reference = assert_survives_rank_1(kind, replica, model)
+        request.getfixturevalue("criu")
+        assert replica.wait_for("parked").started_from == "snapshot"
+        replica.kill_primary()
+        assert_answers_like(replica, reference)
 
 
 def test_expert_parallelism(kind, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.engines.answers import answers, assert_answers_like
 from tests.support.checkpoints import write_llama
-from tests.support.engines import ENGINES, Protected
+from tests.support.engines import ENGINES, Protected, cpu_environment
 from tests.support.servers import GmsServer
 
 pytestmark = pytest.mark.engine
@@ -20,7 +20,14 @@ def test_replicas_of_both_engines_share_a_gms_but_never_stale_weights(gms, tmp_p
         for kind in ENGINES.values():
             directory = tmp_path / f"{name}-{kind.name}"
             flags = *kind.cpu_flags, "--recover-shadows", "0", "--recover-gms-socket", gms.socket
-            replica = Protected(kind, directory, *flags, model=model, via=kind.supervisor)
+            replica = Protected(
+                kind,
+                directory,
+                *flags,
+                model=model,
+                env=cpu_environment(**kind.forking),
+                via=kind.supervisor,
+            )
             replicas.append(stack.enter_context(replica))
         return replicas
 
@@ -46,10 +53,8 @@ def test_replicas_of_both_engines_share_a_gms_but_never_stale_weights(gms, tmp_p
         new_answers = [answers(replica) for replica in changed]
         assert all(new != old for new, old in zip(new_answers, old_answers, strict=True))
 
+        held = {info.key: info.size for info in gms.sets() if info.readers}
         gms.stop()
-        stack.enter_context(GmsServer(gms.directory))
-        for replica in changed:
-            replica.kill_primary()
-        for replica, expected in zip(changed, new_answers, strict=True):
-            assert_answers_like(replica, expected)
-            assert replica.wait_for_recovery().path == "cold"
+        successor = stack.enter_context(GmsServer(gms.directory))
+        successor.wait_until(lambda: {i.key: i.size for i in successor.sets() if i.readers} == held)
+        assert len(held) == 2

@@ -178,7 +178,7 @@ class TestEager:
 
 def test_with_cuda_graphs_and_a_utilisation_limit(large_model, tmp_path, promotions):
     flags = *GRAPHS, "--gpu-memory-utilization", "0.8"
-    tenant = 768 * MIB  # in the share that the limit leaves, where a second KV cache would fit
+    tenant = 1792 * MIB  # in the share that the limit leaves, where a second KV cache would fit
     spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with protected(tmp_path, *flags, model=large_model, tenant_bytes=tenant, **spawn) as replica:
         check_first_failover(replica, promotions)

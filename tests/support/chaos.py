@@ -78,6 +78,7 @@ class Report:
 def unleash(replica, workload, faults, seed):
     report, chance, done = Report(), random.Random(seed), threading.Event()
     replica.timeout = max(replica.timeout, 400)  # for a shadow, after back-offs
+    replica.expects_alerts = True
     replica.wait_for_snapshot()
     expected = [workload.ask(replica, question) for question in range(_QUESTIONS)]
     report.before = _resources_at_rest(replica, workload)

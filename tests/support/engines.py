@@ -38,6 +38,11 @@ class EngineKind:
         """Put before a command, this turns recovery on without importing the engine twice."""
         return ROOT / f".venv-{self.name}" / "bin" / "llm-recover", "serve", "--"
 
+    @property
+    def forking(self):
+        """Variables for a quicker start, where it does not matter how processes are created."""
+        return {"FORK_WORKERS": 1} if self.name == "vllm" else {}
+
     def command(self, model, port, *flags, venv=None):
         program = (venv or ROOT / f".venv-{self.name}") / "bin" / self.name
         address = ["--host", "127.0.0.1", "--port", port, "--api-key", API_KEY]
@@ -45,8 +50,12 @@ class EngineKind:
 
     def workers(self, pids):
         """The processes that hold the model, by rank."""
+        return self.titled(self.worker_title, pids)
+
+    @staticmethod
+    def titled(wanted, pids):
         titled = sorted((" ".join(psutil.Process(pid).cmdline()), pid) for pid in pids)
-        return [pid for title, pid in titled if self.worker_title in title]
+        return [pid for title, pid in titled if wanted in title]
 
 
 VLLM = EngineKind(
@@ -143,8 +152,8 @@ class Protected(Client, Replica):
 
     def engines(self, state):
         """Fails at once instead of waiting for a shadow that cannot come."""
-        status = self.status()
-        assert not (state == "parked" and status and status.alerts), self.log[-8000:]
+        if state == "parked" and not self.expects_alerts and (status := self.status()):
+            assert not status.alerts, self.log[-8000:]
         return super().engines(state)
 
 

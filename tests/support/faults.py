@@ -1,6 +1,7 @@
 """What the tests do inside an engine's worker, whichever engine it is.
 
-After SIGUSR1 the next step raises. After SIGUSR2 it writes to the model's first parameter.
+After SIGUSR1 the next step raises. After SIGUSR2 it writes to the model's first parameter. After
+SIGRTMIN it deadlocks.
 """
 
 import os
@@ -14,11 +15,17 @@ _armed = []
 
 
 def arm_on_signals():
-    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+    for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN):
         signal.signal(signum, lambda signum, _: _armed.append(signum))
 
 
+def deadlock_if_armed(*_):
+    if signal.SIGRTMIN in _armed:
+        threading.Event().wait(600)
+
+
 def before_step(model):
+    deadlock_if_armed()
     if signal.SIGUSR1 in _armed:
         raise RuntimeError("an injected fault")
     if signal.SIGUSR2 in _armed:

@@ -27,9 +27,12 @@ def environment(**extra):
         for name, value in _AT_START.items()
         if not name.startswith("LLM_RECOVER") and name != "PYTHONDONTWRITEBYTECODE"
     }
+    paths = ["", "common", "tests/support"]
+    if "PYTEST_CURRENT_TEST" in os.environ:
+        paths.append("tests/support/quick_start")
     return {
         **inherited,
-        "PYTHONPATH": ":".join(str(ROOT / part) for part in ("", "common", "tests/support")),
+        "PYTHONPATH": ":".join(str(ROOT / path) for path in paths),
         "VLLM_HOST_IP": "127.0.0.1",
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -84,13 +87,13 @@ class Server:
         root = psutil.Process(self.pid)
         return [root, *root.children(recursive=True)]
 
-    def wait_until(self, condition, timeout=20):
+    def wait_until(self, condition, timeout=20, interval=None):
         def while_running():
             assert self.process.poll() is None, f"it exited:\n{self.log[-8000:]}"
             return condition()
 
         try:
-            return wait_until(while_running, timeout, interval=max(timeout / 2000, 0.01))
+            return wait_until(while_running, timeout, interval or max(timeout / 2000, 0.01))
         except TimeoutError as error:
             raise TimeoutError(f"{error}\n{self.log[-8000:]}") from None
 
@@ -117,6 +120,7 @@ class Replica(Server):
     """A server with recovery on."""
 
     timeout = 20
+    expects_alerts = False
 
     def __init__(self, command, directory, env, port=None, **popen):
         self.run_dir = directory / "run"
@@ -133,10 +137,10 @@ class Replica(Server):
         status = self.status()
         return [engine for engine in status.engines if engine.state == state] if status else []
 
-    def wait_for(self, state, count=1):
+    def wait_for(self, state, count=1, interval=None):
         """The first of `count` engines in that state."""
         return self.wait_until(
-            lambda: len(found := self.engines(state)) >= count and found[0], self.timeout
+            lambda: len(found := self.engines(state)) >= count and found[0], self.timeout, interval
         )
 
     def wait_for_recovery(self, number=1):

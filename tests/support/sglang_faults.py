@@ -1,4 +1,4 @@
-"""`tests.support.faults` in an SGLang scheduler, as a plugin.
+"""`tests.support.faults` in SGLang's schedulers and detokenizer, as a plugin.
 
 With DESCRIBE_PARAMETERS set, each engine writes its parameters' digests to that directory.
 """
@@ -9,10 +9,11 @@ import sys
 from pathlib import Path
 
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+_DETOKENIZER = "sglang.srt.managers.detokenizer_manager"
 
 
 def register():
-    if "sglang.srt.managers.scheduler" not in sys.modules:
+    if not sys.modules.keys() & {"sglang.srt.managers.scheduler", _DETOKENIZER}:
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -26,6 +27,10 @@ def register():
         path.write_text(json.dumps(faults.describe_parameters(runner.model)))
 
     faults.arm_on_signals()
+    detokenize = f"{_DETOKENIZER}.DetokenizerManager.handle_batch_token_id_out"
+    HookRegistry.register(detokenize, faults.deadlock_if_armed, HookType.BEFORE)
+    if "sglang.srt.managers.scheduler" not in sys.modules:
+        return
     faults.stall_before_commit()
     HookRegistry.register(f"{_RUNNER}.forward", before_step, HookType.BEFORE)
     if "DESCRIBE_PARAMETERS" in os.environ:

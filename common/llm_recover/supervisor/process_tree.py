@@ -42,7 +42,7 @@ def adopt_orphans() -> None:
 
 
 async def reap_strays(leaders: Callable[[], Collection[int]]) -> None:
-    """Orphans that belong to no engine. A child that somebody waits for is gone by the next look."""
+    """Orphans of no engine. A child that somebody waits for is gone by the next look."""
     seen: set[int] = set()
     while True:
         await asyncio.sleep(_REAP_INTERVAL_SECONDS)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from llm_recover.engine.control import SnapshotStatus
 from llm_recover.errors import UnusableSnapshotError, UsageError
