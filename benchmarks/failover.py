@@ -64,7 +64,7 @@ def restart_seconds(kind, directory, count):
 
 
 def fail_over(kind, replica, by_exception):
-    """Seconds from the failure to a first token, for a warm one, by phase, and to the next shadow."""
+    """Seconds to a first token after the failure and without, by phase, and to a new shadow."""
     replica.wait_for("parked")
     primary, recoveries = replica.wait_for("serving"), len(replica.status().recoveries)
     warm = warm_first_token(replica)

@@ -10,7 +10,7 @@ from tests.engines.answers import answers, assert_answers_like, assert_transform
 from tests.support.checkpoints import write_moe
 from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
 from tests.support.servers import wait_until
-from tests.support.snapshots import snapshot_variables, why_no_snapshots
+from tests.support.snapshots import snapshots_where_possible
 
 pytestmark = pytest.mark.engine
 
@@ -48,7 +48,7 @@ def test_tensor_parallelism_survives_a_dead_writer_a_dead_rank_and_a_restore(
         assert dying.process.wait(60) != 0
     wait_until(lambda: len(gms.sets()) == 1)  # rank 1's, which counts for nothing alone
 
-    snapshots = {} if why_no_snapshots() else snapshot_variables(tmp_path / "snapshots")
+    snapshots = snapshots_where_possible(tmp_path / "snapshots")
     with start(kind, tmp_path / "clean", model, **shared, **snapshots) as replica:
         assert replica.wait_for("serving").started_from == "cold"
         assert replica.log.count("Published") == 2

@@ -8,21 +8,18 @@ import re
 
 import pytest
 
+from llm_recover.processes import inner_pid
 from llm_recover.units import GIB, MIB
 from tests.simulated_gpu import SimulatedGpu
 from tests.support.checkpoints import assert_checkpoint_is_mapped_read_only
 from tests.support.engines import SGLANG, Protected, model_path
 from tests.support.servers import ROOT, environment, wait_until
+from tests.support.snapshots import snapshots_where_possible
 
 pytestmark = pytest.mark.engine
 
 FLAGS = (
-    *(
-        "--attention-backend",
-        "triton",
-        "--sampling-backend",
-        "pytorch",
-    ),
+    *("--attention-backend", "triton", "--sampling-backend", "pytorch"),
     *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
     *("--grammar-backend", "none", "--context-length", "1024", "--max-running-requests", "8"),
     *("--chunked-prefill-size", "256", "--mem-fraction-static", "0.85", "--sleep-on-idle"),
@@ -31,12 +28,13 @@ FLAGS = (
 
 def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB)
+    snapshots = snapshots_where_possible(tmp_path / "snapshots")
     env = environment(
         **gpu.env,
         NCCL_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS=1,
         HF_HUB_OFFLINE=1,
-        LLM_RECOVER=1,
+        **snapshots,
         DESCRIBE_PARAMETERS=tmp_path,
         CUDA_HOME=next(ROOT.glob(".venv-sglang/lib/*/site-packages/nvidia/cu13")),
         SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1,
@@ -46,7 +44,9 @@ def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
     def kv_bytes(pid):
         return sum(m.size for m in gpu.mappings(pid) if m.access == "read-write")
 
-    with Protected(SGLANG, tmp_path, *FLAGS, env=env) as replica:
+    with Protected(SGLANG, tmp_path, *FLAGS, env=env, via=SGLANG.supervisor) as replica:
+        if snapshots:
+            replica.wait_for_snapshot()
         shadow, primary = (
             SGLANG.workers(replica.wait_for(s).pids)[0] for s in ("parked", "serving")
         )
@@ -60,8 +60,8 @@ def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
         assert kv_bytes(shadow) == primary_kv
         response = replica.http.post("/v1/completions", json=replica.request("Hello", 4))
         assert response.json()["usage"]["completion_tokens"] == 4
-        parameters = json.loads((tmp_path / f"{shadow}.json").read_text())
+        parameters = json.loads((tmp_path / f"{inner_pid(shadow)}.json").read_text())
         assert_checkpoint_is_mapped_read_only(parameters, gpu.mappings(shadow), model_path())
-        replica.wait_for("parked")
+        assert replica.wait_for("parked").started_from == ("snapshot" if snapshots else "gms")
         assert gpu.used_bytes() == pytest.approx(used, abs=64 * MIB)  # torch's caches differ
     wait_until(lambda: gpu.used_bytes() == 0)

@@ -22,6 +22,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.engines import VLLM, Protected, Stock, model_path
 from tests.support.servers import GmsServer, environment, kill_engine, wait_until
+from tests.support.snapshots import snapshots_where_possible
 
 pytestmark = pytest.mark.engine
 
@@ -196,13 +197,19 @@ def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(promotions
     assert smaller == larger
 
 
-def test_a_fixed_kv_size_is_kept_and_the_output_is_the_stock_engines(tmp_path):
+def test_a_fixed_kv_size_is_kept_and_the_output_is_stock_also_from_a_clone(tmp_path, request):
     flags = "--enforce-eager", "--num-gpu-blocks-override", "700"
     with start(Stock, SimulatedGpu(tmp_path / "other"), tmp_path / "stock", *flags) as stock:
         expected = tokens(stock.wait_until_up())
-    with protected(tmp_path, *flags, device_bytes=3 * GIB) as replica:
+    snapshots = snapshots_where_possible(tmp_path / "snapshots")
+    with protected(tmp_path, *flags, device_bytes=3 * GIB, **snapshots) as replica:
         replica.wait_for("serving")
         assert tokens(replica) == expected
+        if snapshots:
+            replica.wait_for_snapshot()
+        fail_over(replica, expected)
+        request.getfixturevalue("criu")
+        assert replica.wait_for("parked").started_from == "snapshot"
         fail_over(replica, expected)
         assert ask_worker(replica, "describe_memory")["blocks"] == 700
 

@@ -144,6 +144,7 @@ class Stock(Client, Server):
 
 class Protected(Client, Replica):
     timeout = START_TIMEOUT
+    expects_alerts = False
 
     def __init__(self, kind, directory, *flags, model=None, env=None, via=(), venv=None, **popen):
         port = free_port()

@@ -120,7 +120,7 @@ class Replica(Server):
     """A server with recovery on."""
 
     timeout = 20
-    expects_alerts = False
+    expects_alerts = True
 
     def __init__(self, command, directory, env, port=None, **popen):
         self.run_dir = directory / "run"
@@ -154,6 +154,7 @@ class Replica(Server):
 
         def path():
             status = self.status()
+            assert self.expects_alerts or not (status and status.alerts), self.log[-8000:]
             return status and status.snapshot and status.snapshot.path
 
         return Path(self.wait_until(path, self.timeout))

@@ -21,8 +21,12 @@ def why_no_snapshots():
 
 
 def snapshot_variables(directory):
-    chosen = {"LLM_RECOVER_CRIU": CRIU} if CRIU.is_absolute() else {}
-    return {"LLM_RECOVER_SNAPSHOT_DIR": directory, **chosen}
+    chosen = {"LLM_RECOVER_CRIU": str(CRIU)} if CRIU.is_absolute() else {}
+    return {"LLM_RECOVER_SNAPSHOT_DIR": str(directory), **chosen}
+
+
+def snapshots_where_possible(directory):
+    return {} if why_no_snapshots() else snapshot_variables(directory)
 
 
 def flip_bit(path, position):

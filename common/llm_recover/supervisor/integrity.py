@@ -27,7 +27,6 @@ class Integrity:
         # The worst of each GPU. Which are ours is known only once an engine has loaded.
         self._unjudged: dict[str, Fault] = {}
         self._corrupt_devices: set[str] = set()
-        self._recording = asyncio.Lock()
 
     def judge_faults(self) -> None:
         faults, self._unjudged = self._unjudged, {}
@@ -39,19 +38,17 @@ class Integrity:
         return sorted(devices)
 
     async def record(self, engine: Engine) -> None:
-        """While the engine serves: it takes the GPU a fraction of a second."""
-        async with self._recording:
-            try:
-                self._baseline.checksums = await asyncio.wait_for(
-                    engine.ask_ranks("checksum"), _CHECKSUM_TIMEOUT_SECONDS
-                )
-            except (CommandError, TimeoutError) as error:
-                logger.warning("no checksums of the weights were recorded: %s", error)
+        """While the engine serves, on a side stream."""
+        try:
+            self._baseline.checksums = await asyncio.wait_for(
+                engine.ask_ranks("checksum"), _CHECKSUM_TIMEOUT_SECONDS
+            )
+        except (CommandError, TimeoutError) as error:
+            logger.warning("no checksums of the weights were recorded: %s", error)
 
     async def verify(self, engine: Engine) -> str | None:
         """Why the weights cannot be trusted, if so. An engine that cannot tell has failed."""
-        async with self._recording:
-            recorded = self._baseline.checksums
+        recorded = self._baseline.checksums  # any that come later prove nothing
         found = await engine.require(
             engine.ask_ranks("checksum"), "verify the weights", _CHECKSUM_TIMEOUT_SECONDS
         )

@@ -3,16 +3,14 @@
 import asyncio
 import logging
 import os
-from typing import Literal
 
 from llm_recover.engine import control
 from llm_recover.errors import GmsError, RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
-from llm_recover.snapshot import dependencies
-from llm_recover.supervisor import actions
+from llm_recover.supervisor import actions, status
 from llm_recover.supervisor.baseline import Baseline
-from llm_recover.supervisor.capture import CorruptWeightsError, InterruptedCaptureError
+from llm_recover.supervisor.capture_schedule import CaptureSchedule
 from llm_recover.supervisor.engine import Cause, Engine
 from llm_recover.supervisor.integrity import Integrity
 from llm_recover.supervisor.launcher import Launcher
@@ -29,14 +27,7 @@ EXIT_GPU_NEEDS_RESET = 75
 _PROMOTION_TIMEOUT_SECONDS = 60
 _CALM_SECONDS = 60
 
-_SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
-    Phase.STARTING: "starting",
-    Phase.CAPTURING: "starting",
-    Phase.PARKED: "parked",
-    Phase.PROMOTING: "parked",
-    Phase.PROMOTED: "parked",
-    Phase.SERVING: "serving",
-}
+_BACK_OFFS = {"shadow": "no shadow could be prepared", "crashes": "engines keep failing"}
 _ENDINGS = {
     "rungs": "no engine can serve; the cause is above",
     "crashes": f"{MAX_CRASHES} engines in a row failed before they had answered a request",
@@ -47,24 +38,23 @@ _ENDINGS = {
 class Replica:
     def __init__(self, launcher: Launcher, gateway: Gateway) -> None:
         self._launcher, self._gateway = launcher, gateway
-        self._options, self._gms, self._snapshots = (
-            launcher.options,
-            launcher.gms,
-            launcher.snapshots,
-        )
+        self._options, self._gms = launcher.options, launcher.gms
         self.engines: dict[str, Engine] = {}
         self.ended = asyncio.Event()
         self.stopping = False
         self.exit_status = 0
         self.ending = "the supervisor failed"
-        has_snapshot = self._snapshots is not None and self._snapshots.has_one
-        self.policy = Policy(self._options.shadows, has_snapshot)
+        snapshots = launcher.snapshots
+        self.policy = Policy(self._options.shadows, snapshots is not None and snapshots.has_one)
         self.recoveries = Recoveries()
         self._baseline = Baseline()
         self.integrity = Integrity(self._baseline, self._doubt, self._invalidate)
         self._tasks = Tasks(lambda: self._end(1))
         self._last_failure = ""
-        self._alerts: dict[str, str] = {}
+        self._alerts = status.Alerts()
+        self._captures = snapshots and CaptureSchedule(
+            snapshots, self._baseline, self.policy, self._act, self._tasks, self._alerts
+        )
 
     def begin(self) -> None:
         self._act(self.policy.begin())
@@ -74,25 +64,15 @@ class Replica:
         await self._tasks.finish()
 
     def status(self) -> control.Status:
-        engines = [
-            control.EngineStatus(e.id, _SHOWN_AS[phase], e.started_from, e.pids, e.start_seconds)
-            for e in self.engines.values()
-            if (phase := self.policy.phases[e.id]) in _SHOWN_AS
-        ]
-        state: Literal["starting", "serving", "recovering", "stopping"] = "serving"
-        if self.stopping:
-            state = "stopping"
-        elif not self.policy.in_phase(Phase.SERVING):
-            state = "recovering" if self.policy.has_served else "starting"
-        snapshots = self._snapshots
+        snapshots = self._launcher.snapshots
         return control.Status(
-            state,
+            "stopping" if self.stopping else status.of_replica(self.policy),
             str(self._launcher.service.endpoint),
             os.getpid(),
-            engines,
+            status.of_engines(self.engines.values(), self.policy),
             self._gms.status(),
             list(self.recoveries.finished),
-            [*self._alerts.values(), *filter(None, [self._gms.alert])],
+            [*self._alerts.raised, *filter(None, [self._gms.alert])],
             snapshots.status() if snapshots and snapshots.supports(self._baseline) else None,
         )
 
@@ -108,44 +88,41 @@ class Replica:
                     self._route(self.engines[engine], rung)
                 case actions.Hold():
                     self._gateway.switch.hold()
-                    if self._snapshots:
-                        self._snapshots.interrupt_capture()
+                    if self._captures:
+                        self._captures.snapshots.interrupt_capture()
                 case actions.Kill(engine):
                     if engine in self.engines:
                         self.engines[engine].kill()
                     spawn(self._destroy(engine))
                 case actions.Capture(engine):
-                    spawn(self._capture(self.engines[engine]), engine)
+                    assert self._captures is not None
+                    spawn(self._captures.capture(self.engines[engine]), engine)
                 case actions.Verify(engine):
                     spawn(self._verify(self.engines[engine]), engine)
                 case actions.Discard():
                     spawn(self._gms.discard(self.integrity.take_corrupt_devices()))
                 case actions.BackOff(seconds, because):
-                    what = (
-                        "no shadow could be prepared"
-                        if because == "shadow"
-                        else "engines keep failing"
-                    )
-                    self._alert("engines", f"{what}: {self._last_failure}", seconds)
+                    text = f"{_BACK_OFFS[because]}: {self._last_failure}"
+                    self._alerts.set("engines", text, seconds)
                     self._tasks.later("retry", seconds, lambda: self._act(self.policy.retry()))
                 case actions.GiveUp(because):
                     self.ending = _ENDINGS[because]
                     self._end(EXIT_GPU_NEEDS_RESET if because == "reset" else 1)
 
-    def _end(self, status: int) -> None:
-        self.exit_status = status
+    def _end(self, exit_status: int) -> None:
+        self.exit_status = exit_status
         self.ended.set()
-
-    def _alert(self, subject: str, text: str, retry_seconds: float) -> None:
-        self._alerts[subject] = text
-        logger.error("%s; trying again in %g s", text, retry_seconds)
 
     async def _start(self, start: actions.Start) -> None:
         def make_engine(assignment: control.Assignment, tree: ProcessTree) -> Engine:
-            launcher = self._launcher
             self.engines[start.engine] = Engine(
-                *(assignment, start.source, tree, launcher.run_dir.control_socket),
-                *(self._options.hang_timeout, self._engine_ready, self._engine_failed),
+                assignment,
+                start.source,
+                tree,
+                self._launcher.run_dir.control_socket,
+                self._options.hang_timeout,
+                self._engine_ready,
+                self._engine_failed,
             )
             return self.engines[start.engine]
 
@@ -154,8 +131,8 @@ class Replica:
         try:
             await self._launcher.start(start, self._baseline, make_engine)
         except (RecoverError, OSError) as error:
-            if self._snapshots and isinstance(error, UnusableSnapshotError):
-                self._snapshots.reject(str(error))
+            if self._captures and isinstance(error, UnusableSnapshotError):
+                self._captures.snapshots.reject(str(error))
             self._failed(start.engine, str(error))
 
     def _engine_ready(self, engine: Engine, ready: control.Ready) -> None:
@@ -164,14 +141,14 @@ class Replica:
             return self._reject(engine, f"it failed the canary: {mismatch}")
         baseline.canary = baseline.canary or ready.canary
         if self.policy.sources[engine.id] == "cold":
-            self._adopt_weights(engine, ready.plans)
-        elif self._snapshots and engine.started_from == "snapshot":
-            self._snapshots.clone_worked()
+            self._adopt_weights(ready.plans)
+        elif self._captures and engine.started_from == "snapshot":
+            self._captures.snapshots.clone_worked()
         if engine.is_dead:  # its GPU failed while it loaded
             return None
         if engine.assignment.is_shadow and self.policy.phases[engine.id] is Phase.STARTING:
             logger.info("%s is parked after %.1f s", engine.id, engine.start_seconds)
-            self._alerts.pop("engines", None)
+            self._alerts.clear("engines")
             self._gateway.awaiting_shadow &= not engine.assignment.beside_primary
         return self._act(self.policy.ready(engine.id))
 
@@ -182,21 +159,11 @@ class Replica:
         self._note_failure(engine.id, reason)
         return self._act(self.policy.doubt(rejected=engine.id))
 
-    def _adopt_weights(self, engine: Engine, plans: list[control.RankPlan]) -> None:
-        baseline = self._baseline
-        baseline.plans, baseline.checksums = plans, []
+    def _adopt_weights(self, plans: list[control.RankPlan]) -> None:
+        self._baseline.plans, self._baseline.checksums = plans, []
         self._tasks.spawn(self._hold_weights())
-        self._tasks.spawn(self.integrity.record(engine), engine.id)
-        if self._snapshots and self._snapshots.supports(baseline):
-            files = dependencies.model_files(self._launcher.service.engine_arguments, plans)
-            baseline.model_files = baseline.model_files or dependencies.stamps(files)
-            self._snapshots.reject("the weights were loaded anew")
-            self._want_snapshot()
-        elif self._snapshots:
-            logger.warning(
-                "no snapshot is taken of an engine on several GPUs, "
-                "unless you set the experimental --recover-snapshot-multi-gpu"
-            )
+        if self._captures:
+            self._captures.weights_loaded(self._launcher.service.engine_arguments)
         self.integrity.judge_faults()
 
     async def _hold_weights(self) -> None:
@@ -216,6 +183,8 @@ class Replica:
         upstream = Upstream(engine.http_socket, engine.is_healthy, self.policy.answered)
         self._gateway.switch.route_to(upstream)
         self._tasks.later("calm", _CALM_SECONDS, self._calm_down)
+        if not self._baseline.checksums:
+            self._tasks.spawn(self.integrity.record(engine), engine.id)
         if rung is None:
             logger.info("%s is serving on %s", engine.id, self._launcher.service.endpoint)
         else:
@@ -229,7 +198,7 @@ class Replica:
         if self.policy.in_phase(Phase.SERVING):
             self.policy.calm()
             if not self._options.shadows:
-                self._alerts.pop("engines", None)
+                self._alerts.clear("engines")
 
     def _engine_failed(self, engine: Engine, cause: Cause, reason: str) -> None:
         phase = self.policy.phases[engine.id]
@@ -251,50 +220,20 @@ class Replica:
         self._last_failure = f"{engine}: {headline}"
         self._tasks.later("calm", _CALM_SECONDS, self._calm_down)
         is_clone = self.policy.sources[engine] == "snapshot"
-        if self._snapshots and is_clone and self.policy.phases[engine] is Phase.STARTING:
-            self._snapshots.clone_failed(headline)
-            if self.policy.has_snapshot and not self._snapshots.has_one:
-                self.policy.has_snapshot = False
-                self._tasks.later("capture", self._snapshots.next_delay(), self._want_snapshot)
+        if self._captures and is_clone and self.policy.phases[engine] is Phase.STARTING:
+            self._captures.clone_failed(headline)
 
     async def _destroy(self, name: str) -> None:
         await self._tasks.cancel_work_on(name)
         if engine := self.engines.get(name):
             engine.kill()  # it may have come into being since
-            status = await engine.destroy()
+            code = await engine.destroy()
             del self.engines[name]
-            if self.exit_status == 1 and status is not None and status > 0:
-                self.exit_status = status
+            if self.exit_status == 1 and code is not None and code > 0:
+                self.exit_status = code
             if engine.failure:
                 self._launcher.run_dir.keep_failure(engine.tree.last_output, name, engine.failure)
         self._act(self.policy.gone(name))
-
-    def _want_snapshot(self) -> None:
-        if self._snapshots and not self._snapshots.has_one:
-            self._act(self.policy.want_snapshot())
-
-    async def _capture(self, engine: Engine) -> None:
-        snapshots = self._snapshots
-        assert snapshots is not None
-        delay = 0.0
-        try:
-            await snapshots.capture(engine, self._baseline)
-            self._alerts.pop("snapshot", None)
-        except InterruptedCaptureError:
-            logger.info("the capture of %s gave way to a recovery", engine.id)
-        except (RecoverError, OSError) as error:
-            delay = snapshots.next_delay()
-            headline = str(error).partition("\n")[0]
-            self._alert("snapshot", f"no snapshot could be taken: {headline}", delay)
-            if isinstance(error, CorruptWeightsError):
-                self._doubt()
-        finally:
-            if engine.is_dead and not delay:
-                delay = snapshots.next_delay()
-            elif engine.is_ready:  # also if it never was suspended
-                self._act(self.policy.ready(engine.id))
-            self._act(self.policy.captured(snapshots.has_one))
-            self._tasks.later("capture", delay, self._want_snapshot)
 
     async def _verify(self, engine: Engine) -> None:
         mismatch = await self.integrity.verify(engine)

@@ -1,4 +1,4 @@
-"""When a replica takes a snapshot, and when it stops trusting the one that it has."""
+"""A replica's snapshot: what it needs of the machine, and when it is no longer trusted."""
 
 import asyncio
 import logging

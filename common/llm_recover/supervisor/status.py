@@ -1,0 +1,52 @@
+"""How a replica's state is shown to its operator."""
+
+import logging
+from collections.abc import Iterable
+from typing import Literal
+
+from llm_recover.engine.control import EngineStatus
+from llm_recover.supervisor.engine import Engine
+from llm_recover.supervisor.policy import Phase, Policy
+
+logger = logging.getLogger(__name__)
+
+_SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
+    Phase.STARTING: "starting",
+    Phase.CAPTURING: "starting",  # it cannot take over at once
+    Phase.PARKED: "parked",
+    Phase.PROMOTING: "parked",
+    Phase.PROMOTED: "parked",
+    Phase.SERVING: "serving",
+}
+
+
+def of_replica(policy: Policy) -> Literal["starting", "serving", "recovering"]:
+    if policy.in_phase(Phase.SERVING):
+        return "serving"
+    return "recovering" if policy.has_served else "starting"
+
+
+def of_engines(engines: Iterable[Engine], policy: Policy) -> list[EngineStatus]:
+    return [
+        EngineStatus(e.id, _SHOWN_AS[phase], e.started_from, e.pids, e.start_seconds)
+        for e in engines
+        if (phase := policy.phases[e.id]) in _SHOWN_AS
+    ]
+
+
+class Alerts:
+    """At most one for each subject."""
+
+    def __init__(self) -> None:
+        self._by_subject: dict[str, str] = {}
+
+    @property
+    def raised(self) -> list[str]:
+        return list(self._by_subject.values())
+
+    def set(self, subject: str, text: str, retry_seconds: float) -> None:
+        self._by_subject[subject] = text
+        logger.error("%s; trying again in %g s", text, retry_seconds)
+
+    def clear(self, subject: str) -> None:
+        self._by_subject.pop(subject, None)
