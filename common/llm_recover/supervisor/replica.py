@@ -52,9 +52,11 @@ class Replica:
         self._tasks = Tasks(lambda: self._end(1))
         self._last_failure = ""
         self._alerts = status.Alerts()
-        self._captures = snapshots and CaptureSchedule(
-            snapshots, self._baseline, self.policy, self._act, self._tasks, self._alerts
-        )
+        self._captures = None
+        if snapshots:
+            self._captures = CaptureSchedule(
+                snapshots, self._baseline, self.policy, self._act, self._tasks, self._alerts
+            )
 
     def begin(self) -> None:
         self._act(self.policy.begin())
