@@ -28,6 +28,7 @@ from tests.support.engines import Protected, Stock, cpu_environment
 from tests.support.servers import kill_engine
 
 IDLE_SECONDS = 20
+HANG_TIMEOUT = 3
 STREAMS, TOKENS = 8, 12
 
 
@@ -86,6 +87,22 @@ def fail_over(kind, replica, by_exception):
     return {"gap": gap, "warm": warm, "phases": recovery.phases, "unprotected": unprotected}
 
 
+def time_hangs(kind, replica):
+    """Seconds beyond the timeout: for each process stopped, and for a deadlock in the worker."""
+    beyond = []
+    for victim in [0, 1, 2, "deadlock"]:
+        replica.wait_for("parked")
+        primary, recoveries = replica.wait_for("serving"), len(replica.status().recoveries)
+        first_token(replica)
+        if victim == "deadlock":
+            os.kill(kind.workers(primary.pids)[0], signal.SIGRTMIN)
+        else:
+            os.kill(primary.pids[victim], signal.SIGSTOP)
+        beyond.append(first_token(replica) - HANG_TIMEOUT)
+        assert replica.wait_for_recovery(recoveries + 1).cause == "hang"
+    return beyond
+
+
 def parked_cpu_share(shadow):
     def cpu_seconds():
         family = [psutil.Process(shadow.pids[0])]
@@ -135,7 +152,7 @@ def measure_steady_state(kind, stock, replica, rounds):
 def measure(kind, directory, arguments):
     restarts = restart_seconds(kind, directory / "restart", arguments.restarts)
     began = time.perf_counter()
-    flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch
+    flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch, "--recover-hang-timeout", HANG_TIMEOUT
     env = snapshots.environment(directory) if arguments.snapshots else cpu_environment()
     with Protected(kind, directory / "protected", *flags, env=env) as replica:
         result = {"restarts": restarts, "start": first_token(replica.wait_until_up(), began)}
@@ -146,6 +163,7 @@ def measure(kind, directory, arguments):
             result |= measure_steady_state(kind, stock.wait_until_up(), replica, arguments.rounds)
         result["kills"] = [fail_over(kind, replica, False) for _ in range(arguments.kills)]
         result["exceptions"] = [fail_over(kind, replica, True) for _ in range(arguments.exceptions)]
+        result["hangs"] = time_hangs(kind, replica)
     if arguments.snapshots:
         result |= snapshots.measure(kind, directory, snapshot, arguments.restores)
     return result
@@ -168,6 +186,8 @@ def verdicts(result):
         extra = median(run["gap"] for run in runs) * 1000 - warm
         measured = f"{extra:.0f} ms (warm: {warm:.0f} ms)"
         yield f"Over a warm first token, {name}", measured, "<= 200 ms", extra <= 200
+    late = max(result["hangs"])
+    yield "Hang to first token, worst", f"the timeout + {late:.2f} s", "<= + 1 s", late <= 1
     measured = f"{share:.1%} +- {margin:.1%} of {median(result['stock_rate']):.0f} tokens/s"
     yield "Throughput with a parked shadow", measured, ">= 97%", share >= 0.97
     yield "Copies of the weights", f"{copies:.2f}", "1", round(copies) == 1

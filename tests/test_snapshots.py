@@ -11,6 +11,8 @@ import threading
 import pytest
 
 from llm_recover import unix
+from llm_recover.errors import UsageError
+from llm_recover.snapshot.criu import Criu
 from tests.support import chaos
 from tests.support.scriptable_engine import MODULE
 from tests.support.servers import (
@@ -262,6 +264,12 @@ def test_what_cannot_work_fails_at_start_with_the_remedy(start, store, tmp_path,
         replica = start(*options)
         assert replica.process.wait(20) == 2
         assert message in replica.log
+
+
+async def test_without_root_the_remedy_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    with pytest.raises(UsageError, match="snapshots need root"):
+        await Criu.find(None, tmp_path)
 
 
 def test_a_short_chaos(start):

@@ -1,5 +1,6 @@
 """What runs in vLLM's engine core, the process that owns the scheduler."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,9 @@ from llm_recover.engine import lifeline
 
 # The blocks that the scheduler must not hand out while only the first ones have pages.
 _withheld: list[Any] = []
+# Only a call shows that an idle worker's main thread lives, and after each it spins for a second.
+_IDLE_WORKER_CHECK_SECONDS = 300
+_workers_asked_at = -math.inf
 
 
 def run_busy_loop(original: Callable[[Any], None], core: Any) -> None:
@@ -44,6 +48,10 @@ def probe(core: Any) -> None:
 
 def has_work(core: Any) -> bool:
     """Requests that wait for their grammar to compile, or for the end of a pause, are not work."""
+    global _workers_asked_at
+    if not core.has_work() and time.monotonic() - _workers_asked_at > _IDLE_WORKER_CHECK_SECONDS:
+        core.collective_rpc("recover_probe_blocks")
+        _workers_asked_at = time.monotonic()
     compiling = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
     waiting = sum(request.status is compiling for request in core.scheduler.requests.values())
     return bool(core.scheduler.get_num_unfinished_requests() > waiting)

@@ -27,15 +27,14 @@ HANG_TIMEOUT = 4
 def start(kind, criu, tmp_path_factory):
     env = cpu_environment(**snapshot_variables(tmp_path_factory.mktemp("snapshots")))
     flags = *kind.cpu_flags, *kind.fault_flags, "--recover-hang-timeout", HANG_TIMEOUT
-    via = chaos.OWN_DEV_SHM + kind.supervisor
-    return lambda *more: Protected(
+    return lambda *more, via=(): Protected(
         kind, tmp_path_factory.mktemp("replica"), *flags, *more, env=env, via=via
     )
 
 
 @pytest.fixture(scope="module")
-def replica(start, stock):
-    with start() as server:
+def replica(kind, start, stock):
+    with start(via=chaos.OWN_DEV_SHM + kind.supervisor) as server:
         server.wait_for_snapshot()
         yield server
 
@@ -141,8 +140,8 @@ def test_gms_and_both_engines_die_and_the_snapshot_rung_answers(replica, stock):
     assert "taken over the same pages" in replica.log
 
 
-def test_the_next_start_comes_from_the_snapshot_and_refills_gms(start, replica, stock):
-    with start("--recover-shadows", "0") as second:
+def test_the_next_start_comes_from_the_snapshot_and_refills_gms(kind, start, replica, stock):
+    with start(*kind.switch, "--recover-shadows", "0") as second:
         assert second.wait_for("serving").started_from == "snapshot"
         assert_answers_like(second, stock.answers)
 

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -44,7 +44,16 @@ def hand_over_to_supervisor() -> NoReturn:
     sys.stderr.flush()
     # -P: a directory that happens to be the current one must not shadow our imports.
     supervisor = [sys.executable, "-P", "-m", "llm_recover", "serve", "--"]
-    os.execv(sys.executable, [*supervisor, sys.executable, *sys.orig_argv[1:]])
+    command = [*supervisor, sys.executable, *sys.orig_argv[1:]]
+    os.execve(sys.executable, command, _environment_at_start())
+
+
+def _environment_at_start() -> Mapping[bytes, bytes]:
+    """Without what importing the engine has added, which would make snapshots differ."""
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")[:-1]
+    if not all(entry.find(b"=") > 0 for entry in entries):  # a new process title overwrites it
+        return os.environb
+    return {name: value for name, _, value in (entry.partition(b"=") for entry in entries)}
 
 
 class Lifeline:
