@@ -94,7 +94,7 @@ class Store:
         return self._sets[claim.key]
 
     def allocate(
-        self, claim: Claim, size: int, wanted_id: int | None, memory: int | None
+        self, claim: Claim, size: int, wanted_id: int | None = None, memory: int | None = None
     ) -> tuple[int, int]:
         """The new allocation's id and descriptor."""
         target = self._writable(claim)
