@@ -53,9 +53,11 @@ class Engine:
 
     @property
     def pids(self) -> list[int]:
-        """The processes that it needs."""
-        pids = [self.tree.pid, *(link.pid for link in self.links)]
-        return list(dict.fromkeys(filter(None, pids[bool(self.tree.sandbox and self.links) :])))
+        """The processes that it needs, from the outermost on."""
+        links = sorted(self.links, key=lambda link: (link.process != control.SERVER, link.pid))
+        is_only_our_init = self.tree.sandbox and self.links
+        leader = [self.tree.pid] if self.tree.pid and not is_only_our_init else []
+        return list(dict.fromkeys([*leader, *(link.pid for link in links)]))
 
     @property
     def http_socket(self) -> Path:
