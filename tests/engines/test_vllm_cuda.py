@@ -8,7 +8,7 @@ import re
 import shutil
 import signal
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -53,14 +53,9 @@ def start(server_class, gpu, directory, *flags, model=None, **variables):
 
 
 @contextmanager
-def protected(
-    directory, *flags, model=None, device_bytes=DEVICE_BYTES, tenant_bytes=0, **variables
-):
+def protected(directory, *flags, model=None, device_bytes=DEVICE_BYTES, **variables):
     gpu = SimulatedGpu(directory / "gpu", device_bytes)
-    with (
-        gpu.hold(tenant_bytes) if tenant_bytes else nullcontext(),
-        start(Protected, gpu, directory, *flags, model=model, **variables) as replica,
-    ):
+    with start(Protected, gpu, directory, *flags, model=model, **variables) as replica:
         replica.gpu = gpu
         yield replica
     gpu.set_reclaim_delay(0)
@@ -179,14 +174,16 @@ class TestEager:
 
 def test_with_cuda_graphs_and_a_utilisation_limit(large_model, tmp_path, promotions):
     flags = *GRAPHS, "--gpu-memory-utilization", "0.8"
-    tenant = 1792 * MIB  # in the share that the limit leaves, where a second KV cache would fit
     spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    with protected(tmp_path, *flags, model=large_model, tenant_bytes=tenant, **spawn) as replica:
-        check_first_failover(replica, promotions)
+    with protected(tmp_path, *flags, model=large_model, **spawn) as replica:
         gpu = replica.gpu
-        assert gpu.calls(worker_pid(replica.wait_for("serving")))["cudaGraphLaunch"]
+        replica.wait_for("parked")
         # As in stock vLLM, the limit does not count the primary's context.
-        assert gpu.peak_bytes() - tenant <= 0.8 * DEVICE_BYTES + gpu.context_bytes
+        assert gpu.used_bytes() <= 0.8 * DEVICE_BYTES + gpu.context_bytes
+        # A tenant takes the share that the limit leaves, where a second KV cache would fit.
+        with gpu.hold(DEVICE_BYTES - gpu.used_bytes() - GIB):
+            check_first_failover(replica, promotions)
+        assert gpu.calls(worker_pid(replica.wait_for("serving")))["cudaGraphLaunch"]
 
 
 def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(promotions, record_property):
