@@ -165,6 +165,7 @@ def measure(kind, directory, arguments):
         result["exceptions"] = [fail_over(kind, replica, True) for _ in range(arguments.exceptions)]
         result["hangs"] = time_hangs(kind, replica)
     if arguments.snapshots:
+        say(str(result))
         result |= snapshots.measure(kind, directory, snapshot, arguments.restores)
     return result
 
@@ -204,8 +205,8 @@ def main():
     parser.add_argument("--engine", choices=engines.ENGINES, default="vllm")
     parser.add_argument("--kills", type=int, default=10)
     parser.add_argument("--exceptions", type=int, default=5)
-    parser.add_argument("--restarts", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=40, help="of throughput, on each server")
+    parser.add_argument("--restarts", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=25, help="of throughput, on each server")
     parser.add_argument("--snapshots", action="store_true")
     parser.add_argument("--restores", type=int, default=5, help="of each kind")
     parser.add_argument("--json", type=Path, help="also write every sample here")
