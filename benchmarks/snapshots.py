@@ -15,7 +15,7 @@ from tests.support.snapshots import snapshot_variables
 # SmolLM2's depth with a tenth of its parameters, and room for a tenth of the KV bytes.
 TENTH = {"layers": 30, "hidden": 128, "intermediate": 450}
 TENTH_OF_KV = {
-    "vllm": ("--kv-cache-memory-bytes", str((256 << 20) // 10), "--max-model-len", "768"),
+    "vllm": ("--kv-cache-memory-bytes", str((256 << 20) // 10), "--max-model-len", "512"),
     "sglang": ("--max-total-tokens", "864"),
 }
 

@@ -99,7 +99,7 @@ def test_without_a_shadow_a_failure_takes_the_snapshot_rung_and_then_the_next(st
 def test_the_next_starts_refill_gms_and_share_the_snapshot(start, stored, store, gms):
     first = start("--gms-socket", gms.socket)
     assert first.wait_for("serving").started_from == "snapshot"
-    second = start("--gms-socket", gms.socket)
+    second = start("--gms-socket", gms.socket, via=chaos.OWN_DEV_SHM)  # other mounts
     assert second.wait_for("serving").started_from == "snapshot"
     assert second.wait_for("parked").started_from == "snapshot"
     assert first.http.post("/generate").text == second.http.post("/generate").text

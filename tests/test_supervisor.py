@@ -119,6 +119,12 @@ def test_a_bad_first_start_fails_once_with_the_engines_message_and_status(script
     assert replica.log.count("scripted: no such model") == 1
 
 
+def test_a_first_engine_may_end_its_workers_before_it_says_why(scripted):
+    replica = scripted(script=["e1.fail-after-worker"])
+    assert replica.process.wait(20) == 1
+    assert "scripted: the KV cache is too small" in replica.log
+
+
 def test_a_start_has_a_deadline(scripted):
     replica = scripted("--start-timeout", "1", script=["e1.slow-start"])
     assert replica.process.wait(20) == 1

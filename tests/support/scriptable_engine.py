@@ -322,6 +322,10 @@ def main():
         start_new_session=engine.scripted("own-session"),
     )
     worker.stdout.readline()
+    if engine.scripted("fail-after-worker"):
+        worker.kill()
+        time.sleep(0.5)  # as an engine's shutdown takes
+        sys.exit("scripted: the KV cache is too small")
     asyncio.run(serve(engine))
 
 

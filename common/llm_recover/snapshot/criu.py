@@ -43,7 +43,6 @@ async def deadline(what: str, seconds: float) -> AsyncIterator[None]:
 @dataclass(frozen=True)
 class Criu:
     program: Path
-    version: str
     pasta: Path
     work_dir: Path  # for its sockets and logs; no image is written here
 
@@ -68,14 +67,14 @@ class Criu:
                 f"to give engines a network. {_REMEDY}"
             )
         version, check = await asyncio.gather(_ask(program, "--version"), _ask(program, "check"))
-        found = re.search(r"Version: ((\d+)\.(\d+)\S*)", version[1])
-        if not found or (int(found[2]), int(found[3])) < _OLDEST:
+        found = re.search(r"Version: (\d+)\.(\d+)", version[1])
+        if not found or (int(found[1]), int(found[2])) < _OLDEST:
             raise UsageError(f"snapshots need CRIU 4.2 or later, not {version[1]!r}. {_REMEDY}")
         if check[0]:
             raise UsageError(
                 f"`criu check` fails here; a container must be privileged. It said: {check[1]}"
             )
-        return cls(Path(program), found[1], Path(pasta), work_dir)
+        return cls(Path(program), Path(pasta), work_dir)
 
     async def dump(
         self, pid: int, network: int, archive: Path, compress: bool, watch: Callable[[Child], None]

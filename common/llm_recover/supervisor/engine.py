@@ -22,6 +22,7 @@ Cause = Literal["exit", "hang", "device", "planned"]
 
 # A resumed engine has only to map its weights and score the canary.
 _RESUME_TIMEOUT_SECONDS = 300
+_LAST_WORDS_SECONDS = 15
 
 
 class Engine:
@@ -49,7 +50,8 @@ class Engine:
         self._is_suspended = False
         self._leftovers: list[Path] = []
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._watch("start", self._give_up_after(assignment.timeout))
+        too_slow = f"it did not start within {assignment.timeout:g} s"
+        self._watch("start", self._fail_later(assignment.timeout, "hang", too_slow))
 
     @property
     def pids(self) -> list[int]:
@@ -77,9 +79,9 @@ class Engine:
             return
         link = Link(join.process, channel)
         self.links.append(link)
-        await link.serve(self.assignment, self._receive, lambda: self.fail("exit", f"{link} died"))
+        await link.serve(self.assignment, self._receive, lambda: self._lost(link))
         if not self._is_suspended:
-            self.fail("exit", f"{link} died")
+            self._lost(link)
 
     async def ask_server(self, operation: control.Operation, **arguments: object) -> control.Values:
         servers = [link for link in self.links if link.process == control.SERVER]
@@ -157,13 +159,20 @@ class Engine:
                 path.unlink(missing_ok=True)
         return status
 
+    def _lost(self, link: Link) -> None:
+        """A first engine that fails to start often ends its workers before it says why."""
+        if self.assignment.is_shadow or self.start_seconds is not None:
+            self.fail("exit", f"{link} died")
+        elif not self.is_dead and "last words" not in self._watchers:
+            self._watch("last words", self._fail_later(_LAST_WORDS_SECONDS, "exit", f"{link} died"))
+
     def _receive(self, message: control.ToSupervisor) -> None:
         match message:
             case control.Fatal(reason):
                 self.fail("exit", reason)
             case control.Leftover(path):
                 self._leftovers.append(Path(path))
-            case control.Ready() if not self.is_dead:
+            case control.Ready() if not self.is_dead and "last words" not in self._watchers:
                 self._watchers["start"].cancel()
                 if self.start_seconds is None and self.started_from != "snapshot":
                     loaded = any(plan.weights.read_from_disk for plan in message.plans)
@@ -206,9 +215,9 @@ class Engine:
 
         self.fail("hang", await HangWatch(self, self._hang_timeout, on_error).until_hung())
 
-    async def _give_up_after(self, timeout: float) -> None:
-        await asyncio.sleep(timeout)
-        self.fail("hang", f"it did not start within {timeout:g} s")
+    async def _fail_later(self, seconds: float, cause: Cause, reason: str) -> None:
+        await asyncio.sleep(seconds)
+        self.fail(cause, reason)
 
 
 async def _wake(path: Path, message: control.Resume) -> None:
