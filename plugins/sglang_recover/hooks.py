@@ -29,6 +29,9 @@ API_SERVER = {
     "entrypoints.http_server._wait_and_warmup": "frontend.leave_warm_up_to_agent",
     # A killed engine leaves its socket files, and one in /dev/shm, behind.
     "server_args.PortArgs.init_new": "frontend.report_leftovers",
+    # All routes' generations pass these two, where a stream is recorded and replayed.
+    "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": "resume.dispatch",
+    "managers.tokenizer_manager.TokenizerManager._stream_one_response": "resume.stream_outputs",
 }
 SCHEDULER = {
     "managers.scheduler.Scheduler.__init__": "scheduler.start",
@@ -39,6 +42,9 @@ SCHEDULER = {
     # Its own parking (/checkpoint/*) needs torch-memory-saver and an admin key, opens routes
     # that we would have to hide, and leaves a paused scheduler spinning.
     "managers.scheduler.Scheduler.handle_rpc_request": "scheduler.handle_rpc_request",
+    # No request can bring output with it.
+    "managers.scheduler.Scheduler._finish_generate_request": "seeds.admit",
+    "managers.scheduler.Scheduler._add_request_to_queue": "seeds.enqueue",
     "model_loader.loader.get_model_loader": "scheduler.get_model_loader",
     # Describing the layout would look for the weight files, which a shadow does not need.
     "weight_cache.config._weight_files": "loader.skip_weight_files",

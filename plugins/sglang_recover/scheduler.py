@@ -10,6 +10,7 @@ from sglang.srt.managers.scheduler import control_request_all_gather_object
 
 from llm_recover.engine import progress
 from llm_recover.engine.gloo import one_thread_for_lone_groups
+from sglang_recover import seeds
 from sglang_recover.kv import AllocateIn
 from sglang_recover.rank import Rank
 
@@ -41,6 +42,8 @@ def handle_rpc_request(original: _Original, scheduler: Any, request: Any) -> Any
     """An exception in one of our calls is fatal, as it should be."""
     if not request.method.startswith("recover_"):
         return original(scheduler, request)
+    if request.method == seeds.SEED_METHOD:
+        return seeds.announce(**request.parameters)
     results = control_request_all_gather_object(
         getattr(_rank, request.method)(**request.parameters)
     )

@@ -5,9 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from vllm.outputs import RequestError
 from vllm.v1.request import RequestStatus
 
 from llm_recover.engine import lifeline
+
+# Among a request's trace headers, of which a client can set only the standard ones.
+SEED_KEY = "llm-recover-output"
 
 # The blocks that the scheduler must not hand out while only the first ones have pages.
 _withheld: list[Any] = []
@@ -55,6 +59,28 @@ def has_work(core: Any) -> bool:
     compiling = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
     waiting = sum(request.status is compiling for request in core.scheduler.requests.values())
     return bool(core.scheduler.get_num_unfinished_requests() > waiting)
+
+
+def seed_request(original: Callable[[Any, Any], Any], core: Any, message: Any) -> Any:
+    """Give a resumed request its earlier output, as if the scheduler had pre-empted it."""
+    seed = (message.trace_headers or {}).pop(SEED_KEY, None)
+    request, wave = original(core, message)
+    if seed:
+        request.append_output_token_ids([int(token) for token in seed.split()])
+    return request, wave
+
+
+def seed_grammar(original: Callable[[Any, Any], bool], scheduler: Any, request: Any) -> bool:
+    was_compiling = request.status is RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    if not original(scheduler, request):
+        return False
+    seed = list(request.output_token_ids) if was_compiling else []
+    if scheduler.structured_output_manager.accept_tokens(request, seed):
+        return True
+    scheduler.grammar_compile_error_reqs[request.request_id] = RequestError(
+        code="validation_error", message="The grammar refuses the output so far."
+    )
+    return False
 
 
 def _enter_probe(core: Any, backed_blocks: int) -> None:

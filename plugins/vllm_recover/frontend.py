@@ -7,10 +7,12 @@ from vllm import SamplingParams, envs
 from vllm.inputs import tokens_input
 
 from llm_recover.engine import lifeline
-from llm_recover.engine.asgi import AgentMiddleware, App
+from llm_recover.engine.asgi import AgentMiddleware
 from llm_recover.engine.canary import DECODED_TOKENS, Canary, canary_tokens
 from llm_recover.engine.control import RankPlan
 from llm_recover.engine.warm_up import send_warm_up_requests
+from llm_recover.resume.middleware import App
+from vllm_recover import hooks
 
 
 class Middleware(AgentMiddleware):
@@ -24,6 +26,7 @@ class VllmEngine:
     def __init__(self, application: Any, line: lifeline.Lifeline) -> None:
         self._state, self._line = application.state, line
         self._llm = self._state.engine_client
+        hooks.install_in_api_server()
 
     async def warm_up(self) -> None:
         keys = self._state.args.api_key or [envs.VLLM_API_KEY]

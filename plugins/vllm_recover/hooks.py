@@ -35,13 +35,28 @@ def install_in_launcher() -> None:
         wrap(EngineArgs, "create_engine_config", config.create_engine_config)
 
 
+def install_in_api_server() -> None:
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    from vllm_recover import resume
+
+    # All routes' generations pass these two, where a stream is recorded and replayed.
+    wrap(AsyncLLM, "add_request", resume.add_request)
+    wrap(OutputProcessor, "add_request", resume.register_choice)
+
+
 def install_in_core() -> None:
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCoreProc
 
     from vllm_recover import core
 
     # The engine core's class cannot be chosen, and nothing announces its failure in time.
     wrap(EngineCoreProc, "run_busy_loop", core.run_busy_loop)
+    # No request can bring output with it, and a scheduler class of ours would displace the user's.
+    wrap(EngineCoreProc, "preprocess_add_request", core.seed_request)
+    wrap(Scheduler, "_handle_blocked_waiting_request", core.seed_grammar)
     # vLLM's own parking (sleep mode, /checkpoint/*) excludes other features, releases the
     # communicators, opens routes that we would have to hide, and does not run on a CPU.
     EngineCoreProc.recover_park = core.park

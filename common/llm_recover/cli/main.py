@@ -87,7 +87,7 @@ def status(directory: _Directory = None, as_json: _Json = False) -> None:
 def failover(
     directory: _Directory = None,
     timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds that open streams have to finish.")
+        float, typer.Option(min=0, help="Seconds to wait for streams that cannot be resumed.")
     ] = 60,
 ) -> None:
     """Replace a healthy primary, with no failed request."""

@@ -2,32 +2,28 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 from llm_recover.engine import control, lifeline
 from llm_recover.engine.agent import Agent, Engine
 from llm_recover.engine.forwarding import restore_client
-
-_Event = MutableMapping[str, Any]
-_Receive = Callable[[], Awaitable[_Event]]
-_Send = Callable[[_Event], Awaitable[None]]
-App = Callable[[_Event, _Receive, _Send], Awaitable[None]]
+from llm_recover.resume.middleware import App, Message, Receive, Send, call_with_journal
 
 
 class AgentMiddleware:
-    """Starts the agent with the server. It adds no route: the agent has a channel of its own."""
+    """Starts the agent and keeps journals. It adds no route: the agent has its own channel."""
 
     def __init__(self, app: App, make_engine: Callable[[Any, lifeline.Lifeline], Engine]) -> None:
         self._app, self._make_engine = app, make_engine
         self._agent: asyncio.Task[None] | None = None
 
-    async def __call__(self, scope: _Event, receive: _Receive, send: _Send) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             restore_client(scope)
-            return await self._app(scope, receive, send)
+            return await call_with_journal(self._app, scope, receive, send)
 
-        async def start_agent_too(event: _Event) -> None:
+        async def start_agent_too(event: Message) -> None:
             await send(event)
             if event["type"] == "lifespan.startup.complete":
                 self._start_agent(scope["app"])

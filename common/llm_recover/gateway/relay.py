@@ -1,160 +1,114 @@
 """One attempt to pass a request to an engine and its answer back."""
 
-import asyncio
-from contextlib import suppress
+from contextlib import ExitStack
 from http import HTTPStatus
 
 import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict, CIMultiDictProxy
-from yarl import URL
 
-from llm_recover.engine.forwarding import CLIENT_HEADER, describe_client
+from llm_recover.gateway.exchange import Exchange
+from llm_recover.gateway.headers import end_to_end, target
 from llm_recover.gateway.replies import RefusalError
-from llm_recover.gateway.upstream import Upstream
+from llm_recover.gateway.upstream import EngineFailedError, Upstream
+from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
 from llm_recover.units import MIB
 
-_HOP_BY_HOP = (
-    "connection",
-    "expect",
-    "keep-alive",
-    "proxy-connection",
-    "te",
-    "trailer",
-    "transfer-encoding",
-    "upgrade",
-)
 _READ_WHOLE_BYTES = 16 * MIB  # an answer up to this size can be asked for again until its end
-_MAX_WEBSOCKET_MESSAGE_BYTES = 64 * MIB
+_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-class EngineFailedError(Exception):
-    """The engine failed before the client saw a byte, so another one may answer."""
+class EngineBusyError(Exception):
+    """The engine has no room yet for a stream that is to be resumed."""
 
 
-def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    kept = headers.copy()
-    for name in (*_HOP_BY_HOP, *headers.get("connection", "").split(",")):
-        kept.popall(name.strip(), None)
-    return kept
-
-
-def _target(request: web.BaseRequest) -> tuple[URL, CIMultiDict[str]]:
-    headers = _end_to_end(request.headers)
-    headers.popall("content-length", None)
-    peer = request.transport.get_extra_info("peername") if request.transport else None
-    headers[CLIENT_HEADER] = describe_client(request.secure, peer)
-    url = URL.build(
-        scheme="http",
-        host="engine",
-        path=request.rel_url.raw_path,
-        query_string=request.rel_url.raw_query_string,
-        encoded=True,
-    )
-    return url, headers
-
-
-async def _explain(upstream: Upstream, error: Exception) -> Exception:
-    if await upstream.has_failed():
-        return EngineFailedError()
-    return RefusalError(HTTPStatus.BAD_GATEWAY, f"the engine did not answer: {error}")
-
-
-async def relay_http(
-    request: web.BaseRequest, body: bytearray, upstream: Upstream
-) -> web.StreamResponse:
-    url, headers = _target(request)
+async def relay_http(exchange: Exchange, upstream: Upstream) -> web.StreamResponse:
+    request, body = exchange.request, exchange.body
+    url, headers = target(request)
+    if exchange.journal is not None:
+        headers[JOURNAL_HEADER] = str(len(exchange.journal))
+        body = exchange.journal + body if exchange.journal else body
     try:
         answer = await upstream.session.request(
             request.method, url, headers=headers, data=body or None, allow_redirects=False
         )
+        with upstream.reading(answer):
+            if JOURNAL_HEADER in answer.headers:
+                response = await _relay_frames(exchange, answer, upstream)
+            elif exchange.response is None:
+                response = await _relay_plain(exchange, answer, upstream)
+            else:
+                raise await _why_not_resumed(answer, upstream)
     except aiohttp.ClientError as error:
-        raise await _explain(upstream, error) from error
-    with upstream.reading(answer):
-        whole = answer.content_length is not None and answer.content_length <= _READ_WHOLE_BYTES
-        try:
-            # The head waits for the first bytes of the body: a stream still in prefill is resent.
-            first = await (answer.read() if whole else answer.content.readany())
-        except aiohttp.ClientError as error:
-            raise await _explain(upstream, error) from error
-        suspect = answer.status >= 500 or (not whole and b'"error"' in first)
-        if suspect and await upstream.has_failed():
-            raise EngineFailedError
-        status, reason, headers = answer.status, answer.reason, _end_to_end(answer.headers)
-        did_work = request.method == "POST" and status == HTTPStatus.OK  # unlike a health probe
-        if whole and request.method != "HEAD":
-            if did_work:
-                upstream.on_answer()
-            return web.Response(status=status, reason=reason, headers=headers, body=first)
-        response = web.StreamResponse(status=status, reason=reason, headers=headers)
-        with upstream.streaming(), suppress(ConnectionError):  # the client is gone
-            await response.prepare(request)
-            await _stream(request, first, answer, response)
-        if did_work and not upstream.is_cut_off:
-            upstream.on_answer()
-        return response
+        raise await upstream.explain(error) from error
+    did_work = request.method == "POST" and answer.status == HTTPStatus.OK  # unlike a health probe
+    if did_work and not upstream.is_cut_off:
+        upstream.on_answer()
+    return response
 
 
-async def _stream(
-    request: web.BaseRequest,
-    chunk: bytes,
-    answer: aiohttp.ClientResponse,
-    response: web.StreamResponse,
-) -> None:
-    while chunk:
-        await response.write(chunk)
-        try:
+async def _relay_plain(
+    exchange: Exchange, answer: aiohttp.ClientResponse, upstream: Upstream
+) -> web.StreamResponse:
+    whole = answer.content_length is not None and answer.content_length <= _READ_WHOLE_BYTES
+    # The head waits for the first bytes of the body: a stream still in prefill is resent.
+    chunk = await (answer.read() if whole else answer.content.readany())
+    if answer.status >= 500 or (not whole and _may_be_error(chunk)):
+        await upstream.require_health()
+    if whole and exchange.request.method != "HEAD":
+        headers = end_to_end(answer.headers)
+        return web.Response(status=answer.status, reason=answer.reason, headers=headers, body=chunk)
+    exchange.forget()
+    response = _stream_like(answer)
+    with upstream.streaming():
+        await exchange.begin(response)
+        while chunk:
+            await exchange.write(chunk)
             chunk = await answer.content.readany()
-        except aiohttp.ClientError:
-            if answer.content_type == "text/event-stream":
-                broken = RefusalError(HTTPStatus.BAD_GATEWAY, "the engine failed in mid-answer")
-                await response.write(b"\n\ndata: " + broken.body() + b"\n\n")
-            # No final chunk: no client may take what it got for the whole answer.
-            if request.transport:
-                request.transport.close()
-            return
+    return response
 
 
-async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.StreamResponse:
-    url, headers = _target(request)
-    offered = ",".join(headers.popall("sec-websocket-protocol", []))
-    for name in ("key", "version", "extensions"):
-        headers.popall(f"sec-websocket-{name}", None)
-    try:
-        engine = await upstream.session.ws_connect(
-            url,
-            headers=headers,
-            protocols=[name.strip() for name in offered.split(",") if name.strip()],
-            max_msg_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
-        )
-    except aiohttp.WSServerHandshakeError as error:
-        if error.status >= 500 and await upstream.has_failed():
-            raise EngineFailedError from error
-        return web.Response(status=error.status)
-    except aiohttp.ClientError as error:
-        raise await _explain(upstream, error) from error
-    async with engine:
-        client = web.WebSocketResponse(
-            protocols=[engine.protocol] if engine.protocol else (),
-            max_msg_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
-        )
-        with upstream.streaming():
-            await client.prepare(request)
-            await asyncio.gather(_pump(client, engine), _pump(engine, client))
-    return client
+async def _relay_frames(
+    exchange: Exchange, answer: aiohttp.ClientResponse, upstream: Upstream
+) -> web.StreamResponse:
+    reader = FrameReader()
+    with ExitStack() as tied_to_engine:
+        is_tied = False
+        while chunk := await answer.content.readany():
+            news, events = reader.feed(chunk)
+            if not events:
+                continue
+            if _may_be_error(events):
+                await upstream.require_health()
+            exchange.keep(news, events)
+            if not is_tied and (exchange.journal is None or not reader.resumable):
+                is_tied = True
+                exchange.forget()
+                tied_to_engine.enter_context(upstream.streaming())
+            if news:  # a keep-alive has none
+                upstream.lineup.progressed(exchange.record)
+            if exchange.response is None:
+                await exchange.begin(_stream_like(answer))
+            await exchange.write(events)
+    return _stream_like(answer) if exchange.response is None else exchange.response
 
 
-_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+async def _why_not_resumed(answer: aiohttp.ClientResponse, upstream: Upstream) -> Exception:
+    if await upstream.has_failed():
+        return EngineFailedError()
+    if answer.status in _BUSY:
+        return EngineBusyError()
+    reason = (await answer.content.read(1000)).decode(errors="replace")
+    return RefusalError(
+        HTTPStatus.BAD_GATEWAY,
+        f"the engine failed in mid-answer, and the next could not go on: {answer.status} {reason}",
+    )
 
 
-async def _pump(source: _Socket, sink: _Socket) -> None:
-    with suppress(ConnectionError):
-        async for message in source:
-            if message.type is aiohttp.WSMsgType.TEXT:
-                await sink.send_str(message.data)
-            elif message.type is aiohttp.WSMsgType.BINARY:
-                await sink.send_bytes(message.data)
-    code = source.close_code or aiohttp.WSCloseCode.OK
-    if code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE:  # reserved: it may not be sent
-        code = aiohttp.WSCloseCode.INTERNAL_ERROR
-    await sink.close(code=code)
+def _may_be_error(data: bytes) -> bool:
+    """A dying engine ends its streams with an error, which is then not their answer."""
+    return b'"error"' in data
+
+
+def _stream_like(answer: aiohttp.ClientResponse) -> web.StreamResponse:
+    headers = end_to_end(answer.headers)
+    return web.StreamResponse(status=answer.status, reason=answer.reason, headers=headers)

@@ -1,5 +1,6 @@
 """The replies that the gateway makes up itself, in the engines' own error format."""
 
+import re
 from http import HTTPStatus
 
 import msgspec
@@ -17,6 +18,19 @@ class RefusalError(Exception):
         kind = self.status.phrase.title().replace(" ", "") + "Error"
         error = {"message": str(self), "type": kind, "param": None, "code": self.status.value}
         return msgspec.json.encode({"error": error})
+
+    def event(self, path: str, last_events: bytes) -> bytes:
+        """As the API at `path` reports an error in the middle of a stream."""
+        error: dict[str, object]
+        if path.endswith("/v1/messages"):
+            error = {"error": {"type": "api_error", "message": str(self)}}
+        elif "/v1/responses" in path:
+            numbers = re.findall(rb'"sequence_number": ?(\d+)', last_events)
+            error = {"code": "server_error", "message": str(self), "param": None}
+            error["sequence_number"] = int(numbers[-1]) + 1 if numbers else 0
+        else:
+            return b"data: %s\n\n" % self.body()
+        return b"event: error\ndata: %s\n\n" % msgspec.json.encode({"type": "error", **error})
 
     def response(self) -> web.Response:
         retry = {"Retry-After": "5"} if self.status is HTTPStatus.SERVICE_UNAVAILABLE else None

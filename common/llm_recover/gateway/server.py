@@ -1,6 +1,7 @@
-"""Accepts requests, holds them during a recovery, and resends those that got no answer."""
+"""Accepts requests, holds them during a recovery, and sends them to the next engine."""
 
 import asyncio
+import logging
 import socket
 from contextlib import suppress
 from http import HTTPStatus
@@ -9,19 +10,25 @@ from pathlib import Path
 from aiohttp import web
 
 from llm_recover.engine.plugin import Service
+from llm_recover.gateway.exchange import ClientGoneError, Exchange, Memory
 from llm_recover.gateway.listener import open_socket, tls_context
-from llm_recover.gateway.relay import EngineFailedError, relay_http, relay_websocket
+from llm_recover.gateway.relay import EngineBusyError, relay_http
 from llm_recover.gateway.replies import RefusalError, unavailable
-from llm_recover.gateway.upstream import MAX_HEADER_BYTES, MAX_HEADERS, Switch
+from llm_recover.gateway.upstream import (
+    MAX_HEADER_BYTES,
+    MAX_HEADERS,
+    EngineFailedError,
+    Switch,
+    Upstream,
+)
+from llm_recover.gateway.websocket import relay_websocket
 from llm_recover.options import Options
-from llm_recover.units import GIB, MIB, format_bytes
 
-# Bodies are kept until they are answered, so that they can be sent again.
-MAX_BODY_BYTES = 512 * MIB
-MAX_TOTAL_BODY_BYTES = 4 * GIB
-BODY_STALL_SECONDS = 60
-# A request that is present at this many failures is probably their cause.
-MAX_ATTEMPTS = 3
+logger = logging.getLogger(__name__)
+
+# Failures end a request long before this. Handovers and a full queue do not count against it.
+_MAX_ATTEMPTS = 600
+_BUSY_PAUSE_SECONDS = 0.5
 
 
 class Gateway:
@@ -32,7 +39,7 @@ class Gateway:
         self._draining = False
         self._in_flight = 0
         self._idle = asyncio.Event()
-        self._body_bytes = 0
+        self._memory = Memory()
         self._runner = web.ServerRunner(
             web.Server(
                 self._handle,
@@ -71,15 +78,18 @@ class Gateway:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._in_flight += 1
-        body = bytearray()
+        exchange = Exchange(request, self._memory)
         try:
             self._admit(request)
-            await self._read_body(request, body)
-            return await self._relay(request, body)
+            await exchange.read_body()
+            return await self._relay(exchange)
         except RefusalError as refusal:
-            return refusal.response()
+            return await exchange.end_with(refusal)
+        except ClientGoneError:
+            assert exchange.response is not None
+            return exchange.response
         finally:
-            self._body_bytes -= len(body)
+            exchange.forget()
             self._in_flight -= 1
             if not self._in_flight:
                 self._idle.set()
@@ -92,38 +102,34 @@ class Gateway:
         if reason := self._service.refused_routes.get(request.path):
             raise RefusalError(HTTPStatus.FORBIDDEN, f"{request.path} is refused: {reason}")
 
-    async def _read_body(self, request: web.BaseRequest, body: bytearray) -> None:
-        _check_size(request.content_length or 0)
-        if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        while not request.content.at_eof():
-            try:
-                async with asyncio.timeout(BODY_STALL_SECONDS):
-                    chunk = await request.content.readany()
-            except TimeoutError:
-                raise RefusalError(HTTPStatus.REQUEST_TIMEOUT, "the body stopped coming") from None
-            body += chunk
-            self._body_bytes += len(chunk)
-            _check_size(len(body))
-            if self._body_bytes > MAX_TOTAL_BODY_BYTES:
-                raise unavailable(f"over {format_bytes(MAX_TOTAL_BODY_BYTES)} of requests are open")
-
-    async def _relay(self, request: web.BaseRequest, body: bytearray) -> web.StreamResponse:
-        websocket = request.headers.get("upgrade", "").lower() == "websocket"
-        for attempt in range(MAX_ATTEMPTS):
+    async def _relay(self, exchange: Exchange) -> web.StreamResponse:
+        websocket = exchange.request.headers.get("upgrade", "").lower() == "websocket"
+        for attempt in range(_MAX_ATTEMPTS):
             upstream = await self.switch.upstream(resent=attempt > 0)
-            with suppress(EngineFailedError):
+            try:
+                await upstream.lineup.wait_for_turn(exchange.record)
+                if upstream.is_cut_off:
+                    continue
                 if websocket:
-                    return await relay_websocket(request, upstream)
-                return await relay_http(request, body, upstream)
-        raise RefusalError(
-            HTTPStatus.BAD_GATEWAY, f"{MAX_ATTEMPTS} engines failed while they held this request"
-        )
+                    return await relay_websocket(exchange.request, upstream)
+                return await relay_http(exchange, upstream)
+            except EngineFailedError:
+                _refuse_unless_resendable(exchange, upstream)
+            except EngineBusyError:
+                await asyncio.sleep(_BUSY_PAUSE_SECONDS)
+            finally:
+                upstream.lineup.leave(exchange.record)
+        raise unavailable(f"no engine took this request in {_MAX_ATTEMPTS} attempts")
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
+def _refuse_unless_resendable(exchange: Exchange, failed: Upstream) -> None:
+    if not exchange.can_be_resent:
         raise RefusalError(
-            HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-            f"a request body may have {format_bytes(MAX_BODY_BYTES)} at most",
+            HTTPStatus.BAD_GATEWAY, "the engine failed in mid-answer, and it cannot be resumed"
         )
+    if not failed.is_retired and failed.lineup.convicts(exchange.record):
+        reason = f"{exchange.record.failures} engines failed while they held this request"
+        request = exchange.request
+        logger.error("refused %r from %s: %s", request.path, request.remote, reason)
+        # Not a 5xx, which clients would answer by sending it again.
+        raise RefusalError(HTTPStatus.UNPROCESSABLE_ENTITY, f"{reason}; it is taken for the cause")

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 import aiohttp
 
-from llm_recover.gateway.replies import unavailable
+from llm_recover.gateway.isolation import Lineup
+from llm_recover.gateway.replies import RefusalError, unavailable
 from llm_recover.units import MIB
 
 MAX_HEADER_BYTES = MIB
@@ -15,6 +17,10 @@ MAX_HEADERS = 512
 # Plugins set the engine's own keep-alive above this, so that it never closes a connection that
 # we are about to reuse.
 KEEP_ALIVE_SECONDS = 60
+
+
+class EngineFailedError(Exception):
+    """The engine failed under a request, so that another one may have to answer it."""
 
 
 def _interrupt(answer: aiohttp.ClientResponse) -> None:
@@ -32,6 +38,8 @@ class Upstream:
         on_answer: Callable[[], None],
     ) -> None:
         self._is_healthy, self.on_answer = is_healthy, on_answer
+        self.lineup = Lineup()
+        self.is_retired = False  # it was ended on purpose, and no request is to blame
         self.streams = 0
         self._stream_ended = asyncio.Event()
         self._closing: asyncio.Future[None] | None = None
@@ -55,6 +63,7 @@ class Upstream:
     def cut_off(self) -> Awaitable[None]:
         """Break every connection now; a dead engine's sockets close only after its memory."""
         self._closing = self._closing or asyncio.ensure_future(self.session.close())
+        self.lineup.engine_failed()
         for answer in self._answers:
             _interrupt(answer)
         return self._closing
@@ -73,7 +82,7 @@ class Upstream:
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
-        """For an answer that its client has begun to see, so that no other engine can give it."""
+        """For an answer that its client has begun to see, and that no other engine can finish."""
         self.streams += 1
         try:
             yield
@@ -88,6 +97,15 @@ class Upstream:
 
     async def has_failed(self) -> bool:
         return self.is_cut_off or not await self._is_healthy()
+
+    async def require_health(self) -> None:
+        if await self.has_failed():
+            raise EngineFailedError
+
+    async def explain(self, error: aiohttp.ClientError) -> Exception:
+        if await self.has_failed():
+            return EngineFailedError()
+        return RefusalError(HTTPStatus.BAD_GATEWAY, f"the engine did not answer: {error}")
 
 
 class Switch:

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 async def hand_over(replica: Replica, switch: Switch, needs_shadow: bool, timeout: float) -> None:
-    """New requests wait, streams finish on the old engine, and all the others are sent again."""
+    """New requests wait, streams that cannot be resumed finish, and the others are sent again."""
     policy = replica.policy
     if replica.stopping or not switch.is_open:
         raise RecoverError("the replica is not serving, or another handover is under way")
@@ -37,5 +37,6 @@ async def hand_over(replica: Replica, switch: Switch, needs_shadow: bool, timeou
                 )
             require_shadow()
             policy.calm()
+            upstream.is_retired = True
             replica.engines[primary].fail("planned", "an operator asked for a handover")
     await switch.until_open()

@@ -1,0 +1,117 @@
+"""What the gateway keeps of one request, whichever engines answer it. It stays in memory."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from http import HTTPStatus
+
+from aiohttp import web
+
+from llm_recover.gateway.isolation import Record
+from llm_recover.gateway.replies import RefusalError, unavailable
+from llm_recover.resume.frames import RESUMABLE_ROUTES
+from llm_recover.units import GIB, MIB, format_bytes
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 512 * MIB
+MAX_JOURNAL_BYTES = 256 * MIB
+MAX_TOTAL_BYTES = 4 * GIB
+BODY_STALL_SECONDS = 60
+
+
+class ClientGoneError(Exception):
+    """aiohttp raises the same errors for the client's connection as for the engine's."""
+
+
+class Memory:
+    """The bytes of all open bodies and journals."""
+
+    def __init__(self) -> None:
+        self.used = 0
+
+
+class Exchange:
+    def __init__(self, request: web.BaseRequest, memory: Memory) -> None:
+        self.request, self._memory = request, memory
+        self.record = Record()
+        self.body = bytearray()
+        self.journal: bytearray | None = None  # None if the stream cannot be resumed
+        if request.method == "POST" and request.path.endswith(RESUMABLE_ROUTES):
+            self.journal = bytearray()
+        self.response: web.StreamResponse | None = None  # once the client has its head
+        self._last_events: bytes | None = None  # if the stream is known to consist of whole ones
+
+    @property
+    def can_be_resent(self) -> bool:
+        return self.response is None or self.journal is not None
+
+    async def read_body(self) -> None:
+        request = self.request
+        self._require_room(request.content_length or 0)
+        if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        while not request.content.at_eof():
+            try:
+                async with asyncio.timeout(BODY_STALL_SECONDS):
+                    chunk = await request.content.readany()
+            except TimeoutError:
+                raise RefusalError(HTTPStatus.REQUEST_TIMEOUT, "the body stopped coming") from None
+            self._require_room(len(chunk))
+            self.body += chunk
+            self._memory.used += len(chunk)
+
+    def _require_room(self, size: int) -> None:
+        if len(self.body) + size > MAX_BODY_BYTES:
+            raise RefusalError(
+                HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+                f"a request body may have {format_bytes(MAX_BODY_BYTES)} at most",
+            )
+        if self._memory.used + size > MAX_TOTAL_BYTES:
+            raise unavailable(f"over {format_bytes(MAX_TOTAL_BYTES)} of requests are open")
+
+    def keep(self, news: bytes, events: bytes) -> None:
+        """Add to the journal what goes with `events`, which must be written next."""
+        self._last_events = events
+        if self.journal is None:
+            return
+        room = min(MAX_JOURNAL_BYTES - len(self.journal), MAX_TOTAL_BYTES - self._memory.used)
+        if len(news) > room:
+            logger.warning("a stream goes on unprotected: there is no room for its journal")
+            self.forget()
+        else:
+            self.journal += news
+            self._memory.used += len(news)
+
+    def forget(self) -> None:
+        """Let go of all that a resend would need."""
+        self._memory.used -= len(self.body) + len(self.journal or b"")
+        self.body, self.journal = bytearray(), None
+
+    async def begin(self, response: web.StreamResponse) -> None:
+        self.response = response
+        try:
+            await response.prepare(self.request)
+        except ConnectionError as error:
+            raise ClientGoneError from error
+
+    async def write(self, data: bytes) -> None:
+        assert self.response is not None
+        try:
+            await self.response.write(data)
+        except ConnectionError as error:
+            raise ClientGoneError from error
+
+    async def end_with(self, refusal: RefusalError) -> web.StreamResponse:
+        if self.response is None:
+            return refusal.response()
+        with suppress(ClientGoneError):
+            if self._last_events is not None:
+                await self.write(refusal.event(self.request.path, self._last_events))
+                return self.response
+            if self.response.content_type == "text/event-stream":
+                await self.write(b"\n\n" + refusal.event(self.request.path, b""))
+        # No final chunk: a client that knows no error event must not take this for the answer.
+        if self.request.transport:
+            self.request.transport.close()
+        return self.response

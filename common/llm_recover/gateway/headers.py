@@ -1,0 +1,42 @@
+"""What of a request's and an answer's head passes the gateway."""
+
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from llm_recover.engine.forwarding import CLIENT_HEADER, describe_client
+from llm_recover.resume.frames import JOURNAL_HEADER
+
+_HOP_BY_HOP = (
+    "connection",
+    "expect",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+    JOURNAL_HEADER,
+)
+
+
+def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    kept = headers.copy()
+    for name in (*_HOP_BY_HOP, *headers.get("connection", "").split(",")):
+        kept.popall(name.strip(), None)
+    return kept
+
+
+def target(request: web.BaseRequest) -> tuple[URL, CIMultiDict[str]]:
+    headers = end_to_end(request.headers)
+    headers.popall("content-length", None)
+    peer = request.transport.get_extra_info("peername") if request.transport else None
+    headers[CLIENT_HEADER] = describe_client(request.secure, peer)
+    url = URL.build(
+        scheme="http",
+        host="engine",
+        path=request.rel_url.raw_path,
+        query_string=request.rel_url.raw_query_string,
+        encoded=True,
+    )
+    return url, headers

@@ -1,0 +1,58 @@
+"""One attempt to connect a client's WebSocket to an engine."""
+
+import asyncio
+from contextlib import suppress
+
+import aiohttp
+from aiohttp import web
+
+from llm_recover.gateway.headers import target
+from llm_recover.gateway.upstream import EngineFailedError, Upstream
+from llm_recover.units import MIB
+
+_MAX_MESSAGE_BYTES = 64 * MIB
+
+
+async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.StreamResponse:
+    url, headers = target(request)
+    offered = ",".join(headers.popall("sec-websocket-protocol", []))
+    for name in ("key", "version", "extensions"):
+        headers.popall(f"sec-websocket-{name}", None)
+    try:
+        engine = await upstream.session.ws_connect(
+            url,
+            headers=headers,
+            protocols=[name.strip() for name in offered.split(",") if name.strip()],
+            max_msg_size=_MAX_MESSAGE_BYTES,
+        )
+    except aiohttp.WSServerHandshakeError as error:
+        if error.status >= 500 and await upstream.has_failed():
+            raise EngineFailedError from error
+        return web.Response(status=error.status)
+    except aiohttp.ClientError as error:
+        raise await upstream.explain(error) from error
+    async with engine:
+        client = web.WebSocketResponse(
+            protocols=[engine.protocol] if engine.protocol else (),
+            max_msg_size=_MAX_MESSAGE_BYTES,
+        )
+        with upstream.streaming():
+            await client.prepare(request)
+            await asyncio.gather(_pump(client, engine), _pump(engine, client))
+    return client
+
+
+_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+async def _pump(source: _Socket, sink: _Socket) -> None:
+    with suppress(ConnectionError):
+        async for message in source:
+            if message.type is aiohttp.WSMsgType.TEXT:
+                await sink.send_str(message.data)
+            elif message.type is aiohttp.WSMsgType.BINARY:
+                await sink.send_bytes(message.data)
+    code = source.close_code or aiohttp.WSCloseCode.OK
+    if code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE:  # reserved: it may not be sent
+        code = aiohttp.WSCloseCode.INTERNAL_ERROR
+    await sink.close(code=code)

@@ -1,0 +1,7 @@
+"""Continues a streamed answer on another engine.
+
+An engine's API server writes down what its model produced and which events it made of that. The
+journal travels to the gateway with the events. After a failure the gateway sends the request again
+with the journal. The new server runs the old output through its own parsers, drops the events that
+the client has, and lets its scheduler go on from the same tokens.
+"""

@@ -1,0 +1,104 @@
+"""Makes the events of several engines one stream.
+
+Replayed output gives the same events again, apart from ids, times and the order among choices. So
+events are counted for each choice, and the ids of a repeated event say what the new ids stand for.
+"""
+
+import re
+import zlib
+from collections import defaultdict, deque
+
+from llm_recover.errors import RecoverError
+from llm_recover.resume.journal import Journal, Sent
+
+# Quotes inside a JSON string are escaped, so that these never match a model's or a user's text.
+_CHOICE = re.compile(rb'"index": ?(\d+)')
+_ID = re.compile(rb'("(?:id|item_id|call_id|signature)": ?")([^"\\]+)(?=")')
+_CREATED = re.compile(rb'("created(?:_at)?": ?)(\d{10})')
+_NO_CHOICE = -1
+_KEEP_ALIVES = (b":", b"event: ping")
+_NUMERALS = b"0123456789."  # of times and durations, which no replay repeats
+
+
+class DivergedError(RecoverError):
+    """The replay did not give the events that the client has."""
+
+
+class Splicer:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._unfinished = b""
+        self._held: list[bytes] = []  # new events, until all old ids are known
+        self._to_repeat: defaultdict[int, deque[Sent]] = defaultdict(deque)
+        self._repeats_left = len(journal.sent)
+        self._seen_ids: set[tuple[int, bytes]] = set()
+        self._old_ids: dict[bytes, bytes] = {}
+        self._created: bytes | None = None
+        for sent in journal.sent:
+            self._to_repeat[sent.choice].append(sent)
+            if sent.created:
+                self._created = sent.created.encode()
+        journal.sent.clear()
+
+    @property
+    def has_caught_up(self) -> bool:
+        return not self._repeats_left
+
+    def feed(self, data: bytes, is_last: bool) -> bytes:
+        """The whole events that the client does not have yet. They are now in the journal."""
+        *bodies, self._unfinished = (self._unfinished + data).split(b"\n\n")
+        events = [body + b"\n\n" for body in bodies]
+        if is_last and self._unfinished:
+            events.append(self._unfinished)
+        self._held += [event for event in events if self.has_caught_up or not self._skip(event)]
+        if not self.has_caught_up:
+            if is_last:
+                raise DivergedError("the replay ended before the client's last event")
+            return b""
+        events, self._held = self._held, []
+        return b"".join(map(self._pass_on, events))
+
+    def _skip(self, event: bytes) -> bool:
+        if event.startswith(_KEEP_ALIVES):
+            return True
+        choice = _choice_of(event)
+        if not self._to_repeat[choice]:
+            return False
+        sent = self._to_repeat[choice].popleft()
+        new_ids = self._new_ids(choice, event)
+        if (_checksum(event), len(new_ids)) != (sent.checksum, len(sent.new_ids)):
+            raise DivergedError("the replay gave another event than the client has")
+        for new, old in zip(new_ids, sent.new_ids, strict=True):
+            self._old_ids.setdefault(new, old.encode())
+        self._repeats_left -= 1
+        return True
+
+    def _pass_on(self, event: bytes) -> bytes:
+        if event.startswith(_KEEP_ALIVES):
+            return event
+        choice, created = _choice_of(event), None
+        if self._created is None and (match := _CREATED.search(event)):
+            self._created, created = match[2], match[2].decode()
+        new_ids = [self._old_ids.get(new, new).decode() for new in self._new_ids(choice, event)]
+        self._journal.add(Sent(choice, _checksum(event), new_ids, created))
+        if self._journal.is_resumed:
+            event = _ID.sub(lambda match: match[1] + self._old_ids.get(match[2], match[2]), event)
+            event = _CREATED.sub(lambda match: match[1] + (self._created or match[2]), event)
+        return event
+
+    def _new_ids(self, choice: int, event: bytes) -> list[bytes]:
+        new_ids = []
+        for _, value in _ID.findall(event):
+            if (choice, value) not in self._seen_ids:
+                self._seen_ids.add((choice, value))
+                new_ids.append(value)
+        return new_ids
+
+
+def _choice_of(event: bytes) -> int:
+    match = _CHOICE.search(event)
+    return int(match[1]) if match else _NO_CHOICE
+
+
+def _checksum(event: bytes) -> int:
+    return zlib.crc32(_ID.sub(b"", event).translate(None, _NUMERALS))

@@ -1,0 +1,47 @@
+"""How a journal travels between an engine and the gateway. It is never stored."""
+
+import struct
+
+# On a request: how many bytes of journal precede the body. On a response: that it is in frames.
+# The gateway removes it in both directions, so that a client can neither see nor set it.
+JOURNAL_HEADER = "x-llm-recover-journal"
+
+# The streams whose events follow from the request and the model's output alone.
+RESUMABLE_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/messages",
+    "/v1/responses",
+    "/generate",
+)
+
+_HEAD = struct.Struct(">II?")
+
+
+def frame(journal: bytes, events: bytes, resumable: bool) -> bytes:
+    return _HEAD.pack(len(journal), len(events), resumable) + journal + events
+
+
+class FrameReader:
+    """Gives out whole frames only, so that a journal never differs from the events beside it."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self.resumable = True
+
+    def feed(self, chunk: bytes) -> tuple[bytes, bytes]:
+        """The journal and the events of the frames that `chunk` completes."""
+        buffer, start = self._buffer, 0
+        buffer += chunk
+        journal, events = [], []
+        while start + _HEAD.size <= len(buffer):
+            journal_size, events_size, resumable = _HEAD.unpack_from(buffer, start)
+            middle = start + _HEAD.size + journal_size
+            end = middle + events_size
+            if end > len(buffer):
+                break
+            journal.append(buffer[start + _HEAD.size : middle])
+            events.append(buffer[middle:end])
+            self.resumable, start = resumable, end
+        del buffer[:start]
+        return b"".join(journal), b"".join(events)

@@ -1,0 +1,117 @@
+"""Keeps a journal around one request to an ASGI application, if the gateway asks for it."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from http import HTTPStatus
+from typing import Any
+
+from llm_recover.resume.events import DivergedError, Splicer
+from llm_recover.resume.frames import JOURNAL_HEADER, frame
+from llm_recover.resume.journal import Journal, current_journal
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
+
+_HEADER = JOURNAL_HEADER.encode()
+
+
+async def call_with_journal(app: App, scope: Message, receive: Receive, send: Send) -> None:
+    current_journal.set(None)  # a connection's next request may inherit this one's context
+    size = _take_journal_size(scope)
+    if size is None:
+        return await app(scope, receive, send)
+    past = b""
+    if size:
+        body = await _read_body(receive)
+        if body is None:
+            return None
+        past, receive = body[:size], _starting_with(body[size:], receive)
+    journal = Journal(past)
+    current_journal.set(journal)
+    response = _Response(journal, send)
+    try:
+        return await app(scope, receive, response.send)
+    except Exception:
+        if not response.is_refused:  # or it is ours, in whatever the application wrapped it
+            raise
+
+
+def _take_journal_size(scope: Message) -> int | None:
+    headers = dict(scope["headers"])
+    if _HEADER not in headers:
+        return None
+    size = int(headers[_HEADER])
+    scope["headers"] = [
+        (name, b"%d" % (int(value) - size) if name == b"content-length" else value)
+        for name, value in scope["headers"]
+        if name != _HEADER
+    ]
+    return size
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    chunks = []
+    while (message := await receive())["type"] == "http.request":
+        chunks.append(message.get("body", b""))
+        if not message.get("more_body"):
+            return b"".join(chunks)
+    return None
+
+
+def _starting_with(body: bytes, receive: Receive) -> Receive:
+    first: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def receive_body_first() -> Message:
+        return first.pop() if first else await receive()
+
+    return receive_body_first
+
+
+def _is_event_stream(start: Message) -> bool:
+    headers = dict(start.get("headers", []))
+    return (
+        start["status"] == HTTPStatus.OK
+        and headers.get(b"content-type", b"").startswith(b"text/event-stream")
+        and not headers.keys() & {b"content-encoding", b"content-length"}
+    )
+
+
+class _Response:
+    """Puts an event stream in frames. Its head waits until the replay has proven right."""
+
+    def __init__(self, journal: Journal, send: Send) -> None:
+        self._journal, self._send = journal, send
+        self._splicer: Splicer | None = None
+        self._head: Message | None = None
+        self.is_refused = False
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start" and _is_event_stream(message):
+            self._head = {**message, "headers": [*message["headers"], (_HEADER, b"frames")]}
+            self._splicer = Splicer(self._journal)
+        elif self._splicer is None or message["type"] != "http.response.body":
+            await self._send(message)
+        elif self.is_refused:
+            raise DivergedError("the response has been refused")
+        else:
+            try:
+                await self._send_events(self._splicer, message)
+            except DivergedError as error:
+                await self._refuse(str(error))
+                raise
+
+    async def _send_events(self, splicer: Splicer, message: Message) -> None:
+        more = message.get("more_body", False)
+        events = splicer.feed(message.get("body", b""), is_last=not more)
+        if events or not more:
+            body = frame(self._journal.take_news(), events, self._journal.resumable)
+            if head := self._head:
+                self._head = None
+                await self._send(head)
+            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def _refuse(self, reason: str) -> None:
+        self.is_refused = True
+        await self._send({"type": "http.response.start", "status": HTTPStatus.CONFLICT.value})
+        await self._send({"type": "http.response.body", "body": reason.encode()})

@@ -1,0 +1,187 @@
+"""Streams of a real engine go on after a cut at any event, and after real failures."""
+
+import asyncio
+import json
+import os
+import random
+import signal
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+from llm_recover.snapshot.sandbox import SCRATCH
+from tests.engines import stream_cases
+from tests.engines.stream_cases import CASES, CHAT, COMPLETIONS, COUNTING, GREEDY
+from tests.support import streams
+from tests.support.engines import API_KEY, NAME, Protected, cpu_environment
+from tests.support.servers import kill_engine
+from tests.support.snapshots import snapshot_variables
+
+pytestmark = pytest.mark.engine
+
+MOST_CUTS = 8  # as many as the engine runs at once
+SECRET = "Rumpelstiltskin"
+
+
+@pytest.fixture(scope="module")
+def replica(kind, criu, tmp_path_factory):
+    env = cpu_environment(**snapshot_variables(tmp_path_factory.mktemp("snapshots")))
+    flags = *kind.cpu_flags, *kind.fault_flags, *stream_cases.FLAGS[kind.name]
+    directory = tmp_path_factory.mktemp("replica")
+    with Protected(kind, directory, *flags, env=env, via=kind.supervisor) as server:
+        server.wait_for_snapshot()
+        yield server
+
+
+@pytest.fixture
+def engine(replica):
+    """The serving engine's own socket."""
+    serving = replica.wait_for("serving")
+    socket = Path(f"/proc/{serving.pids[0]}/root{SCRATCH}/http.sock")
+    if not socket.exists():  # the first engine has no sandbox
+        (socket,) = replica.run_dir.glob(f"*{serving.id}/http.sock")
+    with httpx.Client(
+        transport=httpx.HTTPTransport(uds=str(socket)),
+        base_url="http://engine",
+        headers=replica.http.headers,
+        timeout=300,
+    ) as client:
+        yield client
+
+
+def cut_everywhere(engine, background, path, body):
+    """The unbroken stream, and pairs of a cut's position and the stream that went on from it."""
+    unbroken = streams.frames(engine, path, body)
+    cuts = range(1, len(unbroken) + 1)
+    if "EVERY_CUT" not in os.environ:
+        cuts = random.Random(0).sample(cuts, min(MOST_CUTS, len(cuts)))
+    futures = [background(streams.resumed, engine, path, body, unbroken[:cut]) for cut in cuts]
+    return unbroken, [(cut, future.result()) for cut, future in zip(cuts, futures, strict=True)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_cut_changes_nothing(kind, engine, background, name):
+    case = CASES[name]
+    if case.only not in (None, kind.name):
+        pytest.skip(f"only {case.only} has {case.path}")
+    unbroken, others = cut_everywhere(engine, background, case.path, case.body)
+    for field, part in case.shows.items():
+        assert part in "".join(streams.said(unbroken, field)), streams.meaning(unbroken)
+    for _, stream in others:
+        streams.assert_same_meaning(stream, unbroken)
+    cut, stream = min(others)
+    twice = streams.resumed(engine, case.path, case.body, stream[: (cut + len(stream) + 1) // 2])
+    streams.assert_same_meaning(twice, unbroken)
+
+
+def test_sampled_choices_go_on_from_their_own_tokens_and_still_parse(engine, background):
+    """An engine that began anew would sample another start, and the pieces would not fit."""
+    body = GREEDY | {"prompt": stream_cases.JSON_PROMPT, "n": 2, "temperature": 1.0}
+    body |= {"response_format": stream_cases.JSON_FORMAT, "max_tokens": 100}
+    for _, stream in cut_everywhere(engine, background, COMPLETIONS, body)[1]:
+        for choice in range(2):
+            assert json.loads(*streams.said(stream, "text", choice)).keys() == {"city", "warm"}
+            assert streams.said(stream, "finish_reason", choice) == ["stop"]
+
+
+def test_a_sampled_stream_is_scored_as_the_text_that_the_client_has(engine, replica):
+    body = GREEDY | {"prompt": [1000, 2000], "temperature": 1.0, "logprobs": 1, "max_tokens": 8}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    stream = streams.resumed(
+        engine, COMPLETIONS, body, streams.frames(engine, COMPLETIONS, body)[:3]
+    )
+    tokens = streams.said(stream, "token_ids")
+    scored = replica.complete(body["prompt"] + tokens, 1, echo=True, logprobs=1)["logprobs"]
+    expected = pytest.approx(scored["token_logprobs"][2:10], abs=2e-3)
+    assert (len(tokens), streams.said(stream, "token_logprobs")) == (8, expected)
+
+
+def test_several_chat_choices_keep_one_role_and_one_ending_each(engine, background):
+    body = GREEDY | {"messages": stream_cases.user(COUNTING), "n": 3, "temperature": 1.0}
+    body |= {"max_tokens": 5, "ignore_eos": True, "stream_options": {"include_usage": True}}
+    unbroken, others = cut_everywhere(engine, background, CHAT, body)
+    for _, stream in others:
+        for choice in range(3):
+            assert streams.said(stream, "role", choice) == ["assistant"]
+            assert streams.said(stream, "finish_reason", choice) == ["length"]
+        assert streams.said(stream, "completion_tokens", None) == [15]
+        assert streams.meaning(stream)["ids"] == streams.meaning(unbroken)["ids"]
+
+
+async def ask(client, number, on_event, tokens):
+    """Text, finish reason and usage. Of four requests, two are chats and one is not streamed."""
+    text = f"{SECRET} counts to {number}: {COUNTING[: 20 + number]}"
+    options = {"model": NAME, "temperature": 0, "max_tokens": tokens}
+    options["extra_body"] = {"ignore_eos": True}
+    if number % 4 == 3:
+        answer = await client.completions.create(prompt=text, **options)
+        return answer.choices[0].text, [answer.choices[0].finish_reason], answer.usage.total_tokens
+    options |= {"stream": True, "stream_options": {"include_usage": True}}
+    if number % 2 == 0:
+        stream = await client.chat.completions.create(messages=stream_cases.user(text), **options)
+    else:
+        stream = await client.completions.create(prompt=text, **options)
+    pieces, reasons, ids = [], [], set()
+    async for chunk in stream:
+        ids.add(chunk.id)
+        for choice in chunk.to_dict()["choices"]:
+            parts = choice.get("delta", choice)
+            pieces += [parts.get(key) or "" for key in ("text", "content", "reasoning")]
+            reasons += filter(None, [choice.get("finish_reason")])
+            on_event()
+    assert len(ids) == 1
+    return "".join(pieces), reasons, (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+
+
+def ask_all(replica, count, tokens, faults=None):
+    """`faults` says what to do at which event, counted over all streams."""
+    events = iter(range(1_000_000))
+
+    def on_event():
+        (faults or {}).pop(next(events), lambda: None)()
+
+    async def together():
+        async with openai.AsyncOpenAI(
+            base_url=f"{replica.url}/v1",
+            api_key=API_KEY,
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
+        ) as client:
+            return await asyncio.gather(*(ask(client, n, on_event, tokens) for n in range(count)))
+
+    replica.wait_for("parked")
+    earlier = len(replica.status().recoveries)
+    answers = asyncio.run(together())
+    return answers, [recovery.path for recovery in replica.status().recoveries[earlier:]]
+
+
+def test_32_requests_across_a_kill_and_an_exception(kind, replica):
+    def make_raise():
+        os.kill(kind.workers(replica.wait_for("serving").pids)[0], signal.SIGUSR1)
+
+    unbroken, _ = ask_all(replica, 32, 10)
+    chance = random.Random(7)
+    for fault in (replica.kill_primary, make_raise):
+        assert ask_all(replica, 32, 10, {chance.randrange(10, 120): fault}) == (
+            unbroken,
+            ["shadow"],
+        )
+
+
+def test_one_answer_across_two_failovers_and_the_snapshot_rung(replica):
+    def kill_all():
+        for engine in replica.status().engines[::-1]:
+            kill_engine(engine)
+
+    unbroken, _ = ask_all(replica, 2, 30)
+    answers, paths = ask_all(replica, 2, 30, {8: kill_all, 30: replica.kill_primary})
+    assert (answers, paths[0], len(paths)) == (unbroken, "snapshot", 2)
+
+
+def test_no_prompt_reached_a_log_or_a_file(replica):
+    ask_all(replica, 2, 10, {4: replica.kill_primary})
+    files = [path for path in replica.directory.rglob("*") if path.is_file()]
+    assert replica.log_path in files
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []

@@ -1,0 +1,89 @@
+"""Cuts a stream at an engine's private socket, as the gateway would after a failure."""
+
+import json
+import re
+from collections import defaultdict
+
+import pytest
+
+from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
+
+_PIECES = {"text", "content", "reasoning", "reasoning_content", "arguments", "delta"}
+_PIECES |= {"partial_json", "thinking"}
+_IDS = {"id", "item_id", "call_id", "signature"}
+_LISTED = {"role", "finish_reason", "stop_reason", "matched_stop", "name", "done"}
+_VOLATILE = re.compile(r"_at$|_ts$|_time$|latency|throughput|^created$|^sequence_number$|^cached")
+
+
+def frames(client, path, body, journal=b""):
+    """The stream as pairs of what it adds to the journal and its events."""
+    headers = {JOURNAL_HEADER: str(len(journal)), "Content-Type": "application/json"}
+    response = client.post(path, content=journal + json.dumps(body).encode(), headers=headers)
+    assert (response.status_code, JOURNAL_HEADER in response.headers) == (200, True), response.text
+    reader, data = FrameReader(), response.content
+    found = [pair for at in range(len(data)) if (pair := reader.feed(data[at : at + 1]))[1]]
+    assert reader.resumable
+    return found
+
+
+def resumed(client, path, body, delivered):
+    journal = b"".join(news for news, _ in delivered)
+    return delivered + frames(client, path, body, journal)
+
+
+def events_of(stream):
+    lines = b"".join(events for _, events in stream).split(b"\n")
+    data = [line.removeprefix(b"data: ") for line in lines if line.startswith(b"data: ")]
+    return [{"done": True} if item == b"[DONE]" else json.loads(item) for item in data]
+
+
+def _leaves(value, path=()):
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, path)
+    elif value is not None:
+        yield path, value
+
+
+def meaning(stream):
+    """All that a client can tell from a stream, however its tokens were grouped into events."""
+    found, ids = defaultdict(list), set()
+    for event in events_of(stream):
+        choice = (event.get("choices") or [event])[0].get("index")
+        if "meta_info" in event:  # each of these repeats the one before, and goes on
+            assert event["text"].startswith("".join(found[choice, "text"]))
+            for key in [key for key in found if key[0] == choice]:
+                del found[key]
+        for path, value in _leaves(event):
+            name, key = path[-1], (choice, *path)
+            if "top_logprobs" in path:
+                found[choice, "top_logprobs", type(value).__name__].append(value)
+            elif name in _IDS:
+                ids.add(value)
+            elif name in _PIECES:
+                found[key] = ["".join([*found[key], value])]
+            else:
+                is_listed = name in _LISTED or re.search("logprob|_ids", " ".join(path))
+                is_new = not _VOLATILE.search(name) and found[key][-1:] != [value]
+                found[key] += [value] * bool(is_listed or is_new)
+    return {"ids": [len(ids)], **found}
+
+
+def assert_same_meaning(stream, expected):
+    found, wanted = meaning(stream), meaning(expected)
+    assert found.keys() == wanted.keys()
+    for key, values in wanted.items():
+        assert found[key] == pytest.approx(values, abs=2e-3), key
+
+
+def said(stream, name, choice=0):
+    """The values of every field with this name, for one choice."""
+    return [
+        value
+        for key, values in meaning(stream).items()
+        if key[0] == choice and key[-1] == name
+        for value in values
+    ]
