@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from llm_recover.engine.forwarding import CLIENT_HEADER, restore_client
-from llm_recover.gateway.server import MAX_BODY_BYTES
+from llm_recover.gateway.exchange import MAX_BODY_BYTES
 from tests.support.scripted import ScriptedReplica
 
 
@@ -124,7 +124,7 @@ def test_a_dying_engines_error_is_the_failure_and_not_the_answer(scripted):
     assert replica.http.get("/stream").text == "data: e3\n\ndata: [DONE]\n\n"
 
 
-def test_a_stream_that_breaks_midway_ends_in_an_error(scripted):
+def test_a_stream_of_an_unknown_api_breaks_with_an_error(scripted):
     replica = scripted(script=["e1.slow-stream"])
     replica.wait_for("parked")
     with replica.http.stream("GET", "/stream") as response:
@@ -151,7 +151,7 @@ async def test_a_websocket_is_closed_with_an_error_when_its_engine_dies(scripted
 def test_a_request_that_kills_every_engine_is_given_up(scripted):
     replica = scripted(script=[f"e{number}.exit-on-request" for number in (1, 2, 3)])
     replica.wait_for("parked")
-    assert replica.http.get("/").status_code == 502
+    assert replica.http.get("/").status_code == 422
     assert replica.answering_engine() == "e4"
 
 

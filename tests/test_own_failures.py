@@ -79,7 +79,7 @@ def test_a_replica_whose_engines_never_answer_exits(scripted):
     replica = scripted(script=["all.exit-on-request"])
     replica.wait_for("parked")
     statuses = [replica.http.post("/", timeout=60).status_code for _ in range(3)]
-    assert (statuses, replica.process.wait(20)) == ([502, 502, 503], 1)
+    assert (statuses, replica.process.wait(20)) == ([422, 422, 503], 1)
     assert "engines keep failing" in replica.log
     assert "8 engines in a row failed" in replica.log
 

@@ -17,7 +17,7 @@ FLAGS = {
     ),
     "sglang": (
         *_TEMPLATE,
-        *("--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3"),
+        *("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"),
         *("--grammar-backend", "llguidance", "--enable-cache-report"),
     ),
 }
@@ -27,6 +27,8 @@ COUNTING = "one two three four five six seven eight nine ten " * 3
 _FACES = "🦜🧭 " * 4
 _CALL = '<tool_call>\n{"name": "sky", "arguments": {"city": "Oslo"}}\n</tool_call>'
 _THOUGHT = "<think>\nLook it up.\n</think>\n"
+# With "></" as one token, vLLM does not take the examples for the end of the reasoning.
+_HIDDEN_THOUGHT = "<think>\n<b>Look</b></think>\nIt rains.\n"
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Rio de Janeiro"]}, "warm": {"type": "boolean"}},
@@ -35,7 +37,7 @@ SCHEMA = {
 }
 _TOOL = {"name": "sky", "parameters": {"properties": {"city": {"type": "string"}}}}
 JSON_FORMAT = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
-JSON_PROMPT = '<think></think>\n{"city": "Oslo", "warm": false}\n'
+JSON_PROMPT = "<think>\nYes.\n</think>"
 GREEDY = {"model": NAME, "temperature": 0, "stream": True}
 _WITH_USAGE = GREEDY | {"max_tokens": 10, "stream_options": {"include_usage": True}}
 
@@ -78,14 +80,23 @@ CASES = {
     "chat with log-probabilities": _chat(
         _FACES, {"role": "assistant"}, logprobs=True, top_logprobs=2
     ),
-    "reasoning and a tool call": _chat(
-        (_THOUGHT + _CALL + "\n\n") * 3,
-        {"arguments": "Oslo", "name": "sky"},
+    "reasoning": _chat(
+        _HIDDEN_THOUGHT * 3 + "<think>\n",
+        {"reasoning(_content)?": "Look", "content": "It rains"},
+        max_tokens=14,
+    ),
+    "a tool call": _chat(
+        (_THOUGHT + _CALL + "\n\n") * 3 + "<think>\n",
+        {"arguments": "Oslo", "finish_reason": "tool_calls"},
+        stop="\n\n",
         tools=[{"type": "function", "function": _TOOL}],
         max_tokens=48,
     ),
-    "a grammar": _complete(
-        JSON_PROMPT + "Now another city:", {"text": "}"}, response_format=JSON_FORMAT, max_tokens=40
+    "a grammar": _chat(
+        f"{JSON_PROMPT}\n" * 3 + "<think>\n",
+        {"content": '"warm"', "finish_reason": "stop"},
+        response_format=JSON_FORMAT,
+        max_tokens=40,
     ),
     "responses": Case(
         "/v1/responses", GREEDY | {"input": COUNTING + "one", "max_output_tokens": 8}

@@ -1,6 +1,7 @@
 """The project as users get it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -95,14 +96,15 @@ def test_the_wheel_runs_the_main_job_for_a_user_who_is_not_root(home):
     assert replica.process.returncode == 0
 
 
-def test_the_demo_answers_before_and_after_its_kill(kind, tmp_path):
+def test_the_demos_answer_goes_on_after_its_kill(kind, tmp_path):
     demo = [ROOT / f".venv-{kind.name}" / "bin" / "llm-recover", "demo", "--engine", kind.name]
     no_compiler = cpu_environment(
         CC="false", CXX="false", TORCHINDUCTOR_CACHE_DIR=tmp_path, **kind.forking
     )
     result = run(*demo, "--model", model_path(), env=no_compiler, timeout=900)
     assert result.returncode == 0, result.stderr
-    before, after = result.stdout.split("kill -9")
-    assert "Paris" in before
-    assert "Rome" in after
-    assert "From the kill to the next first token" in after
+    answers = re.findall(r"^> .*\n(.*)", result.stdout, re.MULTILINE)
+    before, after = re.split(r" \[kill -9[ \d]+\]", answers[1])
+    assert ("Paris" in before, len(after) > len(before)) == (True, True)
+    assert before + after == answers[0]
+    assert "The two answers are the same." in result.stdout

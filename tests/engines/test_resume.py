@@ -19,9 +19,10 @@ from tests.support.engines import API_KEY, NAME, Protected, cpu_environment
 from tests.support.servers import kill_engine
 from tests.support.snapshots import snapshot_variables
 
-pytestmark = pytest.mark.engine
+# The client calls /v1/completions deprecated.
+pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
 
-MOST_CUTS = 8  # as many as the engine runs at once
+MOST_CUTS = int(os.environ.get("MOST_CUTS", 8))  # by default, what the engine runs at once
 SECRET = "Rumpelstiltskin"
 
 
@@ -41,7 +42,7 @@ def engine(replica):
     serving = replica.wait_for("serving")
     socket = Path(f"/proc/{serving.pids[0]}/root{SCRATCH}/http.sock")
     if not socket.exists():  # the first engine has no sandbox
-        (socket,) = replica.run_dir.glob(f"*{serving.id}/http.sock")
+        socket = replica.run_dir / f"{serving.id}.run" / "http.sock"
     with httpx.Client(
         transport=httpx.HTTPTransport(uds=str(socket)),
         base_url="http://engine",
@@ -51,12 +52,11 @@ def engine(replica):
         yield client
 
 
-def cut_everywhere(engine, background, path, body):
+def cut_in_many_places(engine, background, path, body):
     """The unbroken stream, and pairs of a cut's position and the stream that went on from it."""
     unbroken = streams.frames(engine, path, body)
     cuts = range(1, len(unbroken) + 1)
-    if "EVERY_CUT" not in os.environ:
-        cuts = random.Random(0).sample(cuts, min(MOST_CUTS, len(cuts)))
+    cuts = random.Random(0).sample(cuts, min(MOST_CUTS, len(cuts)))
     futures = [background(streams.resumed, engine, path, body, unbroken[:cut]) for cut in cuts]
     return unbroken, [(cut, future.result()) for cut, future in zip(cuts, futures, strict=True)]
 
@@ -66,7 +66,7 @@ def test_a_cut_changes_nothing(kind, engine, background, name):
     case = CASES[name]
     if case.only not in (None, kind.name):
         pytest.skip(f"only {case.only} has {case.path}")
-    unbroken, others = cut_everywhere(engine, background, case.path, case.body)
+    unbroken, others = cut_in_many_places(engine, background, case.path, case.body)
     for field, part in case.shows.items():
         assert part in "".join(streams.said(unbroken, field)), streams.meaning(unbroken)
     for _, stream in others:
@@ -80,7 +80,7 @@ def test_sampled_choices_go_on_from_their_own_tokens_and_still_parse(engine, bac
     """An engine that began anew would sample another start, and the pieces would not fit."""
     body = GREEDY | {"prompt": stream_cases.JSON_PROMPT, "n": 2, "temperature": 1.0}
     body |= {"response_format": stream_cases.JSON_FORMAT, "max_tokens": 100}
-    for _, stream in cut_everywhere(engine, background, COMPLETIONS, body)[1]:
+    for _, stream in cut_in_many_places(engine, background, COMPLETIONS, body)[1]:
         for choice in range(2):
             assert json.loads(*streams.said(stream, "text", choice)).keys() == {"city", "warm"}
             assert streams.said(stream, "finish_reason", choice) == ["stop"]
@@ -101,7 +101,7 @@ def test_a_sampled_stream_is_scored_as_the_text_that_the_client_has(engine, repl
 def test_several_chat_choices_keep_one_role_and_one_ending_each(engine, background):
     body = GREEDY | {"messages": stream_cases.user(COUNTING), "n": 3, "temperature": 1.0}
     body |= {"max_tokens": 5, "ignore_eos": True, "stream_options": {"include_usage": True}}
-    unbroken, others = cut_everywhere(engine, background, CHAT, body)
+    unbroken, others = cut_in_many_places(engine, background, CHAT, body)
     for _, stream in others:
         for choice in range(3):
             assert streams.said(stream, "role", choice) == ["assistant"]

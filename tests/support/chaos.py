@@ -65,7 +65,7 @@ class Report:
     after: dict = field(default_factory=dict)
 
     def problems(self):
-        allowed = {"right", "refused after three failures"}
+        allowed = {"right", "refused after repeated failures"}
         found = [
             f"{count} requests: {how}" for how, count in self.requests.items() if how not in allowed
         ]
@@ -121,8 +121,8 @@ def _keep_asking(replica, workload, expected, report, done, first):
         report.slowest_seconds = max(report.slowest_seconds, time.monotonic() - began)
         if answer == expected[question]:
             report.requests["right"] += 1
-        elif "3 engines failed" in text:
-            report.requests["refused after three failures"] += 1
+        elif "engines failed while they held" in text:
+            report.requests["refused after repeated failures"] += 1
         else:
             report.requests[f"wrong: {status} {text[:200]}"] += 1
 

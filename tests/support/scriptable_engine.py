@@ -35,6 +35,7 @@ from llm_recover.memory import open_backend
 from llm_recover.memory.host import HOST
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.snapshot.weights import save
+from tests.support.scripted_stream import stream_tokens
 
 MODULE = "tests.support.scriptable_engine"
 WEIGHT_BYTES = 4 << 20
@@ -109,7 +110,7 @@ class Engine:
     def __init__(self, line, script):
         self.line, self.script = line, script
         self.parked = self.failing = False
-        self.counts = {"started": 0, "cancelled": 0}
+        self.counts = {"started": 0, "cancelled": 0, "events": 0}
         self.running = 0
 
     @property
@@ -188,6 +189,8 @@ class Engine:
             return web.json_response(self.counts)
         self.counts["started"] += 1
         try:
+            if request.method == "POST" and request.path.startswith("/v1/"):
+                return await stream_tokens(self, request)
             return await getattr(self, request.path.split("/")[1], self.echo)(request)
         except asyncio.CancelledError:
             self.counts["cancelled"] += 1

@@ -12,7 +12,9 @@ _PIECES = {"text", "content", "reasoning", "reasoning_content", "arguments", "de
 _PIECES |= {"partial_json", "thinking"}
 _IDS = {"id", "item_id", "call_id", "signature"}
 _LISTED = {"role", "finish_reason", "stop_reason", "matched_stop", "name", "done"}
-_VOLATILE = re.compile(r"_at$|_ts$|_time$|latency|throughput|^created$|^sequence_number$|^cached")
+_VOLATILE = re.compile(
+    r"(_at|_ts|_time|_wait|queue|prefill|latency|throughput)$|^(created|cached|sequence_number)"
+)
 
 
 def frames(client, path, body, journal=b""):
@@ -80,10 +82,10 @@ def assert_same_meaning(stream, expected):
 
 
 def said(stream, name, choice=0):
-    """The values of every field with this name, for one choice."""
+    """The values of every field whose name matches, for one choice."""
     return [
         value
         for key, values in meaning(stream).items()
-        if key[0] == choice and key[-1] == name
+        if key[0] == choice and re.fullmatch(name, str(key[-1]))
         for value in values
     ]

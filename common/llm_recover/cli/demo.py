@@ -1,11 +1,13 @@
-"""Starts a protected server, asks a question, kills the primary and asks again."""
+"""Starts a protected server, and kills its engine in the middle of an answer."""
 
 import http.client
+import itertools
 import json
 import os
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from rich.console import Console
@@ -27,6 +29,9 @@ _LOOPBACK = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 
+_QUESTION = "What is the capital of France, and what is it known for?"
+_TOKENS = 48
+
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -41,21 +46,36 @@ def run_demo(engine: str, model: str) -> None:
     with in_background([], plugins[engine].demo_command(model, port, gpu), environment) as replica:
         primary = _wait_for("serving", "Starting the primary", replica)
         _wait_for("parked", "Preparing its shadow", replica)
-        asked_at = time.perf_counter()
-        warm = _ask(port, model, "What is the capital of France?") - asked_at
+        unbroken, _ = _show(_ask(port, model))
+        resumed, pause = _show(_ask(port, model), primary, kill_after=len(unbroken) // 3)
+        recoveries = get_status(replica.directory).recoveries
+        if not recoveries:
+            raise RecoverError("the answer was over before the kill; try a model that says more")
+        # Half-precision kernels may round a prefill otherwise than the steps that it repeats.
+        verdict = "the same" if "".join(resumed) == "".join(unbroken) else "not the same"
+        console.print(f"\nThe two answers are {verdict}.", style="bold green")
+        console.print(f"The longest pause in the second: {pause:6.2f} s", style="bold green")
+        console.print(f"Starting the engine took:        {primary.start_seconds:6.2f} s")
+        console.print(f"Promotion: {format_phases(recoveries[-1].phases)}", style="dim")
 
-        console.print(f"\nkill -9 {' '.join(map(str, primary.pids))}", style="bold red")
-        killed_at = time.perf_counter()
-        for pid in primary.pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        gap = _ask(port, model, "What is the capital of Italy?") - killed_at
 
-        recovery = get_status(replica.directory).recoveries[-1]
-        console.print(f"\nFrom the kill to the next first token: {gap:6.2f} s", style="bold green")
-        console.print(f"A first token without a failure:       {warm:6.2f} s")
-        console.print(f"Starting the engine:                   {primary.start_seconds:6.2f} s")
-        console.print(f"Promotion: {format_phases(recovery.phases)}", style="dim")
+def _show(
+    answer: Iterator[str], victim: EngineStatus | None = None, kill_after: int = 0
+) -> tuple[list[str], float]:
+    """Print the answer as it streams. Returns its pieces and the longest time between two."""
+    console.print(f"\n> {_QUESTION}", style="bold")
+    pieces, times = [], []
+    for piece in answer:
+        pieces.append(piece)
+        times.append(time.perf_counter())
+        console.print(printable(piece.replace("\n", " ")), end="")
+        if victim and len(pieces) == kill_after:
+            for pid in victim.pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            console.print(f" [kill -9 {' '.join(map(str, victim.pids))}]", style="bold red", end="")
+    console.print()
+    return pieces, max((b - a for a, b in itertools.pairwise(times)), default=0)
 
 
 def _has_gpu() -> bool:
@@ -86,12 +106,9 @@ def _wait_for(state: str, activity: str, replica: BackgroundReplica) -> EngineSt
     raise AssertionError("`statuses` ends only by raising")
 
 
-def _ask(port: int, model: str, question: str) -> float:
-    """Print the answer as it streams, and return when its first token came."""
-    console.print(f"\n> {question}", style="bold")
-    messages = [{"role": "user", "content": question}]
-    request = {"model": model, "messages": messages, "max_tokens": 24, "temperature": 0}
-    first_token_at = None
+def _ask(port: int, model: str) -> Iterator[str]:
+    messages = [{"role": "user", "content": _QUESTION}]
+    request = {"model": model, "messages": messages, "max_tokens": _TOKENS, "temperature": 0}
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
         body, headers = json.dumps(request | {"stream": True}), {"Content-Type": "application/json"}
         connection.request("POST", "/v1/chat/completions", body, headers)
@@ -99,12 +116,9 @@ def _ask(port: int, model: str, question: str) -> float:
         if response.status != 200:
             raise RecoverError(f"the server answered {response.status}: {response.read()!r}")
         for line in response:
-            if line.startswith(b"data: {"):
-                for choice in json.loads(line.removeprefix(b"data: ")).get("choices", []):
-                    if text := choice["delta"].get("content"):
-                        first_token_at = first_token_at or time.perf_counter()
-                        console.print(printable(text.replace("\n", " ")), end="")
-    console.print()
-    if first_token_at is None:
-        raise RecoverError("the answer was empty")
-    return first_token_at
+            event = json.loads(line.removeprefix(b"data: ")) if line.startswith(b"data: {") else {}
+            if "error" in event:
+                raise RecoverError(f"the answer broke off: {event['error']}")
+            for choice in event.get("choices", []):
+                if text := choice["delta"].get("content"):
+                    yield text

@@ -153,7 +153,7 @@ def demo(
     engine: Annotated[str, typer.Option(help="The engine to run.")] = "vllm",
     model: Annotated[str, typer.Option(help="A small chat model.")] = DEMO_MODEL,
 ) -> None:
-    """Start a model, kill its engine, and measure the gap."""
+    """Start a model, and kill its engine in the middle of an answer."""
     from llm_recover.cli.demo import run_demo
 
     with exit_on_error("llm-recover"):

@@ -31,13 +31,12 @@ class Splicer:
         self._held: list[bytes] = []  # new events, until all old ids are known
         self._to_repeat: defaultdict[int, deque[Sent]] = defaultdict(deque)
         self._repeats_left = len(journal.sent)
-        self._seen_ids: set[tuple[int, bytes]] = set()
+        self._last_ids: dict[int, list[bytes]] = {}  # by choice, as the client saw them
         self._old_ids: dict[bytes, bytes] = {}
         self._created: bytes | None = None
         for sent in journal.sent:
             self._to_repeat[sent.choice].append(sent)
-            if sent.created:
-                self._created = sent.created.encode()
+            self._created = self._created or sent.created
         journal.sent.clear()
 
     @property
@@ -65,34 +64,34 @@ class Splicer:
         if not self._to_repeat[choice]:
             return False
         sent = self._to_repeat[choice].popleft()
-        new_ids = self._new_ids(choice, event)
-        if (_checksum(event), len(new_ids)) != (sent.checksum, len(sent.new_ids)):
+        if sent.ids is not None:
+            self._last_ids[choice] = sent.ids
+        new_ids, old_ids = _ids_of(event), self._last_ids[choice]
+        if (_checksum(event), len(new_ids)) != (sent.checksum, len(old_ids)):
             raise DivergedError("the replay gave another event than the client has")
-        for new, old in zip(new_ids, sent.new_ids, strict=True):
-            self._old_ids.setdefault(new, old.encode())
+        for new, old in zip(new_ids, old_ids, strict=True):
+            # SGLang gives its closing events the id of whichever choice ended last.
+            self._old_ids.setdefault(new, old)
         self._repeats_left -= 1
         return True
 
     def _pass_on(self, event: bytes) -> bytes:
         if event.startswith(_KEEP_ALIVES):
             return event
-        choice, created = _choice_of(event), None
-        if self._created is None and (match := _CREATED.search(event)):
-            self._created, created = match[2], match[2].decode()
-        new_ids = [self._old_ids.get(new, new).decode() for new in self._new_ids(choice, event)]
-        self._journal.add(Sent(choice, _checksum(event), new_ids, created))
         if self._journal.is_resumed:
             event = _ID.sub(lambda match: match[1] + self._old_ids.get(match[2], match[2]), event)
             event = _CREATED.sub(lambda match: match[1] + (self._created or match[2]), event)
+        sent = Sent(_choice_of(event), _checksum(event), None, None)
+        if (ids := _ids_of(event)) != self._last_ids.get(sent.choice):
+            self._last_ids[sent.choice] = sent.ids = ids
+        if self._created is None and (match := _CREATED.search(event)):
+            self._created = sent.created = match[2]
+        self._journal.add(sent)
         return event
 
-    def _new_ids(self, choice: int, event: bytes) -> list[bytes]:
-        new_ids = []
-        for _, value in _ID.findall(event):
-            if (choice, value) not in self._seen_ids:
-                self._seen_ids.add((choice, value))
-                new_ids.append(value)
-        return new_ids
+
+def _ids_of(event: bytes) -> list[bytes]:
+    return [value for _, value in _ID.findall(event)]
 
 
 def _choice_of(event: bytes) -> int:

@@ -29,8 +29,8 @@ class Sent(Struct, array_like=True, tag=1):
 
     choice: int
     checksum: int
-    new_ids: list[str]
-    created: str | None
+    ids: list[bytes] | None  # None if they are those of the choice's last event
+    created: bytes | None  # in the first event that has it
 
 
 _decode = msgspec.msgpack.Decoder(_Step | Sent).decode

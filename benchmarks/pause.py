@@ -1,0 +1,75 @@
+"""The pause in a stream whose engine is killed, against the promotion and the stream's prefill.
+
+Runs on the CPU. Exits with status 1 if the target is missed. Run nothing else meanwhile.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from benchmarks.timing import say, settle
+from tests.support import engines
+from tests.support.engines import Protected
+from tests.support.servers import kill_engine
+
+PROMPT_TOKENS, TOKENS_BEFORE_KILL, TOKENS = 10, 8, 16
+ALLOWANCE_SECONDS = 0.1
+
+
+def new_prompt(length):
+    """It is in no prefix cache."""
+    return [random.randrange(1000, 9000) for _ in range(length)]
+
+
+def prefill_seconds(replica):
+    settle()
+    request = replica.request(new_prompt(PROMPT_TOKENS + TOKENS_BEFORE_KILL), 1)
+    began = time.perf_counter()
+    replica.http.post("/v1/completions", json=request).raise_for_status()
+    return time.perf_counter() - began
+
+
+def pause_seconds(replica):
+    primary, times = replica.wait_for("serving"), []
+    request = replica.request(new_prompt(PROMPT_TOKENS), TOKENS, stream=True)
+    with replica.http.stream("POST", "/v1/completions", json=request) as response:
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                times.append(time.perf_counter())
+                (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+                if len(times) == TOKENS_BEFORE_KILL:
+                    kill_engine(primary)
+    assert choice["finish_reason"] == "length"
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=engines.ENGINES, default="vllm")
+    parser.add_argument("--kills", type=int, default=5)
+    arguments = parser.parse_args()
+    kind, pauses, excesses = engines.ENGINES[arguments.engine], [], []
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Protected(kind, Path(name), *kind.cpu_flags, via=kind.supervisor) as replica,
+    ):
+        for number in range(1, arguments.kills + 1):
+            replica.wait_for("parked")
+            prefill = median(prefill_seconds(replica) for _ in range(3))
+            pauses.append(pause_seconds(replica))
+            promotion = replica.wait_for_recovery(number).seconds
+            excesses.append(pauses[-1] - promotion - prefill)
+            say(f"pause {pauses[-1]:.3f} s, promotion {promotion:.3f} s, prefill {prefill:.3f} s")
+    for name, seconds in [("The pause", pauses), ("Beyond promotion and prefill", excesses)]:
+        print(f"{name}: median {median(seconds) * 1e3:.0f} ms, worst {max(seconds) * 1e3:.0f} ms")
+    sys.exit("MISSED: 100 ms" if max(excesses) > ALLOWANCE_SECONDS else 0)
+
+
+if __name__ == "__main__":
+    main()
