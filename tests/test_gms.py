@@ -10,7 +10,7 @@ import socket
 import struct
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -59,7 +59,11 @@ def frame(body):
 
 
 def memfds(gms):
-    return sum("memfd" in str(fd.readlink()) for fd in Path(f"/proc/{gms.pid}/fd").iterdir())
+    count = 0
+    for descriptor in Path(f"/proc/{gms.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # closed since the listing
+            count += "memfd" in str(descriptor.readlink())
+    return count
 
 
 def test_readers_wait_for_the_commit_and_writers_for_the_last_reader(gms, background):

@@ -58,6 +58,9 @@ class HangWatch:
                 worst = max(lasted, key=lasted.__getitem__, default="")
                 seconds = lasted.get(worst, 0)
                 if seconds >= self._timeout:
+                    if not printed:  # slow rounds have stepped over the moment for it
+                        self._print_stacks(signs)
+                        await asyncio.sleep(_INTERVAL_SECONDS)
                     return f"{worst} for {self._timeout:g} s"
                 # A round early, so that it costs no recovery time.
                 is_nearly_over = seconds > 0 and seconds + _INTERVAL_SECONDS >= self._timeout
