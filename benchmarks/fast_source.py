@@ -54,29 +54,32 @@ class Source(asyncio.Protocol):
         self._transport.write(self._chunk)
 
 
-class Counter:
-    def __init__(self):
-        self._missing, self._done = 0, None
-
-    def expect(self, events):
-        self._missing, self._done = events, asyncio.get_running_loop().create_future()
-        return asyncio.wait_for(self._done, 60)
-
-    def add(self, events):
-        self._missing -= events
-        if events and not self._missing:
-            self._done.set_result(None)
-
-
 class Listener(asyncio.Protocol):
-    def __init__(self, counter):
-        self._counter = counter
+    def __init__(self):
+        self._source, self._missing, self._unsent = None, 1, 0
+        self.has_all = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport):
         transport.write(_request(b"/v1/chat/completions?open"))
 
+    def pull(self, source, events, lead):
+        """The source writes each event alone, and stays `lead` events ahead of this client."""
+        self._source, self._missing, self._unsent = source, events, events
+        self.has_all = asyncio.get_running_loop().create_future()
+        self._ask_for(lead)
+        return self.has_all
+
     def data_received(self, data):
-        self._counter.add(data.count(b"data: "))
+        if arrived := data.count(b"data: "):
+            self._missing -= arrived
+            self._ask_for(arrived)
+            if not self._missing:
+                self.has_all.set_result(None)
+
+    def _ask_for(self, events):
+        for _ in range(min(events, self._unsent)):
+            self._unsent -= 1
+            self._source.send_event()
 
 
 async def request_seconds(port, count):

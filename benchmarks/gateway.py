@@ -16,7 +16,7 @@ from statistics import median
 import psutil
 import uvloop
 
-from benchmarks.fast_source import Counter, Listener, Source, request_seconds
+from benchmarks.fast_source import Listener, Source, request_seconds
 from llm_recover.console import print_table
 from llm_recover.engine.plugin import Endpoint, Service
 from llm_recover.gateway.server import Gateway
@@ -27,7 +27,9 @@ from llm_recover.unix import raise_descriptor_limit
 from tests.support.servers import Server, environment, free_port
 
 REQUESTS = 5000
-FEW_STREAMS, MANY_STREAMS, EVENTS = 256, 2000, 500
+STREAMS, EVENTS = 2000, 250
+# With a lead of 1 the source waits for each event to arrive, so that no read brings two.
+LEADS = 4, 1
 HAPROXY_CONFIG = """
 global
   nbthread 1
@@ -54,33 +56,23 @@ async def be_gateway(port, socket):
     await asyncio.sleep(3600)
 
 
-async def stream(port, sources, count, proxy):
-    """Events a second, and the proxy's memory. No two events of a stream travel together."""
-    loop, counter = asyncio.get_running_loop(), Counter()
-    opened = counter.expect(count)
-    clients = [
-        await loop.create_connection(lambda: Listener(counter), "127.0.0.1", port)
-        for _ in range(count)
-    ]
-    await opened
-    began = time.perf_counter()
-    for _ in range(EVENTS):
-        arrived = counter.expect(count)
-        for source in sources:
-            source.send_event()
-        await arrived
-    rate, memory = count * EVENTS / (time.perf_counter() - began), proxy.memory_info().rss / MIB
+async def measure(port, sources, proxy):
+    """Seconds for a request, events a second for each lead, and MiB with all streams open."""
+    seconds = median(await request_seconds(port, REQUESTS))
+    loop, clients, rates = asyncio.get_running_loop(), [], []
+    async with asyncio.timeout(600):
+        for _ in range(STREAMS):
+            clients.append(await loop.create_connection(Listener, "127.0.0.1", port))
+            await clients[-1][1].has_all
+        for lead in LEADS:
+            began, pairs = time.perf_counter(), zip(clients, sources, strict=True)
+            await asyncio.gather(*(c.pull(source, EVENTS, lead) for (_, c), source in pairs))
+            rates.append(round(STREAMS * EVENTS / (time.perf_counter() - began)))
+    memory = proxy.memory_info().rss / MIB
     for transport, _ in clients:
         transport.close()
     sources.clear()
-    return rate, memory
-
-
-async def measure(port, sources, proxy):
-    seconds = median(await request_seconds(port, REQUESTS))
-    rate, _ = await stream(port, sources, FEW_STREAMS, proxy)
-    many_rate, memory = await stream(port, sources, MANY_STREAMS, proxy)
-    return seconds, rate, many_rate, memory
+    return seconds, rates, memory
 
 
 async def measure_all(directory):
@@ -88,8 +80,10 @@ async def measure_all(directory):
     ours, theirs = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, [ours])
     port = free_port()
-    await loop.create_unix_server(lambda: Source(sources), socket, backlog=4096)
-    await loop.create_server(lambda: Source(sources), "127.0.0.1", port, backlog=4096)
+    servers = [
+        await loop.create_unix_server(lambda: Source(sources), socket, backlog=4096),
+        await loop.create_server(lambda: Source(sources), "127.0.0.1", port, backlog=4096),
+    ]
     results = {"no proxy": await measure(port, sources, psutil.Process())}
     port = free_port()
     (directory / "haproxy.cfg").write_text(HAPROXY_CONFIG.format(port=port, socket=socket))
@@ -102,6 +96,8 @@ async def measure_all(directory):
             proxy = psutil.Process(server.pid)
             server.wait_until(lambda proxy=proxy: proxy.net_connections("tcp"))
             results[name] = await measure(port, sources, proxy)
+    for source_server in servers:
+        source_server.close()
     return results
 
 
@@ -120,14 +116,14 @@ def main():
         results = uvloop.run(measure_all(Path(directory)))
     direct = results["no proxy"][0]
     print_table(
-        ["", "added to a request", *(f"events/s, {n}" for n in (FEW_STREAMS, MANY_STREAMS)), "RSS"],
+        ["", "added to a request", *(f"events/s, lead {lead}" for lead in LEADS), "memory"],
         [
-            [name, f"{(seconds - direct) * 1e3:.2f} ms", round(few), round(many), f"{rss:.0f} MiB"]
-            for name, (seconds, few, many, rss) in results.items()
+            [name, f"{(seconds - direct) * 1e3:.2f} ms", *rates, f"{rss:.0f} MiB"]
+            for name, (seconds, rates, rss) in results.items()
         ],
     )
-    seconds, few, _, rss = results["gateway"]
-    met = {"1 ms": seconds - direct <= 1e-3, "30,000 events/s": few >= 30_000, "300 MiB": rss < 300}
+    seconds, (rate, _), rss = results["gateway"]
+    met = {"1 ms": seconds - direct <= 1e-3, "30,000 events/s": rate >= 30e3, "300 MiB": rss < 300}
     missed = [target for target, is_met in met.items() if not is_met]
     sys.exit(f"MISSED: {', '.join(missed)}" if missed else 0)
 

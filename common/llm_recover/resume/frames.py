@@ -32,6 +32,12 @@ class FrameReader:
     def feed(self, chunk: bytes) -> tuple[bytes, bytes]:
         """The journal and the events of the frames that `chunk` completes."""
         buffer, start = self._buffer, 0
+        if not buffer and len(chunk) >= _HEAD.size:  # nearly always, it is exactly one frame
+            journal_size, events_size, resumable = _HEAD.unpack_from(chunk)
+            middle = _HEAD.size + journal_size
+            if middle + events_size == len(chunk):
+                self.resumable = resumable
+                return chunk[_HEAD.size : middle], chunk[middle:]
         buffer += chunk
         journal, events = [], []
         while start + _HEAD.size <= len(buffer):
