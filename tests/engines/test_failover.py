@@ -115,15 +115,12 @@ def test_both_engines_map_one_copy_of_the_weights_and_the_shadow_has_no_kv(kind,
     assert not engines.kv_regions(shadow)
 
 
-@pytest.mark.parametrize(
-    ("process", "signum"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (2, signal.SIGTERM)]
-)
-def test_each_process_killed_alone(replica, stock, process, signum):
-    def kill(primary):
+def test_one_process_ends_and_a_shadow_from_gms_serves(replica, stock):
+    def terminate(primary):
         assert len(primary.pids) == 3
-        os.kill(primary.pids[process], signum)
+        os.kill(primary.pids[2], signal.SIGTERM)
 
-    fail_and_check(replica, stock, kill)
+    fail_and_check(replica, stock, terminate)
 
 
 def test_with_no_shadow_left_the_gms_rung_answers_the_held_request(replica, stock):

@@ -5,13 +5,10 @@ import json
 import os
 import random
 import signal
-from pathlib import Path
 
-import httpx
 import openai
 import pytest
 
-from llm_recover.snapshot.sandbox import SCRATCH
 from tests.engines import stream_cases
 from tests.engines.stream_cases import CASES, CHAT, COMPLETIONS, COUNTING, GREEDY
 from tests.support import streams
@@ -38,17 +35,7 @@ def replica(kind, criu, tmp_path_factory):
 
 @pytest.fixture
 def engine(replica):
-    """The serving engine's own socket."""
-    serving = replica.wait_for("serving")
-    socket = Path(f"/proc/{serving.pids[0]}/root{SCRATCH}/http.sock")
-    if not socket.exists():  # the first engine has no sandbox
-        socket = replica.run_dir / f"{serving.id}.run" / "http.sock"
-    with httpx.Client(
-        transport=httpx.HTTPTransport(uds=str(socket)),
-        base_url="http://engine",
-        headers=replica.http.headers,
-        timeout=300,
-    ) as client:
+    with streams.serving_engine(replica) as client:
         yield client
 
 

@@ -11,6 +11,7 @@ import pytest
 from llm_recover.processes import inner_pid
 from llm_recover.units import GIB, MIB
 from tests.simulated_gpu import SimulatedGpu
+from tests.support import streams
 from tests.support.checkpoints import assert_checkpoint_is_mapped_read_only
 from tests.support.engines import SGLANG, Protected, model_path
 from tests.support.servers import ROOT, environment, wait_until
@@ -58,8 +59,9 @@ def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
         replica.kill_primary()
         assert replica.wait_for_recovery().path == "shadow"
         assert kv_bytes(shadow) == primary_kv
-        response = replica.http.post("/v1/completions", json=replica.request("Hello", 4))
-        assert response.json()["usage"]["completion_tokens"] == 4
+        for stream in streams.unbroken_and_cut(replica):  # with the overlap scheduler
+            assert len(streams.said(stream, "token_ids")) == 12
+            assert streams.said(stream, "completion_tokens", None) == [12]
         parameters = json.loads((tmp_path / f"{inner_pid(shadow)}.json").read_text())
         assert_checkpoint_is_mapped_read_only(parameters, gpu.mappings(shadow), model_path())
         assert replica.wait_for("parked").started_from == ("snapshot" if snapshots else "gms")

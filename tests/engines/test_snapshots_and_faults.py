@@ -86,6 +86,11 @@ def test_a_clone_logs_under_its_own_name_and_samples_on_its_own(replica, stock):
     replica.wait_until(lambda: f"[{serving.id}] " in replica.log)
 
 
+@pytest.mark.parametrize("process", range(2))  # the third where shadows start without a snapshot
+def test_each_process_killed_alone(replica, stock, process):
+    fail_and_check(replica, stock, lambda primary: os.kill(primary.pids[process], signal.SIGKILL))
+
+
 @pytest.mark.parametrize("process", range(3))
 def test_each_process_stopped_alone(replica, stock, process):
     def stop(primary):
@@ -117,16 +122,16 @@ def test_a_prefill_longer_than_the_timeout_is_no_hang(replica):
     assert (response.status_code, replica.status().recoveries) == (200, earlier)
 
 
-def test_a_planned_handover_in_the_middle_of_a_stream(replica, background):
+def test_a_planned_handover_in_the_middle_of_a_stream(replica):
     shadow = replica.wait_for("parked")
     request = replica.request("Go on:", 40, stream=True)
     with replica.http.stream("POST", "/v1/completions", json=request) as response:
         events = filter(None, response.iter_lines())
         next(events)
-        handover = background(run, BIN / "llm-recover", "failover", "--dir", replica.run_dir)
+        handover = run(BIN / "llm-recover", "failover", "--dir", replica.run_dir)
         *_, last, done = events
     assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
-    assert (handover.result().returncode, replica.wait_for("serving").id) == (0, shadow.id)
+    assert (handover.returncode, replica.wait_for("serving").id) == (0, shadow.id)
 
 
 def test_gms_and_both_engines_die_and_the_snapshot_rung_answers(replica, stock):

@@ -15,6 +15,7 @@ import pytest
 
 from llm_recover.units import GIB, MIB
 from tests.simulated_gpu import SimulatedGpu
+from tests.support import streams
 from tests.support.checkpoints import (
     assert_checkpoint_is_mapped_read_only,
     checkpoint_sizes,
@@ -101,6 +102,7 @@ def check_first_failover(replica, promotions):
     assert re.search(r"Memory budget: weights .* of the KV cache given up", replica.log)
     calls = fail_over(replica, expected)
     assert ask_worker(replica, "describe_memory") == memory
+    streams.assert_same_meaning(*streams.unbroken_and_cut(replica))
     # One query for each attempt, while the dead engine's memory is on its way back.
     del calls["cudaMemGetInfo"]
     promotions[memory["blocks"]] = {n: c for n, c in calls.items() if re.match("cuMem|.*Launch", n)}

@@ -3,10 +3,13 @@
 import json
 import re
 from collections import defaultdict
+from pathlib import Path
 
+import httpx
 import pytest
 
 from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
+from llm_recover.snapshot.sandbox import SCRATCH
 
 _PIECES = {"text", "content", "reasoning", "reasoning_content", "arguments", "delta"}
 _PIECES |= {"partial_json", "thinking"}
@@ -15,6 +18,28 @@ _LISTED = {"role", "finish_reason", "stop_reason", "matched_stop", "name", "done
 _VOLATILE = re.compile(
     r"(_at|_ts|_time|_wait|queue|prefill|latency|throughput)$|^(created|cached|sequence_number)"
 )
+
+
+def serving_engine(replica):
+    serving = replica.wait_for("serving")
+    socket = Path(f"/proc/{serving.pids[0]}/root{SCRATCH}/http.sock")
+    if not socket.exists():  # it has no sandbox
+        socket = replica.run_dir / f"{serving.id}.run" / "http.sock"
+    return httpx.Client(
+        transport=httpx.HTTPTransport(uds=str(socket)),
+        base_url="http://engine",
+        headers=replica.http.headers,
+        timeout=300,
+    )
+
+
+def unbroken_and_cut(replica):
+    """One short greedy stream, and the same after a cut behind its first event."""
+    path, body = "/v1/completions", replica.request("Go on:", 12, stream=True)
+    body |= {"return_token_ids": True, "stream_options": {"include_usage": True}}
+    with serving_engine(replica) as engine:
+        unbroken = frames(engine, path, body)
+        return unbroken, resumed(engine, path, body, unbroken[:1])
 
 
 def frames(client, path, body, journal=b""):
