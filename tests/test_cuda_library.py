@@ -11,6 +11,7 @@ from tests.simulated_gpu.probe import Probe, ProbeError
 from tests.support.servers import ROOT, GmsServer, environment, run, wait_until
 
 
+@pytest.mark.slow
 def test_the_gpu_suite_passes(tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu")
     suite = ["-m", "gpu and not kernels and not engine", "tests/device"]

@@ -15,6 +15,8 @@ from tests.simulated_gpu import SimulatedGpu
 from tests.support.servers import GmsServer, environment, kill_engine, wait_until
 from tests.support.snapshots import snapshot_variables
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def gpu(tmp_path):
@@ -105,7 +107,6 @@ def test_a_failed_canary_uncovers_corrupt_weights(scripted, gms):
     assert replica.http.post("/generate").text == answer
 
 
-@pytest.mark.slow
 def test_cuda_state_is_captured_in_order_and_rebuilt_after_an_xid(start, gpu, snapshots):
     replica = start(**snapshots)
     replica.wait_for_snapshot()
@@ -130,7 +131,6 @@ def test_cuda_state_is_captured_in_order_and_rebuilt_after_an_xid(start, gpu, sn
     assert (gpu.used_bytes(0), gpu.used_bytes(1)) == (0, used)
 
 
-@pytest.mark.slow
 def test_a_failed_cuda_step_costs_a_capture_or_a_rung_but_never_the_service(start, gpu, snapshots):
     gpu.fail("cuCheckpointProcessCheckpoint", error=801)
     replica = start("--shadows", "0", **snapshots)
@@ -143,7 +143,6 @@ def test_a_failed_cuda_step_costs_a_capture_or_a_rung_but_never_the_service(star
     assert "CUDA could not restore" in replica.log
 
 
-@pytest.mark.slow
 def test_several_gpus_are_opt_in_and_an_old_driver_is_refused(start, gpu, snapshots):
     with start(gpus=2, **snapshots) as replica:
         replica.wait_for("parked")

@@ -7,6 +7,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 2
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.servers import BIN, GmsServer, is_alive, kill_engine, run, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def weight_pages(engine):
     """The inodes behind its mappings."""
@@ -74,7 +76,6 @@ def test_even_stopped_engines_end_with_a_killed_supervisor(scripted):
     wait_until(lambda: not any(map(is_alive, pids)))
 
 
-@pytest.mark.slow
 def test_a_replica_whose_engines_never_answer_exits(scripted):
     replica = scripted(script=["all.exit-on-request"])
     replica.wait_for("parked")

@@ -10,7 +10,7 @@ Output = dict[str, Any]
 _LOGPROB_LISTS = ("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs")
 _NOT_PLAIN = ("id", "text", "output_ids", "meta_info", *_LOGPROB_LISTS)
 # A second prefill must not change these.
-_OF_THE_PREFILL = ("input_", "cached_tokens", "response_sent_to_client_ts")
+_OF_THE_PREFILL = ("input_", "cached_tokens")
 
 
 class Step(Struct, array_like=True, omit_defaults=True):

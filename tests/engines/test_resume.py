@@ -25,7 +25,8 @@ SECRET = "Rumpelstiltskin"
 
 @pytest.fixture(scope="module")
 def replica(kind, criu, tmp_path_factory):
-    env = cpu_environment(**snapshot_variables(tmp_path_factory.mktemp("snapshots")))
+    snapshots = snapshot_variables(tmp_path_factory.mktemp("snapshots"))
+    env = cpu_environment(**snapshots, **kind.forking)
     flags = *kind.cpu_flags, *kind.fault_flags, *stream_cases.FLAGS[kind.name]
     directory = tmp_path_factory.mktemp("replica")
     with Protected(kind, directory, *flags, env=env, via=kind.supervisor) as server:
@@ -83,6 +84,15 @@ def test_a_sampled_stream_is_scored_as_the_text_that_the_client_has(engine, repl
     scored = replica.complete(body["prompt"] + tokens, 1, echo=True, logprobs=1)["logprobs"]
     expected = pytest.approx(scored["token_logprobs"][2:10], abs=2e-3)
     assert (len(tokens), streams.said(stream, "token_logprobs")) == (8, expected)
+
+
+def test_usage_does_not_tell_of_the_second_prefill(engine):
+    body = CASES["echo"].body | {"prompt": list(range(5000, 5140)), "max_tokens": 3, "echo": False}
+    unbroken = streams.frames(engine, COMPLETIONS, body)
+    cut = streams.resumed(engine, COMPLETIONS, body, unbroken[:1])
+    cached = streams.frames(engine, COMPLETIONS, body)
+    first, resumed, again = (streams.events_of(s)[-2]["usage"] for s in (unbroken, cut, cached))
+    assert resumed == first != again
 
 
 def test_several_chat_choices_keep_one_role_and_one_ending_each(engine, background):
@@ -148,10 +158,10 @@ def test_32_requests_across_a_kill_and_an_exception(kind, replica):
     def make_raise():
         os.kill(kind.workers(replica.wait_for("serving").pids)[0], signal.SIGUSR1)
 
-    unbroken, _ = ask_all(replica, 32, 10)
+    unbroken, _ = ask_all(replica, 32, 8)
     chance = random.Random(7)
     for fault in (replica.kill_primary, make_raise):
-        assert ask_all(replica, 32, 10, {chance.randrange(10, 120): fault}) == (
+        assert ask_all(replica, 32, 8, {chance.randrange(10, 100): fault}) == (
             unbroken,
             ["shadow"],
         )

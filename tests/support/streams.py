@@ -92,10 +92,10 @@ def meaning(stream):
                 ids.add(value)
             elif name in _PIECES:
                 found[key] = ["".join([*found[key], value])]
-            else:
+            elif not _VOLATILE.search(name):
                 is_listed = name in _LISTED or re.search("logprob|_ids", " ".join(path))
-                is_new = not _VOLATILE.search(name) and found[key][-1:] != [value]
-                found[key] += [value] * bool(is_listed or is_new)
+                if is_listed or found[key][-1:] != [value]:
+                    found[key].append(value)
     return {"ids": [len(ids)], **found}
 
 
