@@ -9,7 +9,7 @@ from aiohttp import web
 from llm_recover.gateway.exchange import Exchange
 from llm_recover.gateway.headers import end_to_end, target
 from llm_recover.gateway.replies import RefusalError
-from llm_recover.gateway.upstream import EngineFailedError, Upstream
+from llm_recover.gateway.upstream import Upstream
 from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
 from llm_recover.units import MIB
 
@@ -93,8 +93,7 @@ async def _relay_frames(
 
 
 async def _why_not_resumed(answer: aiohttp.ClientResponse, upstream: Upstream) -> Exception:
-    if await upstream.has_failed():
-        return EngineFailedError()
+    await upstream.require_health()
     if answer.status in _BUSY:
         return EngineBusyError()
     reason = (await answer.content.read(1000)).decode(errors="replace")

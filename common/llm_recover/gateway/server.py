@@ -26,7 +26,7 @@ from llm_recover.options import Options
 
 logger = logging.getLogger(__name__)
 
-# Failures end a request long before this. Handovers and a full queue do not count against it.
+# Only handovers and a full queue can bring a request this far; failures end it long before.
 _MAX_ATTEMPTS = 600
 _BUSY_PAUSE_SECONDS = 0.5
 

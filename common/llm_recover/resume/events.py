@@ -66,8 +66,9 @@ class Splicer:
         sent = self._to_repeat[choice].popleft()
         if sent.ids is not None:
             self._last_ids[choice] = sent.ids
-        new_ids, old_ids = _ids_of(event), self._last_ids[choice]
-        if (_checksum(event), len(new_ids)) != (sent.checksum, len(old_ids)):
+        checksum, new_ids = _checksum_and_ids(event)
+        old_ids = self._last_ids[choice]
+        if (checksum, len(new_ids)) != (sent.checksum, len(old_ids)):
             raise DivergedError("the replay gave another event than the client has")
         for new, old in zip(new_ids, old_ids, strict=True):
             # SGLang gives its closing events the id of whichever choice ended last.
@@ -81,8 +82,9 @@ class Splicer:
         if self._journal.is_resumed:
             event = _ID.sub(lambda match: match[1] + self._old_ids.get(match[2], match[2]), event)
             event = _CREATED.sub(lambda match: match[1] + (self._created or match[2]), event)
-        sent = Sent(_choice_of(event), _checksum(event), None, None)
-        if (ids := _ids_of(event)) != self._last_ids.get(sent.choice):
+        checksum, ids = _checksum_and_ids(event)
+        sent = Sent(_choice_of(event), checksum, None, None)
+        if ids != self._last_ids.get(sent.choice):
             self._last_ids[sent.choice] = sent.ids = ids
         if self._created is None and (match := _CREATED.search(event)):
             self._created = sent.created = match[2]
@@ -90,14 +92,11 @@ class Splicer:
         return event
 
 
-def _ids_of(event: bytes) -> list[bytes]:
-    return [value for _, value in _ID.findall(event)]
-
-
 def _choice_of(event: bytes) -> int:
     match = _CHOICE.search(event)
     return int(match[1]) if match else _NO_CHOICE
 
 
-def _checksum(event: bytes) -> int:
-    return zlib.crc32(_ID.sub(b"", event).translate(None, _NUMERALS))
+def _checksum_and_ids(event: bytes) -> tuple[int, list[bytes]]:
+    parts = _ID.split(event)  # in threes: other text, a field's name, its id
+    return zlib.crc32(b"".join(parts[::3]).translate(None, _NUMERALS)), parts[2::3]
