@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import BIN, GmsServer, is_alive, kill_engine, run, wait_until
+from tests.support.servers import GmsServer, is_alive, kill_engine, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -85,21 +85,17 @@ def test_a_replica_whose_engines_never_answer_exits(scripted):
     assert "8 engines in a row failed" in replica.log
 
 
-def hand_over(replica, *arguments):
-    return run(BIN / "llm-recover", "failover", "--dir", replica.run_dir, *arguments)
-
-
 def test_a_handover_lets_streams_finish_and_fails_no_request(scripted, background):
     replica = scripted(script=["e1.slow-stream", "e1.livelock"])
     replica.wait_for("parked")
     unanswered = background(replica.http.post, "/generate?seconds=0.01")
     with replica.http.stream("POST", "/stream") as stream:
         replica.wait_for_count("started", 2)
-        refused = hand_over(replica, "--timeout", "0.1")
+        refused = replica.hand_over("--timeout", "0.1")
         assert (refused.returncode, "1 stream(s) were still open" in refused.stderr) == (1, True)
         assert replica.answering_engine() == "e1"
 
-        command = background(hand_over, replica)
+        command = background(replica.hand_over)
         replica.wait_until(lambda: "handing over" in replica.log.rpartition("serves on")[2])
         held = background(replica.answering_engine)
         replica.unscript("e1.slow-stream")
@@ -113,5 +109,5 @@ def test_a_handover_lets_streams_finish_and_fails_no_request(scripted, backgroun
 def test_a_handover_needs_its_shadow(scripted):
     replica = scripted(script=["e2.slow-start"])
     replica.wait_for("serving")
-    assert "no shadow is parked" in hand_over(replica).stderr
+    assert "no shadow is parked" in replica.hand_over().stderr
     assert replica.answering_engine() == "e1"

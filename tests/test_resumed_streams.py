@@ -7,7 +7,6 @@ import pytest
 
 from llm_recover.resume.frames import JOURNAL_HEADER
 from tests.support.scripted_stream import is_one_answer
-from tests.support.servers import BIN, run
 
 
 @contextmanager
@@ -34,7 +33,7 @@ def test_a_stream_goes_on_after_a_kill_a_dying_engines_error_and_a_handover(scri
         replica.unscript("e2.wait-at-4")
         got += [next(events), next(events)]
         replica.wait_for("parked")
-        assert run(BIN / "llm-recover", "failover", "--dir", replica.run_dir).returncode == 0
+        assert replica.hand_over().returncode == 0
         got += events
     assert (len(got), is_one_answer(got), replica.answering_engine()) == (8, True, "e4")
 

@@ -13,7 +13,6 @@ import pytest
 from tests.engines.answers import PROMPTS, assert_answers_like, assert_transformers_agrees
 from tests.support import engines
 from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
-from tests.support.servers import kill_engine
 
 pytestmark = pytest.mark.engine
 
@@ -125,8 +124,7 @@ def test_one_process_ends_and_a_shadow_from_gms_serves(replica, stock):
 
 def test_with_no_shadow_left_the_gms_rung_answers_the_held_request(replica, stock):
     earlier = len(replica.status().recoveries)
-    for engine in replica.status().engines[::-1]:
-        kill_engine(engine)
+    replica.kill_all_engines()
     assert_answers_like(replica, stock.answers)
     assert [recovery.path for recovery in replica.status().recoveries[earlier:]] == ["gms"]
 

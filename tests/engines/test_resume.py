@@ -13,7 +13,6 @@ from tests.engines import stream_cases
 from tests.engines.stream_cases import CASES, CHAT, COMPLETIONS, COUNTING, GREEDY
 from tests.support import streams
 from tests.support.engines import API_KEY, NAME, Protected, cpu_environment
-from tests.support.servers import kill_engine
 from tests.support.snapshots import snapshot_variables
 
 # The client calls /v1/completions deprecated.
@@ -21,6 +20,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated"
 
 MOST_CUTS = int(os.environ.get("MOST_CUTS", 8))  # by default, what the engine runs at once
 SECRET = "Rumpelstiltskin"
+TEXT_FIELDS = "text", "content", "reasoning", "reasoning_content"
 
 
 @pytest.fixture(scope="module")
@@ -125,10 +125,11 @@ async def ask(client, number, on_event, tokens):
         ids.add(chunk.id)
         for choice in chunk.to_dict()["choices"]:
             parts = choice.get("delta", choice)
-            pieces += [parts.get(key) or "" for key in ("text", "content", "reasoning")]
+            pieces += [parts.get(key) or "" for key in TEXT_FIELDS]
             reasons += filter(None, [choice.get("finish_reason")])
             on_event()
     assert len(ids) == 1
+    assert any(pieces)
     return "".join(pieces), reasons, (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
 
 
@@ -168,12 +169,10 @@ def test_32_requests_across_a_kill_and_an_exception(kind, replica):
 
 
 def test_one_answer_across_two_failovers_and_the_snapshot_rung(replica):
-    def kill_all():
-        for engine in replica.status().engines[::-1]:
-            kill_engine(engine)
-
     unbroken, _ = ask_all(replica, 2, 30)
-    answers, paths = ask_all(replica, 2, 30, {8: kill_all, 30: replica.kill_primary})
+    answers, paths = ask_all(
+        replica, 2, 30, {8: replica.kill_all_engines, 30: replica.kill_primary}
+    )
     assert (answers, paths[0], len(paths)) == (unbroken, "snapshot", 2)
 
 

@@ -59,6 +59,8 @@ def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
         replica.kill_primary()
         assert replica.wait_for_recovery().path == "shadow"
         assert kv_bytes(shadow) == primary_kv
+        response = replica.http.post("/v1/completions", json=replica.request("Hello", 4))
+        assert response.json()["usage"]["completion_tokens"] == 4
         for stream in streams.unbroken_and_cut(replica):  # with the overlap scheduler
             assert len(streams.said(stream, "token_ids")) == 12
             assert streams.said(stream, "completion_tokens", None) == [12]

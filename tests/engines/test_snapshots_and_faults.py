@@ -15,7 +15,7 @@ from llm_recover.memory.weights import WeightRegion
 from tests.engines.answers import assert_answers_like
 from tests.support import chaos
 from tests.support.engines import SGLANG, Protected, cpu_environment
-from tests.support.servers import BIN, kill_engine, run
+from tests.support.servers import kill_engine
 from tests.support.snapshots import snapshot_variables
 
 pytestmark = pytest.mark.engine
@@ -128,7 +128,7 @@ def test_a_planned_handover_in_the_middle_of_a_stream(replica):
     with replica.http.stream("POST", "/v1/completions", json=request) as response:
         events = filter(None, response.iter_lines())
         next(events)
-        handover = run(BIN / "llm-recover", "failover", "--dir", replica.run_dir)
+        handover = replica.hand_over()
         *_, last, done = events
     assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
     assert (handover.returncode, replica.wait_for("serving").id) == (0, shadow.id)

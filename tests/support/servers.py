@@ -164,6 +164,14 @@ class Replica(Server):
         kill_engine(primary)
         return primary
 
+    def kill_all_engines(self):
+        """The primary last, so that no shadow can take over."""
+        for engine in self.status().engines[::-1]:
+            kill_engine(engine)
+
+    def hand_over(self, *arguments):
+        return run(BIN / "llm-recover", "failover", "--dir", self.run_dir, *arguments)
+
 
 def kill_engine(engine):
     for pid in engine.pids:
