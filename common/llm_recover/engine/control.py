@@ -103,7 +103,7 @@ Operation = Literal[
     "prove",  # after `Resume`: scores the canary, parks and reports `Ready` again
     # For every process. One that an operation does not concern answers with no values.
     "pulse",
-    "print_stacks",
+    "stacks",
     "checksum",
     "save_weights",
     "suspend",  # detaches from everything outside the engine, and waits for `Resume`

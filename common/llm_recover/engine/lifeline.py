@@ -67,7 +67,7 @@ class Lifeline:
         self.before_suspend: list[Callable[[], None]] = []
         self.after_resume: list[Callable[[], None]] = []
         faulthandler.register(PRINT_STACKS, file=2)
-        self.offer_in_thread("print_stacks", _print_stacks)
+        self.offer_in_thread("stacks", _stacks)
         joined: Future[None] = Future()
         threading.Thread(target=self._hold, args=[joined], name="lifeline", daemon=True).start()
         joined.result()
@@ -172,9 +172,12 @@ class Lifeline:
             supervisor.send(control.Result(command.id, {}))
 
 
-def _print_stacks() -> Values:
-    faulthandler.dump_traceback(file=2)
-    return {}
+def _stacks() -> Values:
+    """Not printed here: all processes share one pipe, where their stacks would be shuffled."""
+    with open(os.memfd_create("stacks"), "w+") as file:
+        faulthandler.dump_traceback(file)
+        file.seek(0)
+        return {"text": file.read()}
 
 
 def _in_thread(work: Callable[..., Values], **arguments: Any) -> Future[Values]:

@@ -9,6 +9,7 @@ An engine hangs if for the whole timeout any of these holds:
 """
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Callable, Hashable
@@ -21,10 +22,14 @@ from llm_recover.processes import is_stopped
 from llm_recover.supervisor.link import CommandError, Link
 from llm_recover.supervisor.process_tree import ProcessTree
 
+logger = logging.getLogger(__name__)
+
 # Progress is seen up to one interval late, and so is its absence.
 _INTERVAL_SECONDS = 0.4
 # A round that took longer means that we were held up ourselves. The engine is not to blame.
 _LONGEST_ROUND_SECONDS = 1.0
+# A signalled process prints word by word into a pipe that all share, so they take turns.
+_PRINTING_SECONDS = 0.03
 
 
 class Watched(Protocol):
@@ -105,12 +110,23 @@ class HangWatch:
             self._on_error(str(error))
 
     def _print_stacks(self, signs: list[str]) -> None:
-        for link in self._engine.links:
-            if _silence(link) not in signs:
-                self._ask(link, "print_stacks")
-                continue
-            with suppress(ProcessLookupError):
-                os.kill(link.pid, PRINT_STACKS)
+        links = self._engine.links
+        silent = [link for link in links if _silence(link) in signs]
+        for turn, link in enumerate(silent):
+            self._probes[link, "stacks"] = asyncio.create_task(_make_print_stacks(link, turn))
+        for link in set(links) - set(silent):
+            self._probes[link, "stacks"] = asyncio.create_task(_log_stacks(link))
+
+
+async def _log_stacks(link: Link) -> None:
+    with suppress(CommandError):
+        logger.warning("stacks of %s:\n%s", link, (await link.call("stacks"))["text"])
+
+
+async def _make_print_stacks(link: Link, turn: int) -> None:
+    await asyncio.sleep(turn * _PRINTING_SECONDS)
+    with suppress(ProcessLookupError):
+        os.kill(link.pid, PRINT_STACKS)
 
 
 def _silence(link: Link) -> str:
