@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_parallel, get_schedule
 from llm_recover.engine.budget import Budget, Footprint
 from llm_recover.engine.control import Assignment
 from llm_recover.units import GIB, MIB
-from sglang_recover.kv import probe_tokens
+from sglang_recover.kv import PROBE_STATE_SLOTS, probe_tokens
 
 # SGLang's own rule of thumb for activations.
 _BASE_BYTES = 512 * MIB
@@ -40,6 +40,9 @@ def divide(
     bytes_per_token = stock_kv_bytes // tokens
     # Each layer's keys and values are rounded up, at both ends.
     rounding = 3 * _GRANULE * configurator.model_config.num_hidden_layers
+    state = 0
+    if hybrid := configurator.mambaish_config:
+        state = (1 + PROBE_STATE_SLOTS) * hybrid.mamba2_cache_params.mamba_cache_per_req
     prefill_tokens = max(schedule.chunked_prefill_size, 0) or schedule.max_prefill_tokens
     estimate = _BASE_BYTES + prefill_tokens * _BYTES_PER_PREFILL_TOKEN
     estimate += int(reserve_for_graph_mb(server_args) * MIB)
@@ -49,7 +52,7 @@ def divide(
     dist.all_reduce(own, dist.ReduceOp.MAX, get_parallel().world_group.cpu_group)
     context_bytes, allocator_peak = own.tolist()
     footprint = Footprint(
-        context_bytes, allocator_peak, probe_tokens() * bytes_per_token + rounding
+        context_bytes, allocator_peak, probe_tokens() * bytes_per_token + state + rounding
     )
     budget = Budget(
         weight_bytes, stock_kv_bytes, footprint, assignment.shadows, assignment.shadow_memory

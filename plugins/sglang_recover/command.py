@@ -35,7 +35,6 @@ _WEIGHT_ROUTES = (
     "/plugin_weight_update",
     "/weights_checker",
 )
-_ADAPTER_ROUTES = ("/load_lora_adapter", "/load_lora_adapter_from_tensors", "/unload_lora_adapter")
 
 
 def endpoint_of(args: argparse.Namespace) -> Endpoint:
@@ -56,7 +55,7 @@ class SglangPlugin:
         args = LAUNCHER.read(command, parser)
         refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
         refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
-        refused |= dict.fromkeys(_ADAPTER_ROUTES, "a failover would undo it; use --lora-paths")
+        refused["/load_lora_adapter_from_tensors"] = "a shadow needs files; use /load_lora_adapter"
         readiness = frozenset(("/health", "/health_generate", "/ping"))
         flags = options.given_flags(args)
         return Service(endpoint_of(args), flags, readiness, refused, args.engine_arguments)

@@ -22,6 +22,7 @@ from llm_recover.engine.canary import DECODED_TOKENS, Canary, canary_tokens
 from llm_recover.engine.control import SERVER, RankPlan
 from llm_recover.engine.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
+from sglang_recover.lora import LoraHost
 
 
 def bind_private_socket(original: object, server_args: Any) -> socket.socket:
@@ -48,6 +49,7 @@ class SglangEngine:
         self._line = line
         self._manager = http_server.get_global_state().tokenizer_manager
         self._manager.auto_create_handle_loop()  # now, because it installs signal handlers
+        self.adapter_host = LoraHost(self._manager)
         # SIGQUIT is how SGLang's watchdogs say that the engine is lost.
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGQUIT, line.report_fatal, "got SIGQUIT"

@@ -1,7 +1,8 @@
 """Every hook that the plugin places in SGLang, and what it is for.
 
 All go through SGLang's hook registry. That logs a hook that it cannot apply and carries on, so
-each process checks its own afterwards and exits if one is missing.
+each process checks its own afterwards and exits if one is missing. `lora.py` also wraps two
+methods of the tokenizer manager, which the routes for adapters call.
 """
 
 import pkgutil
@@ -46,16 +47,24 @@ SCHEDULER = {
     "managers.scheduler.Scheduler._finish_generate_request": "seeds.admit",
     "managers.scheduler.Scheduler._add_request_to_queue": "seeds.enqueue",
     "model_loader.loader.get_model_loader": "scheduler.get_model_loader",
+    # What loading changes in a model is found by comparing it with this.
+    "model_loader.loader._initialize_model": "loader.initialize_model",
+    # By now the target and any draft model are loaded, and afterwards each has its cache.
+    "managers.scheduler.Scheduler.init_memory_pools": "scheduler.init_memory_pools",
     # Describing the layout would look for the weight files, which a shadow does not need.
     "weight_cache.config._weight_files": "loader.skip_weight_files",
     # It sizes the KV cache from free memory, which beside a primary means nothing.
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (
         "scheduler.available_bytes"
     ),
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator._handle_max_mamba_cache": (
+        "scheduler.size_state"
+    ),
     "distributed.bootstrap._check_tp_memory_balance": "scheduler.check_memory_balance",
     # Its `kv_cache` region also holds tables that must survive parking; these hold raw KV alone.
     "mem_cache.memory_pool.MHATokenToKVPool._create_buffers_normal": "scheduler.create_kv_buffers",
     "mem_cache.memory_pool.MLATokenToKVPool._create_buffers": "scheduler.create_kv_buffers",
+    "mem_cache.memory_pool.MambaPool.__init__": "scheduler.create_state",
     "mem_cache.kv_cache_configurator.KVCacheConfigurator.configure": "scheduler.configure_kv",
 }
 DETOKENIZER = {

@@ -1,31 +1,44 @@
 """Loads the model through GMS: the first engine publishes it, and the others attach."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from sglang.srt.layers.rotary_embedding.factory import _ROPE_DICT
 from sglang.srt.model_loader import loader as stock
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.runtime_context import get_exec, get_model
+from sglang.srt.runtime_context import get_exec, get_model, get_spec
 from sglang.srt.weight_cache.config import build_load_spec
 from sglang.srt.weight_cache.protocol import is_ipc_quant_supported, resolve_cache_quantization
+from torch import nn
 
 from llm_recover.engine import launch
-from llm_recover.engine.weights import Checkpoint, RankWeights
+from llm_recover.engine.models import undone_on_failure
+from llm_recover.engine.weights import Checkpoint
+from llm_recover.pytorch.reach import Older
+from llm_recover.pytorch.reader import Reader
+
+_FILE_LOADERS = stock.DefaultModelLoader, stock.ModelOptModelLoader
+_DRAFT_FLAGS = (
+    "speculative_algorithm",
+    "speculative_draft_load_format",
+    "speculative_draft_model_quantization",
+    "speculative_draft_attention_backend",
+    "speculative_draft_kv_cache_dtype",
+    "speculative_moe_runner_backend",
+    "speculative_dspark_lm_head_dtype",
+    "speculative_num_steps",
+)
+
+_on_built: list[Callable[[nn.Module], None]] = []
 
 
 def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkpoint:
-    quantisation, settings = resolve_cache_quantization(model)
-    launch.refuse(
-        (not model.is_generation, f"the model {model.model_path}", launch.NEEDS_DECODER),
-        (
-            not is_ipc_quant_supported(quantisation, settings),
-            f"the quantisation {quantisation}",
-            "no shadow could attach to its weights",
-        ),
-    )
+    launch.refuse((not model.is_generation, f"the model {model.model_path}", launch.NEEDS_DECODER))
     layout = msgspec.to_builtins(build_load_spec(model, checkpoint_id="-", device=device))
     facts = {
         "engine": f"sglang {metadata.version('sglang')}, torch {torch.__version__}",
@@ -33,6 +46,7 @@ def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkp
         "loader": [str(loader.load_config.load_format), get_model().model_loader_extra_config],
         "kernels": [get_exec().kernel.attention_backend, get_model().kv_cache_dtype],
         "context": model.context_len,
+        "draft": [str(getattr(get_spec(), flag)) for flag in _DRAFT_FLAGS],
     }
     return Checkpoint(f"sglang {model.model_path}", facts, lambda: _find_files(loader, model))
 
@@ -41,22 +55,54 @@ def skip_weight_files(original: object, model: Any) -> str:
     return ""  # `_find_files` covers them
 
 
+def initialize_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    model = original(*args, **kwargs)
+    for listener in _on_built:
+        listener(model)
+    return model
+
+
 def _find_files(loader: Any, model: Any) -> list[str]:
-    if type(loader) is not stock.DefaultModelLoader:
+    spec, unchecked = get_spec(), {"verify_checksum": False}
+    if type(loader) not in _FILE_LOADERS or spec.speculative_draft_load_format:
         return []
-    files = loader._prepare_weights(model.model_path, model.revision, True, verify_checksum=False)
-    return list(files[1])
+    files = [*loader._prepare_weights(model.model_path, model.revision, True, **unchecked)[1]]
+    if draft := spec.speculative_draft_model_path:
+        found = loader._prepare_weights(
+            draft, spec.speculative_draft_model_revision, True, **unchecked
+        )
+        files += [*found[1], *map(str, Path(found[0]).glob("config.json"))]
+    return files
 
 
-def load(weights: RankWeights, loader: Any, model_config: Any, from_disk: Callable[[], Any]) -> Any:
-    if weights.shared.is_writer:
-        with weights.shared.loading():
-            model = from_disk()
-        weights.publish(model, {})
-        return model
-    quantisation = stock._get_quantization_config(model_config, loader.load_config)
-    with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
-        model = stock._initialize_model(model_config, loader.load_config, quantisation)
-    weights.shared.attach(model)
-    loader.preloaded_weights_bytes = weights.shared.nbytes
-    return model.eval()
+@dataclass(frozen=True)
+class Source:
+    loader: Any
+    model_config: Any
+    from_disk: Callable[[], Any]
+
+    def load(self, on_built: Callable[[nn.Module], None]) -> Any:
+        _on_built.append(on_built)
+        try:
+            return self.from_disk()
+        finally:
+            _on_built.clear()
+
+    def why_no_rebuild(self, model: nn.Module) -> str:
+        method, settings = resolve_cache_quantization(self.model_config)
+        if is_ipc_quant_supported(method, settings):
+            return ""
+        return f"SGLang cannot attach to weights that are processed for {method}"
+
+    def metadata(self, model: nn.Module) -> Mapping[str, object]:
+        return {}
+
+    def rebuild(self, reader: Reader, older: Older) -> Any:
+        config, load_config = self.model_config, self.loader.load_config
+        quantisation = stock._get_quantization_config(config, load_config)
+        with undone_on_failure(_ROPE_DICT):
+            with set_default_torch_dtype(config.dtype), torch.device("meta"):
+                model = stock._initialize_model(config, load_config, quantisation)
+            reader.require_built_alike(model)
+            reader.attach(model, older, keep_built=False)
+        return model.eval()

@@ -1,7 +1,6 @@
 """One scheduler process: its weights, its KV cache, and the calls that the agent makes to it."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,9 +12,9 @@ from llm_recover.engine import gpu, lifeline, progress
 from llm_recover.engine.budget import Budget
 from llm_recover.engine.control import KvPlan, RankPlan
 from llm_recover.engine.kv import ParkableKv
+from llm_recover.engine.models import Models
 from llm_recover.engine.weights import RankWeights
 from llm_recover.errors import RecoverError, UsageError
-from llm_recover.units import format_bytes
 from sglang_recover import budget, kv, loader
 
 logger = logging.getLogger("sglang.recover")
@@ -36,20 +35,19 @@ class Rank:
         self._budget: Budget | None = None
         self._plan = self.inherited or KvPlan(0, 0)
         self.kv = ParkableKv(self._device)
+        self.parkable_pools: list[Any] = []
+        self.bytes_with_state = 0
+        self._has_target = False
 
-    def load(self, stock_loader: Any, model_config: Any, from_disk: Callable[[], Any]) -> Any:
-        if self._on_gpu:
-            self._context_bytes = gpu.context_bytes(self._device, self._used_before)
-            if self._assignment.beside_primary:
-                gpu.limit_allocator(self._device, self._plan.shadow_allocator_limit)
-        checkpoint = loader.describe_checkpoint(stock_loader, model_config, self._device)
-        group = get_parallel().world_group.cpu_group
-        self._weights = RankWeights(self.lifeline, checkpoint, self._device, group)
-        model = loader.load(self._weights, stock_loader, model_config, from_disk)
+    def load(self, source: loader.Source) -> Any:
+        is_target = not self._has_target
+        if is_target:
+            self._open_weights(source)
+        model = self.models.next(source)
+        if is_target and not self._weights.shared.is_writer:
+            source.loader.preloaded_weights_bytes = self._weights.shared.nbytes
         if not (self._on_gpu or self._server_args.enable_torch_compile):
             progress.count_layers(model)
-        verb = "Published" if self._weights.plan.read_from_disk else "Attached"
-        logger.info("%s %s of weights", verb, format_bytes(self._weights.shared.nbytes))
         return model
 
     def settle_kv_bytes(self, configurator: Any, free_before_load_gib: float, stock: int) -> int:
@@ -68,17 +66,17 @@ class Rank:
         self._plan = KvPlan(self._budget.kv if self._budget else stock, 0)
         return self._plan.available_bytes
 
-    def back_new_pool(self, pool: Any) -> None:
-        self._pool = pool
-        self._back_probe()
+    def back_new_pools(self, slots: int) -> None:
         if self.inherited:
-            if pool.size != self.inherited.blocks:
+            if slots != self.inherited.blocks:
                 raise RecoverError(
-                    f"this engine has {pool.size} KV slots; the first had {self.inherited.blocks}"
+                    f"this engine has {slots} KV slots; the first had {self.inherited.blocks}"
                 )
             return
         self.kv.back()
-        self._plan = KvPlan(self._plan.available_bytes, pool.size)
+        self._plan = KvPlan(
+            self._plan.available_bytes, slots, bytes_with_state=self.bytes_with_state
+        )
         if self._budget:
             self._leave_room_for_shadows(self._budget)
 
@@ -103,7 +101,7 @@ class Rank:
         return bool(queued and not scheduler.pause_state.paused)
 
     def recover_probe(self) -> None:
-        self._back_probe()
+        self.kv.back_probe()
         self._admit_only_probes()
 
     def recover_park(self) -> None:
@@ -118,8 +116,16 @@ class Rank:
             gpu.limit_allocator(self._device, self._plan.serving_allocator_limit)
         self._scheduler.max_req_input_len, self._scheduler.idle_sleeper = self._when_serving
 
-    def _back_probe(self) -> None:
-        self.kv.probe(kv.layers_of(self._pool, self.kv), kv.probe_tokens(), of=self._pool.size)
+    def _open_weights(self, target: loader.Source) -> None:
+        if self._on_gpu:
+            self._context_bytes = gpu.context_bytes(self._device, self._used_before)
+            if self._assignment.beside_primary:
+                gpu.limit_allocator(self._device, self._plan.shadow_allocator_limit)
+        checkpoint = loader.describe_checkpoint(target.loader, target.model_config, self._device)
+        group = get_parallel().world_group.cpu_group
+        self._weights = RankWeights(self.lifeline, checkpoint, self._device, group)
+        self.models = Models(self._weights, self._assignment.run_loader, logger)
+        self._has_target = True
 
     def _admit_only_probes(self) -> None:
         self._scheduler.max_req_input_len = min(self._when_serving[0], kv.PROBE_PROMPT_TOKENS)

@@ -42,7 +42,6 @@ REFUSED_IF_SET = {
         "enable_unified_cache_external_linker",
     ),
     "later engines need the model's configuration files": ("delete_ckpt_after_loading",),
-    "a draft model's KV cache cannot be parked": ("speculative_algorithm",),
     "a shadow has too little KV cache for them": ("warmups",),
 }
 _REFUSED_ABOVE_ONE = {

@@ -8,10 +8,11 @@ import msgspec
 from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import control_request_all_gather_object
 
-from llm_recover.engine import progress
+from llm_recover.engine import launch, progress
 from llm_recover.engine.gloo import one_thread_for_lone_groups
-from sglang_recover import seeds
-from sglang_recover.kv import AllocateIn
+from llm_recover.units import GIB
+from sglang_recover import kv, seeds
+from sglang_recover.loader import Source
 from sglang_recover.rank import Rank
 
 _Original = Callable[..., Any]
@@ -56,7 +57,7 @@ def get_model_loader(original: _Original, *args: Any, **kwargs: Any) -> Any:
 
     def load_model(*, model_config: Any, device_config: Any) -> Any:
         load = functools.partial(stock_load, model_config=model_config, device_config=device_config)
-        return _rank.load(loader, model_config, load)
+        return _rank.load(Source(loader, model_config, load))
 
     loader.load_model = load_model
     return loader
@@ -64,6 +65,8 @@ def get_model_loader(original: _Original, *args: Any, **kwargs: Any) -> Any:
 
 def available_bytes(original: _Original, configurator: Any, free_before_load_gib: float) -> int:
     if _rank.inherited:
+        if with_state := _rank.inherited.bytes_with_state:
+            configurator._handle_max_mamba_cache(with_state / GIB)
         return _rank.inherited.available_bytes
     stock = original(configurator, free_before_load_gib)
     return _rank.settle_kv_bytes(configurator, free_before_load_gib, stock)
@@ -74,12 +77,37 @@ def check_memory_balance(original: _Original, **free_memory: float) -> None:
         original(**free_memory)
 
 
+def size_state(original: _Original, configurator: Any, room_gib: float) -> Any:
+    _rank.bytes_with_state = round(room_gib * GIB)
+    return original(configurator, _rank.bytes_with_state / GIB)
+
+
 def create_kv_buffers(original: _Original, pool: Any) -> None:
-    with AllocateIn(_rank.kv):
+    with kv.AllocateIn(_rank.kv):
         original(pool)
+    kv.back_probe_of(pool, _rank.kv)
+    _rank.parkable_pools.append(pool)
+
+
+def create_state(original: _Original, pool: Any, **kwargs: Any) -> None:
+    launch.refuse(
+        (
+            kwargs.get("speculative_num_draft_tokens"),
+            "--speculative-algorithm on a hybrid model",
+            "graph capture needs its state for every request, which a shadow has no room for",
+        )
+    )
+    with kv.AllocateStateIn(_rank.kv):
+        original(pool, **kwargs)
 
 
 def configure_kv(original: _Original, configurator: Any, **kwargs: Any) -> Any:
     pools = original(configurator, **kwargs)
-    _rank.back_new_pool(pools.token_to_kv_pool)
+    kv.require_parkable(pools.token_to_kv_pool, _rank.parkable_pools)
     return pools
+
+
+def init_memory_pools(original: _Original, scheduler: Any) -> None:
+    _rank.models.finish()
+    original(scheduler)
+    _rank.back_new_pools(scheduler.tp_worker.model_runner.token_to_kv_pool.size)

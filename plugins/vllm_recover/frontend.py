@@ -13,6 +13,7 @@ from llm_recover.engine.control import RankPlan
 from llm_recover.engine.warm_up import send_warm_up_requests
 from llm_recover.resume.middleware import App
 from vllm_recover import hooks
+from vllm_recover.lora import LoraHost
 
 
 class Middleware(AgentMiddleware):
@@ -26,6 +27,7 @@ class VllmEngine:
     def __init__(self, application: Any, line: lifeline.Lifeline) -> None:
         self._state, self._line = application.state, line
         self._llm = self._state.engine_client
+        self.adapter_host = LoraHost(self._state.openai_serving_models)
         hooks.install_in_api_server()
 
     async def warm_up(self) -> None:

@@ -1,7 +1,8 @@
 """Every patch that the plugin makes to vLLM, and why no extension point serves.
 
 All else goes through official ones: `--middleware`, `worker_cls` and `register_model_loader`.
-Two more last for a single call: the CPU worker's KV allocation, and `llm_recover.engine.gloo`.
+`lora.py` wraps two methods of one object, which all routes for adapters call. Three more last for
+one call: a loader's `create_model`, the CPU worker's KV allocation and `llm_recover.engine.gloo`.
 A missing target raises, so that an engine never runs half protected.
 """
 

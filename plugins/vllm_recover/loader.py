@@ -2,34 +2,41 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import vllm
+from torch import nn
 from vllm import envs
 from vllm.config.utils import normalize_value
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.logger import init_logger
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.model_loader import get_model_loader, register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.utils import build_model_from_processed_weights
+from vllm.model_executor.model_loader.utils import (
+    get_draft_load_config,
+    initialize_model,
+    process_weights_after_loading,
+)
 from vllm.model_executor.model_loader.weight_cache.protocol import (
     UnsupportedQuantForIPCError,
     WeightCacheKey,
     check_ipc_quant_support,
 )
 from vllm.model_executor.model_loader.weight_cache.utils import export_model_attrs
+from vllm.model_executor.utils import weights_already_processed
+from vllm.utils.torch_utils import set_default_torch_dtype
 
-from llm_recover.engine.weights import Checkpoint, RankWeights
+from llm_recover.engine.models import Models, undone_on_failure
+from llm_recover.engine.weights import Checkpoint
 from llm_recover.errors import UsageError
-from llm_recover.units import format_bytes
+from llm_recover.pytorch.reach import Older
+from llm_recover.pytorch.reader import Reader
 
-logger = init_logger("vllm.recover")
-
-_FORMAT = "recover"
+_PREFIX = "recover-"  # before the user's load format
 
 
 def describe_checkpoint(config: Any) -> Checkpoint:
@@ -56,27 +63,53 @@ def describe_checkpoint(config: Any) -> Checkpoint:
         "kernels": [normalize_value(config.attention_config), envs.compile_factors()],
         "lora": config.lora_config is not None,
     }
-    return Checkpoint(f"vllm {model.model}", facts, lambda: _find_files(config))
+    loads = [(model, load)]
+    if (speculation := config.speculative_config) and speculation.draft_model_config:
+        draft = speculation.draft_model_config
+        loads.append((draft, get_draft_load_config(config)))
+        facts["draft"] = {
+            "method": [speculation.method, speculation.num_speculative_tokens],
+            "architecture": draft.hf_config.to_json_string(),
+            "layout": [
+                str(draft.dtype),
+                draft.quantization,
+                speculation.draft_tensor_parallel_size,
+            ],
+            "kernels": normalize_value([speculation.moe_backend, speculation.attention_backend]),
+        }
+    return Checkpoint(f"vllm {model.model}", facts, lambda: _find_files(loads))
 
 
-def _find_files(config: Any) -> list[str]:
-    model = config.model_config
-    loader = get_model_loader(config.load_config)
-    if isinstance(loader, DefaultModelLoader):
-        return list(loader._prepare_weights(model.model, None, model.revision, True, None)[1])
-    return []
+def _find_files(loads: list[tuple[Any, Any]]) -> list[str]:
+    files = []
+    for model, load_config in loads:
+        loader = get_model_loader(load_config)
+        if not isinstance(loader, DefaultModelLoader):
+            return []
+        files += loader._prepare_weights(model.model, None, model.revision, True, None)[1]
+    return files
 
 
 @contextmanager
-def loading_through(weights: RankWeights, load_config: Any) -> Iterator[None]:
-    """Route the next load, the main model's, through GMS. A draft model then loads privately."""
-    users_format = load_config.load_format
+def loading_through(models: Models, config: Any) -> Iterator[None]:
+    """Route every load through GMS: the main model's, and then a draft model's."""
+    draft_config = config.speculative_config and config.speculative_config.draft_load_config
+    users = [(load, load.load_format) for load in (config.load_config, draft_config) if load]
+
+    def name_formats(prefix: str) -> None:
+        for load_config, users_format in users:
+            load_config.load_format = prefix + users_format
 
     class GmsLoader(BaseModelLoader):
         def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-            load_config.load_format = users_format
-            load = _publish if weights.shared.is_writer else _attach
-            return load(weights, vllm_config, model_config, prefix)
+            name_formats("")
+            users_format = self.load_config.load_format.removeprefix(_PREFIX)
+            stock = get_model_loader(
+                dataclasses.replace(self.load_config, load_format=users_format)
+            )
+            model = models.next(_Source(stock, vllm_config, model_config, prefix))
+            name_formats(_PREFIX)
+            return model
 
         def download_model(self, model_config: Any) -> None:
             """The user's own loader does, if the weights are needed."""
@@ -84,51 +117,61 @@ def loading_through(weights: RankWeights, load_config: Any) -> Iterator[None]:
         def load_weights(self, model: Any, model_config: Any) -> None:
             raise UsageError("weights that are shared through GMS cannot be loaded again")
 
-    register_model_loader(_FORMAT)(GmsLoader)
-    load_config.load_format = _FORMAT
+    for users_format in {users_format for _, users_format in users}:
+        register_model_loader(_PREFIX + users_format)(GmsLoader)
+    name_formats(_PREFIX)
     yield
-    if load_config.load_format == _FORMAT:
-        raise UsageError("this model's runner did not ask for a loader, so it cannot be shared")
+    name_formats("")
+    models.finish()
 
 
-def _publish(weights: RankWeights, config: Any, model_config: Any, prefix: str) -> Any:
-    with weights.shared.loading():
-        model = get_model_loader(config.load_config).load_model(config, model_config, prefix)
-    try:
-        check_ipc_quant_support(model)
-    except UnsupportedQuantForIPCError as error:
-        raise UsageError(
-            f"recovery cannot be combined with the quantisation {model_config.quantization}, "
-            f"because no shadow could attach to its weights: {error}"
-        ) from error
-    weights.publish(model, export_model_attrs(model))
-    logger.info("Published %s of weights to GMS", format_bytes(weights.shared.nbytes))
-    return model
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    stock: Any
+    config: Any
+    model_config: Any
+    prefix: str
 
+    def load(self, on_built: Callable[[nn.Module], None]) -> Any:
+        def create_model(*args: Any, **kwargs: Any) -> Any:
+            model = type(self.stock).create_model(self.stock, *args, **kwargs)
+            on_built(model)
+            return model
 
-def _attach(weights: RankWeights, config: Any, model_config: Any, prefix: str) -> Any:
-    tensors: dict[str, torch.Tensor] = {}
-    aliases: dict[str, str] = {}
-    first_names: dict[int, str] = {}
-    for name, (kind, tensor) in weights.shared.tensors().items():
-        if kind == "attribute":
-            continue
-        if (first := first_names.setdefault(id(tensor), name)) == name:
-            tensors[name] = tensor
-        else:
-            aliases[name] = first
-    kinds = {name: {"is_param": isinstance(t, torch.nn.Parameter)} for name, t in tensors.items()}
-    device = weights.device if weights.device.type == "cuda" else "cpu:0"  # it needs an index
-    model = build_model_from_processed_weights(
-        config,
-        model_config,
-        prefix,
-        tensors,
-        {"tensors": kinds},
-        aliases,
-        dict(weights.shared.metadata),
-        dataclasses.replace(config.load_config, device=str(device)),
-    )
-    weights.shared.attach(model, keep_built=True)
-    logger.info("Attached %s of weights from GMS", format_bytes(weights.shared.nbytes))
-    return model
+        self.stock.create_model = create_model
+        try:
+            return self.stock.load_model(self.config, self.model_config, self.prefix)
+        finally:
+            del self.stock.create_model
+
+    def why_no_rebuild(self, model: nn.Module) -> str:
+        try:
+            check_ipc_quant_support(model)
+        except UnsupportedQuantForIPCError as error:
+            return str(error)
+        return ""
+
+    def metadata(self, model: nn.Module) -> Mapping[str, object]:
+        return dict(export_model_attrs(model))
+
+    def rebuild(self, reader: Reader, older: Older) -> Any:
+        """As vLLM's `build_model_from_processed_weights`, which makes up any missing tensor."""
+        compilation = self.config.compilation_config
+        layers = compilation.static_forward_context, compilation.static_all_moe_layers
+        with (
+            undone_on_failure(*layers, _ROPE_DICT),
+            set_default_torch_dtype(self.model_config.dtype),
+        ):
+            with torch.device("meta"):
+                model = initialize_model(
+                    self.config, model_config=self.model_config, prefix=self.prefix
+                )
+            reader.require_built_alike(model)
+            reader.attach_parameters(model)
+            for name, flag in reader.metadata["engine"].items():  # which post-processing reads
+                if getattr(model, name, None) != flag:
+                    setattr(model, name, flag)
+            with weights_already_processed(), reader.ignoring_writes():
+                process_weights_after_loading(model, self.model_config, reader.device)
+            reader.attach(model, older, keep_built=True)
+        return model.eval()

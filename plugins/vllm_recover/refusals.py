@@ -40,11 +40,6 @@ def check_arguments(args: argparse.Namespace) -> None:
         (args.kv_events_config, "--kv-events-config", launch.CONNECTS),
         (args.ec_transfer_config, "--ec-transfer-config", launch.CONNECTS),
         (args.ec_events_config, "--ec-events-config", launch.CONNECTS),
-        (
-            args.enable_lora and envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
-            "adapters loaded at run time would be lost in a failover; use --lora-modules",
-        ),
     )
 
 

@@ -5,14 +5,18 @@ from typing import Any
 
 import msgspec
 from vllm.distributed import get_world_group
+from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import Worker
 
 from llm_recover.engine import lifeline, progress
 from llm_recover.engine.control import Assignment, KvPlan, RankPlan
 from llm_recover.engine.gloo import one_thread_for_lone_groups
+from llm_recover.engine.models import Models
 from llm_recover.engine.weights import RankWeights
 from llm_recover.units import round_up
 from vllm_recover.loader import describe_checkpoint, loading_through
+
+logger = init_logger("vllm.recover")
 
 # Before promotion a shadow has pages for this many tokens: enough for warm-up and the canary.
 _PROBE_TOKENS = 512
@@ -39,7 +43,8 @@ class RecoverableWorker(Worker, ABC):
         checkpoint = describe_checkpoint(self.vllm_config)
         group = get_world_group().cpu_group
         self.weights = RankWeights(self.lifeline, checkpoint, self.device, group)
-        with loading_through(self.weights, self.vllm_config.load_config):
+        models = Models(self.weights, self.assignment.run_loader, logger)
+        with loading_through(models, self.vllm_config):
             super().load_model(**kwargs)
         if self.model_config.enforce_eager:
             progress.count_layers(self.get_model())

@@ -11,15 +11,15 @@ PROMPTS = [
 ]
 
 
-def answers(server, count=None):
+def answers(server, count=None, **extra):
     """Tokens and their log-probabilities. One request at a time, so that batches are equal."""
-    choices = [server.complete(prompt, 12, logprobs=1)["logprobs"] for prompt in PROMPTS[:count]]
+    choices = [server.complete(p, 12, logprobs=1, **extra)["logprobs"] for p in PROMPTS[:count]]
     return [(choice["tokens"], choice["token_logprobs"]) for choice in choices]
 
 
-def assert_answers_like(server, reference):
+def assert_answers_like(server, reference, **extra):
     for (tokens, logprobs), expected in zip(
-        answers(server, len(reference)), reference, strict=True
+        answers(server, len(reference), **extra), reference, strict=True
     ):
         assert tokens == expected[0]
         assert logprobs == pytest.approx(expected[1], abs=1e-4)

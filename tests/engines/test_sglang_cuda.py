@@ -13,8 +13,8 @@ from llm_recover.units import GIB, MIB
 from tests.simulated_gpu import SimulatedGpu
 from tests.support import streams
 from tests.support.checkpoints import assert_checkpoint_is_mapped_read_only
-from tests.support.engines import SGLANG, Protected, model_path
-from tests.support.servers import ROOT, environment, wait_until
+from tests.support.engines import SGLANG, Protected, gpu_environment, model_path
+from tests.support.servers import wait_until
 from tests.support.snapshots import snapshots_where_possible
 
 pytestmark = pytest.mark.engine
@@ -30,17 +30,7 @@ FLAGS = (
 def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB)
     snapshots = snapshots_where_possible(tmp_path / "snapshots")
-    env = environment(
-        **gpu.env,
-        NCCL_SOCKET_IFNAME="lo",
-        OMP_NUM_THREADS=1,
-        HF_HUB_OFFLINE=1,
-        **snapshots,
-        DESCRIBE_PARAMETERS=tmp_path,
-        CUDA_HOME=next(ROOT.glob(".venv-sglang/lib/*/site-packages/nvidia/cu13")),
-        SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1,
-        SGLANG_FORCE_FUSED_OP_BACKEND="torch",
-    )
+    env = gpu_environment("sglang", gpu, **snapshots, DESCRIBE_PARAMETERS=tmp_path)
 
     def kv_bytes(pid):
         return sum(m.size for m in gpu.mappings(pid) if m.access == "read-write")

@@ -24,7 +24,6 @@ REFUSED = [
     "--disaggregation-mode prefill",
     "--weight-cache-mode client",
     "--startup-weight-load-mode overlap",
-    "--speculative-algorithm NGRAM",
 ]
 CHECK_EACH = """
 import argparse, json, sys

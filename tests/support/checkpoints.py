@@ -1,5 +1,6 @@
 """Seeded checkpoints, with the test model's tokenizer."""
 
+import json
 import shutil
 
 import torch
@@ -14,7 +15,7 @@ _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_pro
 _PATTERN_LENGTH = 1_000_003  # a prime, so that no two tensors or rows repeat each other
 
 
-def _copy_tokenizer(directory):
+def copy_tokenizer(directory):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(model_path() / name, directory / name)
 
@@ -36,7 +37,7 @@ def write_moe(directory):
     )
     torch.manual_seed(0)
     transformers.Qwen3MoeForCausalLM(config).save_pretrained(directory)
-    _copy_tokenizer(directory)
+    copy_tokenizer(directory)
     return directory
 
 
@@ -55,7 +56,7 @@ def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
         dtype="bfloat16",
     )
     config.save_pretrained(directory)
-    _copy_tokenizer(directory)
+    copy_tokenizer(directory)
     with torch.device("meta"):
         shapes = {n: p.shape for n, p in transformers.LlamaForCausalLM(config).named_parameters()}
     generator = torch.Generator().manual_seed(seed)
@@ -66,6 +67,26 @@ def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
     }
     save_file({n: t.view(shapes[n]) for n, t in tensors.items()}, directory / "model.safetensors")
     return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def write_adapter(directory, seed=0):
+    """A LoRA adapter for the test model, strong enough to change what it says."""
+    model = transformers.AutoConfig.from_pretrained(model_path())
+    rank, generator = 8, torch.Generator().manual_seed(seed)
+    kv_size = model.hidden_size // model.num_attention_heads * model.num_key_value_heads
+    outputs = {"q_proj": model.hidden_size, "k_proj": kv_size, "v_proj": kv_size}
+    shapes = {
+        f"base_model.model.model.layers.{layer}.self_attn.{name}.lora_{part}.weight": shape
+        for layer in range(model.num_hidden_layers)
+        for name, size in outputs.items()
+        for part, shape in (("A", (rank, model.hidden_size)), ("B", (size, rank)))
+    }
+    directory.mkdir(parents=True, exist_ok=True)
+    tensors = {n: 0.06 * torch.randn(shape, generator=generator) for n, shape in shapes.items()}
+    save_file(tensors, directory / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": [*outputs]}
+    (directory / "adapter_config.json").write_text(json.dumps(settings))
+    return directory
 
 
 def checkpoint_sizes(model):

@@ -32,6 +32,9 @@ class EngineKind:
     cpu_flags: tuple[str, ...]
     fault_flags: tuple[str, ...]
     worker_title: str
+    lora_flags: tuple[str, ...]
+    lora_routes: str  # their prefix
+    lora_model: str  # how a request names an adapter
 
     @property
     def supervisor(self):
@@ -67,6 +70,9 @@ VLLM = EngineKind(
     ),
     fault_flags=("--worker-extension-cls", "tests.support.vllm_faults.Faults"),
     worker_title="VLLM::Worker",
+    lora_flags=("--enable-lora", "--max-lora-rank", "8"),
+    lora_routes="/v1",
+    lora_model="{}",
 )
 SGLANG = EngineKind(
     "sglang",
@@ -78,6 +84,12 @@ SGLANG = EngineKind(
     ),
     fault_flags=(),  # it finds tests.support.sglang_faults by its entry point
     worker_title="sglang::scheduler",
+    lora_flags=(
+        *("--enable-lora", "--max-lora-rank", "8", "--lora-backend", "torch_native"),
+        *("--lora-target-modules", "q_proj", "k_proj", "v_proj"),
+    ),
+    lora_routes="",
+    lora_model=NAME + ":{}",
 )
 ENGINES = {kind.name: kind for kind in [VLLM, SGLANG]}
 
@@ -85,11 +97,24 @@ ENGINES = {kind.name: kind for kind in [VLLM, SGLANG]}
 def cpu_environment(**extra):
     return environment(
         LLM_RECOVER_CPU=1,
+        VLLM_ALLOW_RUNTIME_LORA_UPDATING=1,
         OMP_NUM_THREADS=1,
         HF_HUB_OFFLINE=1,
         SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=0,  # it would add a second to every start
         **extra,
     )
+
+
+def gpu_environment(engine, gpu, **extra):
+    """For the simulated GPU."""
+    if engine == "sglang":
+        extra |= {
+            "CUDA_HOME": next(ROOT.glob(".venv-sglang/lib/*/site-packages/nvidia/cu13")),
+            "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": 1,
+            "SGLANG_FORCE_FUSED_OP_BACKEND": "torch",
+        }
+    offline = {"NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": 1}
+    return environment(**gpu.env, **offline, OMP_NUM_THREADS=1, **extra)
 
 
 class Client:
@@ -124,6 +149,11 @@ class Client:
         response = self.http.post("/v1/completions", json=request)
         assert response.status_code == 200, response.text
         return response.json()["choices"][0]
+
+    def change_adapter(self, kind, verb, name, path=None):
+        body = {"lora_name": name} | ({"lora_path": str(path)} if path else {})
+        response = self.http.post(f"{kind.lora_routes}/{verb}_lora_adapter", json=body)
+        assert response.status_code == 200, response.text
 
     def first_token_time(self, prompt):
         request = self.request(prompt, 1, stream=True)

@@ -35,6 +35,7 @@ from llm_recover.memory import open_backend
 from llm_recover.memory.host import HOST
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.snapshot.weights import save
+from tests.support.scripted_adapters import ScriptedAdapters
 from tests.support.scripted_stream import stream_tokens
 
 MODULE = "tests.support.scriptable_engine"
@@ -112,6 +113,7 @@ class Engine:
         self.parked = self.failing = False
         self.counts = {"started": 0, "cancelled": 0, "events": 0}
         self.running = 0
+        self.adapter_host = ScriptedAdapters()
 
     @property
     def id(self):
@@ -150,6 +152,8 @@ class Engine:
 
     async def warm_up(self):
         await self.while_scripted("slow-start")
+        if self.scripted("needs-loader") and not self.line.assignment.run_loader:
+            raise RuntimeError("scripted: the rebuilt model does not work")
 
     async def score_canary(self):
         first_bytes = [-rank.read(1)[0] for rank in self.ranks]
@@ -254,6 +258,9 @@ class Engine:
     async def fetch(self, request):
         async with aiohttp.request("GET", request.query["url"]) as answer:
             return web.Response(text=await answer.text())
+
+    async def adapters(self, request):
+        return web.json_response(await self.adapter_host.change(**request.query))
 
     async def gzip(self, request):
         response = web.Response(text="squeezed " * 100)

@@ -6,7 +6,10 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+import msgspec
+
 from llm_recover.engine import control
+from llm_recover.engine.adapters import Adapters, Host
 from llm_recover.engine.canary import Canary
 from llm_recover.engine.control import Values
 from llm_recover.engine.lifeline import Lifeline
@@ -14,6 +17,9 @@ from llm_recover.engine.lifeline import Lifeline
 
 class Engine(Protocol):
     """An initialised engine. A shadow starts in the probe state: only its first blocks work."""
+
+    @property
+    def adapter_host(self) -> Host: ...
 
     async def warm_up(self) -> None:
         """Run whatever the first real request would otherwise wait for."""
@@ -46,6 +52,8 @@ class Agent:
     def __init__(self, engine: Engine, lifeline: Lifeline) -> None:
         self._engine, self._lifeline = engine, lifeline
         self._loop = asyncio.get_running_loop()
+        self._adapters = Adapters(engine.adapter_host, lifeline.send)
+        self._offer("set_adapters", self._set_adapters)
         self._offer("check", self._check)
         self._offer("ping", self._ping)
         self._offer("promote", self._promote)
@@ -58,7 +66,8 @@ class Agent:
             await self._report_ready()
 
     async def _report_ready(self) -> None:
-        ready = control.Ready(await self._engine.score_canary(), await self._engine.plans())
+        canary, plans = await self._engine.score_canary(), await self._engine.plans()
+        ready = control.Ready(canary, plans, self._adapters.at_start())
         if self._lifeline.assignment.is_shadow:
             await self._engine.park()
         self._lifeline.send(ready)
@@ -80,6 +89,9 @@ class Agent:
     async def _ping(self) -> Values:
         self._engine.check()
         return {"has_work": await self._engine.ping()}
+
+    async def _set_adapters(self, wanted: Values) -> Values:
+        return await self._adapters.become(msgspec.convert(wanted, dict[str, control.Adapter]))
 
     async def _promote(self, timeout: float) -> Values:
         self._engine.check()

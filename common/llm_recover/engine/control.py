@@ -38,6 +38,7 @@ class KvPlan(Struct, frozen=True):
     blocks: int
     shadow_allocator_limit: int = 0  # caps on torch's allocator, on a GPU
     serving_allocator_limit: int = 0
+    bytes_with_state: int = 0  # what a hybrid model's recurrent state was sized from
 
 
 class RankPlan(Struct, frozen=True):
@@ -45,6 +46,12 @@ class RankPlan(Struct, frozen=True):
 
     weights: WeightsPlan
     kv: KvPlan
+
+
+class Adapter(Struct, frozen=True):
+    path: str
+    files: str  # their identity
+    options: dict[str, Any]
 
 
 class Join(Message):
@@ -66,6 +73,7 @@ class Assignment(Message):
     shadow_memory: int | None
     plans: list[RankPlan]  # empty for the first engine; every other one starts as a shadow
     reload_weights: bool  # the weights in GMS are gone or in doubt
+    run_loader: bool  # instead of rebuilding the model on the meta device
     beside_primary: bool
     seed: int  # for a clone's random state; the ranks of one engine must share theirs
 
@@ -92,12 +100,21 @@ class Ready(Message):
 
     canary: Canary
     plans: list[RankPlan]
+    adapters: dict[str, Adapter]  # those that its command names
+
+
+class AdaptersChanged(Message):
+    """A client has loaded a LoRA adapter, or unloaded it."""
+
+    name: str
+    adapter: Adapter | None
 
 
 Operation = Literal[
     # For the API server
     "check",  # fails if the engine knows itself to be failing
     "ping",  # waits for the scheduler's loop, and says whether that has work
+    "set_adapters",
     "promote",
     "release",  # gives up what ranks share with each other, before `suspend`
     "prove",  # after `Resume`: scores the canary, parks and reports `Ready` again
@@ -181,7 +198,7 @@ class Status(Message):
     snapshot: SnapshotStatus | None  # None while snapshots are off
 
 
-ToSupervisor = Join | Fatal | Leftover | Ready | Result | GetStatus | FailOver
+ToSupervisor = Join | Fatal | Leftover | Ready | AdaptersChanged | Result | GetStatus | FailOver
 FromSupervisor = Assignment | Command | Resume | Status | Refused
 
 SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)

@@ -15,6 +15,7 @@ class ParkableKv:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers: dict[int, ParkableBuffer] = {}
+        self._probe: defaultdict[int, list[range]] = defaultdict(list)
 
     @property
     def nbytes(self) -> int:
@@ -26,19 +27,20 @@ class ParkableKv:
         self._buffers[buffer.tensor.data_ptr()] = buffer
         return buffer.tensor
 
-    def probe(self, layers: Iterable[torch.Tensor], blocks: int, of: int) -> None:
-        """Back only the first `blocks` of each layer, whose first dimension spans `of` blocks."""
-        spans = defaultdict(list)
-        for layer in layers:
+    def add_to_probe(self, layers: Iterable[torch.Tensor], blocks: int, of: int) -> None:
+        """The probe is to have the first `blocks` of layers whose first dimension spans `of`."""
+        for layer in filter(torch.Tensor.numel, layers):
             base = layer.untyped_storage().data_ptr()
             if base not in self._buffers:
                 raise RecoverError("the engine keeps a KV tensor where it cannot be parked")
             rows = layer[: round_up(len(layer) * blocks, of) // of]
             last = sum((n - 1) * step for n, step in zip(rows.shape, rows.stride(), strict=True))
             start = rows.data_ptr() - base
-            spans[base].append(range(start, start + (last + 1) * rows.element_size()))
-        for base, wanted in spans.items():
-            self._buffers[base].back(wanted)
+            self._probe[base].append(range(start, start + (last + 1) * rows.element_size()))
+
+    def back_probe(self) -> None:
+        for base, spans in self._probe.items():
+            self._buffers[base].back(spans)
 
     def park(self) -> None:
         for buffer in self._buffers.values():

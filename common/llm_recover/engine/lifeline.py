@@ -174,7 +174,7 @@ class Lifeline:
 
 def _stacks() -> Values:
     """Not printed here: all processes share one pipe, where their stacks would be shuffled."""
-    with open(os.memfd_create("stacks"), "w+") as file:
+    with os.fdopen(os.memfd_create("stacks"), "w+") as file:
         faulthandler.dump_traceback(file)
         file.seek(0)
         return {"text": file.read()}

@@ -65,38 +65,38 @@ class RankWeights:
             self._files = checkpoint.identify_files()
             shareable = self._files and not assignment.reload_weights
             files = ascii(sorted(self._files.items())) if shareable else secrets.token_hex(16)
-            everyones, devices = zip(*self._gather((files, device_name(device))), strict=True)
+            everyones, devices = zip(*self.gather((files, device_name(device))), strict=True)
             source = fingerprint({"files": everyones[0], "devices": devices})
         self._identity = {**checkpoint.facts, "source": source, "rank": self._rank}
         self._label = f"{checkpoint.label}, rank {self._rank}"
         self.shared = self._open(Want.READ, 0) if attach_only else self._agree(assignment.timeout)
         key, is_writer = self.shared.key, self.shared.is_writer
         self.plan = WeightsPlan(source, str(self._socket), key, is_writer, self._label, self._files)
-        self._region = self.shared._region
+        self.region = self.shared._region
         lifeline.offer_in_thread("checksum", self._checksum)
         lifeline.offer_in_thread("save_weights", self._save)
         lifeline.before_suspend.append(self._detach)
         lifeline.after_resume.append(self._reattach)
 
-    def publish(self, model: torch.nn.Module, metadata: Mapping[str, object]) -> None:
+    def commit(self, commit_own: Callable[[], None]) -> None:
         if self._checkpoint.identify_files() != self._files:
             raise RecoverError(f"the files of {self._checkpoint.label} changed while they loaded")
         if self._rank == 0:
             dist.barrier(self._group)
-        self.shared.publish(model, metadata)
+        commit_own()
         if self._rank != 0:
             dist.barrier(self._group)
 
     def _checksum(self) -> Values:
-        slabs = [slab for _, slab in sorted(self._region.slabs.items())]
+        slabs = [slab for _, slab in sorted(self.region.slabs.items())]
         return {str(self._rank): checksum([(s.address, s.size) for s in slabs], self.device)}
 
     def _save(self, directory: str, compress: bool) -> Values:
-        summary = save(self._region, Path(directory) / f"weights-{self._rank}", compress)
+        summary = save(self.region, Path(directory) / f"weights-{self._rank}", compress)
         return {str(self._rank): msgspec.to_builtins(summary)}
 
     def _detach(self) -> None:
-        self._region.detach()
+        self.region.detach()
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):
                 torch.cuda.empty_cache()
@@ -104,13 +104,13 @@ class RankWeights:
     def _reattach(self) -> None:
         """In a clone the plan may name another GMS, and another GPU under the same ordinal."""
         self.plan = self._lifeline.assignment.plans[self._rank].weights
-        self._region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
+        self.region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
 
     def _agree(self, timeout: float) -> SharedWeights:
         shared = self._open(Want.EITHER, timeout) if self._rank == 0 else None
-        if not self._gather(shared is not None and shared.is_writer)[0]:
+        if not self.gather(shared is not None and shared.is_writer)[0]:
             shared = shared or self._try_to_read()
-            if all(self._gather(shared is not None)):
+            if all(self.gather(shared is not None)):
                 assert shared is not None
                 return shared
             if shared:  # some ranks' sets were evicted, so the others are of no use
@@ -131,7 +131,7 @@ class RankWeights:
             self._socket, self._identity, self.device, want=want, timeout=timeout, label=self._label
         )
 
-    def _gather(self, value: _Value) -> list[_Value]:
+    def gather(self, value: _Value) -> list[_Value]:
         values = [value] * dist.get_world_size(self._group)
         if len(values) > 1:
             dist.all_gather_object(values, value, self._group)

@@ -108,6 +108,16 @@ class CudaBackend:
         with self._current_context():
             _call("cuMemcpy", destination, source, size)
 
+    def allocate_pinned(self, size: int) -> int:
+        """Host memory that kernels can use at the same address."""
+        with self._current_context():
+            return int(_call("cuMemHostAlloc", size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
+
+    def free_pinned(self, address: int) -> None:
+        self.synchronize()
+        with self._current_context():
+            _call("cuMemFreeHost", address)
+
     def synchronize(self) -> None:
         with self._current_context():
             _call("cuCtxSynchronize")

@@ -1,18 +1,23 @@
-"""The description of a model's tensors that is committed with their bytes."""
+"""The description of a set's models that is committed with their bytes."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import nn
 
 from llm_recover.errors import UsageError
+from llm_recover.pytorch import outline, reach
+from llm_recover.pytorch.outline import Entry, Line, Outline
+from llm_recover.pytorch.reach import Older, Path
+from llm_recover.units import MIB
 
 # Part of every fingerprint, so that no reader ever meets a manifest of another version.
-VERSION = 1
+VERSION = 2
 
-Kind = Literal["parameter", "buffer", "attribute"]
+# Below this, a tensor that is no parameter is cheap to copy and may be a scale that is updated.
+_SMALLEST_DERIVED_WEIGHT = MIB
 
 
 class StorageRecord(Struct):
@@ -24,84 +29,76 @@ class StorageRecord(Struct):
 
 
 class TensorRecord(Struct):
-    names: list[tuple[str, Kind]]  # several if the tensor is tied
     storage: int
     dtype: str
     shape: list[int]
     stride: list[int]
     offset: int
+    is_parameter: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, storage: int) -> "TensorRecord":
+        layout = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset())
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return cls(storage, dtype, *layout, isinstance(tensor, nn.Parameter))
+
+
+class ModelRecord(Struct):
+    entries: list[Entry]
+    never_loaded: list[Path]  # on the meta device even in the writer
+    built: list[Entry]  # the tensors before loading, to compare with a reader's
+    metadata: dict[str, Any] = {}
 
 
 class Manifest(Struct):
-    storages: list[StorageRecord]
-    tensors: list[TensorRecord]
-    never_loaded: list[str]  # on the meta device even in the writer
-    metadata: dict[str, Any]
+    storages: list[StorageRecord] = []
+    tensors: list[TensorRecord] = []
+    models: list[ModelRecord] = []
 
 
-def _holders(module: nn.Module) -> dict[Kind, dict[str, Any]]:
-    return {"parameter": module._parameters, "buffer": module._buffers, "attribute": vars(module)}
+def describe(
+    manifest: Manifest,
+    model: nn.Module,
+    device: torch.device,
+    *,
+    older: Older | None,
+    built: Outline | None,
+    is_derived: Callable[[torch.UntypedStorage], bool],
+) -> list[tuple[StorageRecord, torch.UntypedStorage]]:
+    """Add the model to the manifest. Returns its storages, which are yet to be placed.
 
-
-def install(module: nn.Module, name: str, kind: Kind, tensor: torch.Tensor) -> None:
-    """Set a module's tensor, even if it has one of another kind under that name."""
-    holders = _holders(module)
-    for other, holder in holders.items():
-        if other != kind:
-            holder.pop(name, None)
-    holders[kind][name] = tensor
-
-
-def named_tensors(model: nn.Module) -> Iterator[tuple[str, Kind, torch.Tensor]]:
-    """Every tensor that a module holds directly, under each of its names."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        for kind, holder in _holders(module).items():
-            for name, value in list(holder.items()):
-                if isinstance(value, torch.Tensor):
-                    yield f"{path}.{name}" if path else name, kind, value
-
-
-def meta_tensor_names(model: nn.Module) -> list[str]:
-    """Tensors without data, also those in a module's lists, tuples and dicts."""
-    names = [name for name, _, tensor in named_tensors(model) if tensor.is_meta]
-    for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            if name not in ("_parameters", "_buffers") and isinstance(value, list | tuple | dict):
-                items = value.values() if isinstance(value, dict) else value
-                if any(isinstance(item, torch.Tensor) and item.is_meta for item in items):
-                    names.append(f"{path}.{name}".removeprefix("."))
-    return names
-
-
-def describe(model: nn.Module, device: torch.device) -> tuple[Manifest, list[torch.UntypedStorage]]:
-    """The manifest, with no storage placed yet, and the storages in the order of its records.
-
-    Parameters are shared. Scalars, buffers and plain attributes are what engines write after
-    loading (KV scales, workspaces), so those stay private.
+    Weights are shared: parameters, and large tensors that were computed from them. Engines write
+    to the others after loading (KV scales, workspaces), so those stay private.
     """
-    manifest = Manifest([], [], meta_tensor_names(model), {})
-    storages: list[torch.UntypedStorage] = []
-    indexes: dict[int, int] = {}
-    records: dict[int, TensorRecord] = {}
-    for name, kind, tensor in named_tensors(model):
-        if tensor.is_meta:
+    found = outline.what_travels(model, older, built)
+    found += [Line(Entry(e.path, e.kind, "tensor"), e) for e in reach.global_tensors(model, older)]
+    for entry, edge in found:
+        if entry.what == "tensor" and not edge.value.is_meta:
+            _check_plain(reach.name_of(entry.path), edge.value, device)
+    record = ModelRecord([], [], [e for e in (built or {}).values() if e.what == "tensor"])
+    storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
+    tensors: dict[int, int] = {}
+    for entry, edge in found:
+        tensor = edge.value
+        if entry.what == "tensor" and tensor.is_meta:
+            record.never_loaded.append(entry.path)
             continue
-        _check_plain(name, tensor, device)
-        storage = tensor.untyped_storage()
-        index = indexes.setdefault(storage._cdata, len(storages))
-        if index == len(storages):
-            storages.append(storage)
-            host_bytes = None if tensor.device == device else _bytes_of(storage)
-            manifest.storages.append(StorageRecord(storage.nbytes(), host_bytes=host_bytes))
-        if kind == "parameter" and tensor.numel() > 1 and tensor.device == device:
-            manifest.storages[index].shared = True
-        if id(tensor) not in records:
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            layout = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset())
-            records[id(tensor)] = TensorRecord([], index, dtype, *layout)
-        records[id(tensor)].names.append((name, kind))
-    manifest.tensors = list(records.values())
-    return manifest, storages
+        if entry.what == "tensor":
+            storage = tensor.untyped_storage()
+            if id(storage) not in storages:
+                storages[id(storage)] = len(manifest.storages), storage
+                host_bytes = None if tensor.device == device else _bytes_of(storage)
+                manifest.storages.append(StorageRecord(storage.nbytes(), host_bytes=host_bytes))
+            index = storages[id(storage)][0]
+            is_weight = entry.kind == "parameter" and tensor.numel() > 1
+            is_weight |= storage.nbytes() >= _SMALLEST_DERIVED_WEIGHT and is_derived(storage)
+            manifest.storages[index].shared |= is_weight and tensor.device == device
+            entry.data = tensors.setdefault(id(tensor), len(manifest.tensors))
+            if entry.data == len(manifest.tensors):
+                manifest.tensors.append(TensorRecord.of(tensor, index))
+        record.entries.append(entry)
+    manifest.models.append(record)
+    return [(manifest.storages[index], storage) for index, storage in storages.values()]
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> bytes:
@@ -109,8 +106,7 @@ def _bytes_of(storage: torch.UntypedStorage) -> bytes:
 
 
 def _check_plain(name: str, tensor: torch.Tensor, device: torch.device) -> None:
-    wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if tensor.layout != torch.strided or tensor.is_quantized or wraps_others:
+    if tensor.layout != torch.strided or tensor.is_quantized:
         raise UsageError(f"{name} cannot be shared: it is not a plain strided tensor")
     if tensor.device not in (device, torch.device("cpu")):
         raise UsageError(f"{name} cannot be shared: it is on {tensor.device}, not on {device}")

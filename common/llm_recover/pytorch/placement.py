@@ -1,6 +1,5 @@
 """Gives every storage of a loaded model its place in the weight region."""
 
-import ctypes
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from llm_recover.memory.backend import Backend
 from llm_recover.memory.weights import Slab, WeightRegion
 from llm_recover.pytorch.manifest import StorageRecord
 from llm_recover.pytorch.pool import WeightPool
-from llm_recover.pytorch.storage import repoint, storage_at
+from llm_recover.pytorch.storage import repoint, return_idle_memory, storage_at
 from llm_recover.units import MIB, round_up
 
 # The slab that is being packed exists twice, so it is closed as soon as it is well filled.
@@ -40,8 +39,8 @@ class Placement:
         unplaced = [item for item in items if item.record.slab is None]
         for batch in _batches(unplaced, self._backend.granularity):
             self._pack(batch)
-            self._return_idle_memory()
-        self._return_idle_memory()
+            return_idle_memory(self._device)
+        return_idle_memory(self._device)
 
     def _adopt_segments(self, items: list[Item], pool: WeightPool) -> None:
         """Keep the segments that are full of weights. The others leave the set, to be emptied."""
@@ -77,12 +76,6 @@ class Placement:
         item.record.slab, item.record.offset = slab.id, offset
         if item.record.shared:
             repoint(item.storage, storage_at(slab.address + offset, item.record.size, self._device))
-
-    def _return_idle_memory(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-        else:
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _batches(items: list[Item], granularity: int) -> Iterator[list[Item]]:

@@ -1,5 +1,7 @@
 """Between torch's devices and storages and the backends' names and addresses."""
 
+import ctypes
+
 import torch
 
 from llm_recover.errors import UsageError
@@ -43,3 +45,10 @@ def repoint(storage: torch.UntypedStorage, target: torch.UntypedStorage) -> None
     Assigning to `.data` would miss the views and aliases that we cannot reach.
     """
     storage._swap_data_ptr_(target)  # type: ignore[attr-defined]
+
+
+def return_idle_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)

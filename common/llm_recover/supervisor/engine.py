@@ -37,6 +37,7 @@ class Engine:
         hang_timeout: float,
         on_ready: Callable[["Engine", control.Ready], None],
         on_failure: Callable[["Engine", Cause, str], None],
+        on_adapters: Callable[[control.AdaptersChanged], None],
     ) -> None:
         self.id, self.assignment = assignment.engine, assignment
         self.started_from, self.tree = source, tree
@@ -44,9 +45,12 @@ class Engine:
         self.start_seconds: float | None = None
         self.failure: str | None = None
         self.is_ready = self.is_promoting = self.is_dead = False
+        self.adapters: dict[str, control.Adapter] | None = None  # None if they are not known
+        self.adapters_lock = asyncio.Lock()
         self._started_at = time.monotonic()
         self._control_socket, self._hang_timeout = control_socket, hang_timeout
         self._on_ready, self._on_failure = on_ready, on_failure
+        self._on_adapters = on_adapters
         self._is_suspended = False
         self._leftovers: list[Path] = []
         self._watchers: dict[str, asyncio.Task[None]] = {}
@@ -129,9 +133,10 @@ class Engine:
 
     async def suspend(self) -> set[str] | None:
         """Leave the engine with no tie to the outside. Returns the files that it has imported."""
-        files: set[str] | None = await self.require(
-            self._suspend(), "suspend itself", _RESUME_TIMEOUT_SECONDS
-        )
+        async with self.adapters_lock:
+            files: set[str] | None = await self.require(
+                self._suspend(), "suspend itself", _RESUME_TIMEOUT_SECONDS
+            )
         return files
 
     async def resume(self) -> None:
@@ -172,6 +177,8 @@ class Engine:
                 self.fail("exit", reason)
             case control.Leftover(path):
                 self._leftovers.append(Path(path))
+            case control.AdaptersChanged() if not self.is_dead:
+                self._on_adapters(message)
             case control.Ready() if not self.is_dead and "last words" not in self._watchers:
                 self._watchers["start"].cancel()
                 if self.start_seconds is None and self.started_from != "snapshot":

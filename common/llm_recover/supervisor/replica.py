@@ -9,6 +9,7 @@ from llm_recover.errors import GmsError, RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.supervisor import actions, status
+from llm_recover.supervisor.adapters import Adapters
 from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.capture_schedule import CaptureSchedule
 from llm_recover.supervisor.engine import Cause, Engine
@@ -52,6 +53,7 @@ class Replica:
         self._tasks = Tasks(lambda: self._end(1))
         self._last_failure = ""
         self._alerts = status.Alerts()
+        self._adapters = Adapters(self._alerts, self._options.start_timeout)
         self._captures = None
         if snapshots:
             self._captures = CaptureSchedule(
@@ -125,6 +127,7 @@ class Replica:
                 self._options.hang_timeout,
                 self._engine_ready,
                 self._engine_failed,
+                self._adapters_changed,
             )
             return self.engines[start.engine]
 
@@ -152,7 +155,21 @@ class Replica:
             logger.info("%s is parked after %.1f s", engine.id, engine.start_seconds)
             self._alerts.clear("engines")
             self._gateway.awaiting_shadow &= not engine.assignment.beside_primary
-        return self._act(self.policy.ready(engine.id))
+        if self.policy.sources[engine.id] == "gms":
+            baseline.note_attach(worked=True)
+        if not self.policy.has_served:
+            self._adapters.begin_with(ready.adapters)
+        self._act(self.policy.ready(engine.id))
+        return self._spread_adapters()
+
+    def _adapters_changed(self, change: control.AdaptersChanged) -> None:
+        self._adapters.change(change)
+        self._spread_adapters()
+
+    def _spread_adapters(self) -> None:
+        """Ahead of a promotion, which then has nothing to load."""
+        for name in self.policy.in_phase(Phase.PARKED):
+            self._tasks.spawn(self._adapters.give_to(self.engines[name]), name)
 
     def _reject(self, engine: Engine, reason: str) -> None:
         if not self._baseline.checksums or self.policy.sources[engine.id] == "cold":
@@ -176,6 +193,7 @@ class Replica:
 
     async def _promote(self, engine: Engine) -> None:
         self.recoveries.mark("wait_for_engine")
+        await self._adapters.give_to(engine)
         phases = await engine.promote(_PROMOTION_TIMEOUT_SECONDS)
         if phases is not None:
             self.recoveries.mark("signal_engine", phases)
@@ -221,9 +239,11 @@ class Replica:
         headline = reason.partition("\n")[0]
         self._last_failure = f"{engine}: {headline}"
         self._tasks.later("calm", _CALM_SECONDS, self._calm_down)
-        is_clone = self.policy.sources[engine] == "snapshot"
-        if self._captures and is_clone and self.policy.phases[engine] is Phase.STARTING:
-            self._captures.clone_failed(headline)
+        if self.policy.phases[engine] is Phase.STARTING:
+            if self.policy.sources[engine] == "gms":
+                self._baseline.note_attach(worked=False)
+            elif self._captures and self.policy.sources[engine] == "snapshot":
+                self._captures.clone_failed(headline)
 
     async def _destroy(self, name: str) -> None:
         await self._tasks.cancel_work_on(name)

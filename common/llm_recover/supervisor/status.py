@@ -44,9 +44,10 @@ class Alerts:
     def raised(self) -> list[str]:
         return list(self._by_subject.values())
 
-    def set(self, subject: str, text: str, retry_seconds: float) -> None:
+    def set(self, subject: str, text: str, retry_seconds: float | None = None) -> None:
         self._by_subject[subject] = text
-        logger.error("%s; trying again in %g s", text, retry_seconds)
+        retry = "" if retry_seconds is None else f"; trying again in {retry_seconds:g} s"
+        logger.error("%s%s", text, retry)
 
     def clear(self, subject: str) -> None:
         self._by_subject.pop(subject, None)

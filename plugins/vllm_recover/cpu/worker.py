@@ -32,6 +32,7 @@ class CpuWorker(RecoverableWorker, CPUWorker):
             super().initialize_from_config(kv_cache_config)
         finally:
             utils._allocate_kv_cache_buffer = stock
+        self._kv.add_to_probe(self.model_runner.kv_caches, self.probe_blocks, of=self._blocks)
         self.recover_probe()
         if not self.inherited:
             self._kv.back()
@@ -43,7 +44,7 @@ class CpuWorker(RecoverableWorker, CPUWorker):
         self._kv.park()
 
     def recover_probe(self) -> int:
-        self._kv.probe(self.model_runner.kv_caches, self.probe_blocks, of=self._blocks)
+        self._kv.back_probe()
         return self.probe_blocks
 
     def recover_back_kv(self, timeout: float) -> None:
