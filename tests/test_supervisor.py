@@ -106,6 +106,11 @@ def test_a_shadow_that_fails_the_canary_raises_an_alert_and_never_serves(scripte
     assert replica.status().alerts == []
 
 
+def test_after_two_failed_rebuilds_shadows_run_the_loader(scripted):
+    replica = scripted(script=["e2.needs-loader", "e3.needs-loader", "e4.needs-loader"])
+    assert replica.wait_for("parked").id == "e4"
+
+
 def test_a_dead_shadow_is_replaced(scripted):
     replica = scripted()
     kill_engine(replica.wait_for("parked"))

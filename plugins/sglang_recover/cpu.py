@@ -1,7 +1,10 @@
 """Runs SGLang's ordinary wheel on a CPU, for trying and testing: `LLM_RECOVER_CPU=1`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
@@ -25,10 +28,25 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: object) -> None:
         from sglang.srt.layers.moe import fused_moe_native
-        from sglang.srt.runtime_context import get_parallel
+        from sglang.srt.runtime_context import get_lora, get_parallel
 
         if get_parallel().moe_ep_size > 1:
             fused_moe_native.moe_forward_native = _forward_own_experts
+        if get_lora().enable_lora:
+            _never_pin()
+
+
+@functools.cache
+def _never_pin() -> None:
+    """SGLang's LoRA code pins memory without asking the platform, and that needs a driver."""
+
+    def unpinned(factory: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    for name in ("tensor", "zeros", "empty", "ones"):
+        setattr(torch, name, functools.partial(unpinned, getattr(torch, name)))
+    Tensor.pin_memory = lambda self, device=None: self  # type: ignore[assignment, return-value]
 
 
 def _forward_own_experts(layer: Any, x: Tensor, routing: Any, config: Any) -> Tensor:

@@ -39,7 +39,7 @@ class AllocateIn(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if function is torch.zeros:
+        if getattr(function, "__name__", "") == "zeros":
             like = function(*args, **{**kwargs, "device": "meta"})
             if like.numel() and like.dim() > 1:  # the others are counters
                 return self._allocate(like)

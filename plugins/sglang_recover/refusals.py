@@ -63,6 +63,11 @@ def check_arguments(args: argparse.Namespace) -> None:
     launch.refuse(
         *[(given[n], _flag(n), why) for why, names in REFUSED_IF_SET.items() for n in names],
         *[((given[n] or 1) > 1, _flag(n), why) for n, why in _REFUSED_ABOVE_ONE.items()],
+        (
+            str(args.speculative_algorithm).upper() == "UNO",
+            "--speculative-algorithm UNO",
+            "the canary needs log-probabilities, which it does not give",
+        ),
         (args.offload_group_size > 0, "--offload-group-size", launch.OFFLOADS),
         (args.disaggregation_mode != "null", "--disaggregation-mode", launch.CONNECTS),
         (args.weight_cache_mode != "off", "--weight-cache-mode", "GMS holds the weights"),

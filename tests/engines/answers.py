@@ -18,9 +18,11 @@ def answers(server, count=None, **extra):
 
 
 def assert_answers_like(server, reference, **extra):
-    for (tokens, logprobs), expected in zip(
-        answers(server, len(reference), **extra), reference, strict=True
-    ):
+    assert_same_answers(answers(server, len(reference), **extra), reference)
+
+
+def assert_same_answers(found, reference):
+    for (tokens, logprobs), expected in zip(found, reference, strict=True):
         assert tokens == expected[0]
         assert logprobs == pytest.approx(expected[1], abs=1e-4)
 

@@ -7,6 +7,7 @@ from filelock import FileLock
 
 from tests.engines.answers import answers
 from tests.support import engines
+from tests.support.checkpoints import write_adapter
 from tests.support.engines import ENGINES, Stock
 
 
@@ -27,10 +28,13 @@ def stock(kind, tmp_path_factory):
 
 
 def observe_stock(kind, directory):
-    with Stock(kind, directory, *kind.cpu_flags) as server:
-        server.wait_until_up()
+    adapter = write_adapter(directory / "adapter")
+    with Stock(kind, directory, *kind.cpu_flags, *kind.lora_flags) as server:
+        server.wait_until_up().change_adapter(kind, "load", "pirate", adapter)
         return SimpleNamespace(
             answers=answers(server),
+            adapter=adapter,
+            adapted_answers=answers(server, 2, model=kind.lora_model.format("pirate")),
             routes=set(server.http.get("/openapi.json").json()["paths"]),
             commands=[" ".join(process.cmdline()) for process in server.processes()],
             regions=[r for process in server.processes() for r in engines.regions(process.pid)],

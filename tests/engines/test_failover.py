@@ -10,7 +10,9 @@ import httpx
 import psutil
 import pytest
 
+from llm_recover.engine import launch
 from tests.engines.answers import PROMPTS, assert_answers_like, assert_transformers_agrees
+from tests.matrix.cells import cell
 from tests.support import engines
 from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
 
@@ -81,7 +83,10 @@ def test_the_engines_own_routes_pass_and_those_that_write_weights_say_why_not(ki
     )
     assert (refused.status_code, "shared read-only" in refused.text) == (403, True)
     assert replica.http.get("/health").status_code == 200
+    sleep = replica.http.post("/release_memory_occupation" if kind is SGLANG else "/sleep")
+    assert (sleep.status_code, launch.OWN_MEMORY in sleep.text) == (403, True)
     if kind is SGLANG:
+        assert "needs files" in replica.http.post("/load_lora_adapter_from_tensors").text
         sampling = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
         request = {"text": PROMPTS[0], "sampling_params": sampling}
         text = replica.http.post("/generate", json=request).json()["text"]
@@ -114,6 +119,7 @@ def test_both_engines_map_one_copy_of_the_weights_and_the_shadow_has_no_kv(kind,
     assert not engines.kv_regions(shadow)
 
 
+@cell("dense", "equal")
 def test_one_process_ends_and_a_shadow_from_gms_serves(replica, stock):
     def terminate(primary):
         assert len(primary.pids) == 3

@@ -24,6 +24,7 @@ REFUSED = [
     "--disaggregation-mode prefill",
     "--weight-cache-mode client",
     "--startup-weight-load-mode overlap",
+    "--speculative-algorithm UNO",
 ]
 CHECK_EACH = """
 import argparse, json, sys

@@ -13,6 +13,7 @@ from llm_recover.gms.protocol import Want
 from llm_recover.memory.host import HostBackend
 from llm_recover.memory.weights import WeightRegion
 from tests.engines.answers import assert_answers_like
+from tests.matrix.cells import cell
 from tests.support import chaos
 from tests.support.engines import SGLANG, Protected, cpu_environment
 from tests.support.servers import kill_engine
@@ -26,7 +27,8 @@ HANG_TIMEOUT = 4
 @pytest.fixture(scope="module")
 def start(kind, criu, tmp_path_factory):
     env = cpu_environment(**snapshot_variables(tmp_path_factory.mktemp("snapshots")))
-    flags = *kind.cpu_flags, *kind.fault_flags, "--recover-hang-timeout", HANG_TIMEOUT
+    flags = *kind.cpu_flags, *kind.fault_flags, *kind.lora_flags
+    flags += "--recover-hang-timeout", HANG_TIMEOUT
     return lambda *more, via=(): Protected(
         kind, tmp_path_factory.mktemp("replica"), *flags, *more, env=env, via=via
     )
@@ -84,6 +86,25 @@ def test_a_clone_logs_under_its_own_name_and_samples_on_its_own(replica, stock):
     serving = replica.wait_for("serving")
     assert (serving.started_from, samples[0] != samples[1]) == ("snapshot", True)
     replica.wait_until(lambda: f"[{serving.id}] " in replica.log)
+
+
+@cell("lora", "equal")
+def test_an_adapter_outlives_two_engines_and_an_unloaded_one_stays_away(kind, replica, stock):
+    assert stock.adapted_answers[0][0] != stock.answers[0][0]
+    pirate, gone = map(kind.lora_model.format, ("pirate", "gone"))
+    for name in ("pirate", "gone"):
+        replica.change_adapter(kind, "load", name, stock.adapter)
+    assert_answers_like(replica, stock.adapted_answers, model=pirate)
+    for unloaded in (None, "gone"):  # first a shadow that was parked meanwhile, then a new clone
+        replica.wait_for("parked")
+        if unloaded:
+            replica.change_adapter(kind, "unload", unloaded)
+        replica.kill_primary()
+        assert_answers_like(replica, stock.adapted_answers, model=pirate)
+    request = replica.request("Hello", 1, model=gone)
+    assert replica.http.post("/v1/completions", json=request).is_client_error
+    assert_answers_like(replica, stock.answers[:1])
+    replica.change_adapter(kind, "unload", "pirate")
 
 
 @pytest.mark.parametrize("process", range(2))  # the third where shadows start without a snapshot

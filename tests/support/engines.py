@@ -44,7 +44,7 @@ class EngineKind:
     @property
     def forking(self):
         """Variables for a quicker start, where it does not matter how processes are created."""
-        return {"FORK_WORKERS": 1} if self.name == "vllm" else {}
+        return {"FORK_WORKERS": 1}
 
     def command(self, model, port, *flags, venv=None):
         program = (venv or ROOT / f".venv-{self.name}") / "bin" / self.name
@@ -86,7 +86,7 @@ SGLANG = EngineKind(
     worker_title="sglang::scheduler",
     lora_flags=(
         *("--enable-lora", "--max-lora-rank", "8", "--lora-backend", "torch_native"),
-        *("--lora-target-modules", "q_proj", "k_proj", "v_proj"),
+        *("--lora-target-modules", "q_proj", "k_proj", "v_proj", "--admin-api-key", API_KEY),
     ),
     lora_routes="",
     lora_model=NAME + ":{}",

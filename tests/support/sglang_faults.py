@@ -32,6 +32,7 @@ def register():
     if "sglang.srt.managers.scheduler" not in sys.modules:
         return
     faults.stall_before_commit()
+    faults.corrupt_reader()
     HookRegistry.register(f"{_RUNNER}.forward", before_step, HookType.BEFORE)
     if "DESCRIBE_PARAMETERS" in os.environ:
         HookRegistry.register(f"{_RUNNER}.load_model", describe, HookType.AFTER)

@@ -31,5 +31,6 @@ def _execute_model(worker, *args, execute=Worker.execute_model, **kwargs):
 Worker.execute_model = _execute_model
 faults.arm_on_signals()
 faults.stall_before_commit()
+faults.corrupt_reader()
 if "EXIT_AFTER_LOADING" in os.environ:
     Worker.get_kv_cache_layer_configs = lambda _: os._exit(0)

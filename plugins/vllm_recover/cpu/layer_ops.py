@@ -1,4 +1,4 @@
-"""The operators of a dense decoder. KV caches are `[block, head, position in block, channel]`."""
+"""Attention and activations. KV caches are `[block, head, position in block, channel]`."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -23,6 +23,10 @@ def rotary_embedding(
 
 def gelu_new(output: Tensor, x: Tensor) -> None:
     output.copy_(functional.gelu(x, approximate="tanh"))
+
+
+def gelu_quick(output: Tensor, x: Tensor) -> None:
+    output.copy_(x * torch.sigmoid(1.702 * x))
 
 
 def get_scheduler_metadata(*_: object) -> None:
@@ -78,6 +82,15 @@ def cpu_attention_with_kv_cache(
         output[start:stop] = attended[0].transpose(0, 1).reshape(output[start:stop].shape)
 
 
+def mla_decode_kvcache(
+    output: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, lengths: Tensor
+) -> None:
+    """An MLA cache has one head, whose keys begin with its values."""
+    for row, (blocks, length) in enumerate(zip(block_table, lengths.tolist(), strict=False)):
+        keys = _context(cache[:, None], blocks, length)[0, 0]
+        output[row] = (scale * query[row] @ keys.T).softmax(-1) @ keys[:, : output.shape[-1]]
+
+
 def _context(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     """A request's cached rows, as `[1, head, position, channel]`."""
     block_size = cache.shape[2]
@@ -90,6 +103,8 @@ def _context(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
 OPERATORS: list[Callable[..., object]] = [
     rotary_embedding,
     gelu_new,
+    gelu_quick,
+    mla_decode_kvcache,
     get_scheduler_metadata,
     cpu_attn_reshape_and_cache,
     cpu_attention_with_kv_cache,

@@ -2,10 +2,10 @@
 
 import torch
 
-from vllm_recover.cpu import batch_ops, layer_ops, sampling_ops
+from vllm_recover.cpu import batch_ops, layer_ops, sampling_ops, state_ops
 
 
 def install() -> None:
-    for module in (batch_ops, layer_ops, sampling_ops):
+    for module in (batch_ops, layer_ops, sampling_ops, state_ops):
         for operator in module.OPERATORS:
             setattr(torch.ops._C, operator.__name__, operator)

@@ -1,0 +1,215 @@
+"""Wherever a model keeps a tensor, and whatever loading sets, a reader ends up with the same."""
+
+import enum
+import functools
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from llm_recover.engine import host_memory
+from llm_recover.engine.models import Models, undone_on_failure
+from llm_recover.pytorch import RecoverError, SharedWeights
+from tests.device.models import MIB, parameter, random_bytes
+
+TABLES = {}
+
+
+class Layout(enum.Enum):
+    PLAIN = 1
+    PACKED = 2
+
+
+@dataclass(slots=True)
+class Method:
+    scales: object = None
+    layout: Layout = Layout.PLAIN
+
+
+class Quantised(nn.Module):
+    """`process` does what engines do to a layer after they have loaded it."""
+
+    lookup = None
+
+    def __init__(self, device, seed, batch):
+        super().__init__()
+        self.weight = parameter(2 * MIB, seed, device)
+        self.raw_scale = parameter(64, 1, device)
+        self.register_buffer("mask", random_bytes(batch, 2).to(device))
+        self.method, self.batch, self.shape = Method(), batch, [1]
+
+    def process(self):
+        def new(seed):
+            return random_bytes(64, seed).to(self.weight.device)
+
+        self.repacked = self.weight.clone()
+        self.halves = (self.repacked[: MIB + 8], {"upper": self.repacked[MIB:]})
+        self.workspace = torch.zeros(2 * MIB, dtype=torch.uint8, device=self.weight.device)
+        self.method.scales, self.method.layout = [new(3), 0.25], Layout.PACKED
+        self.same_method = self.method
+        self.shape += [2, torch.float8_e4m3fn]
+        del self.raw_scale
+        TABLES["rotary"], Quantised.lookup = new(4), new(5)
+
+
+class Source:
+    """An engine's side of `Models`."""
+
+    def __init__(self, device, process=Quantised.process, seed=0, batch=8, objection=""):
+        self.device, self.process, self.objection = device, process, objection
+        self.build = functools.partial(Quantised, seed=seed, batch=batch)
+        self.loads = 0
+
+    def load(self, on_built):
+        self.loads += 1
+        model = self.build(self.device)
+        on_built(model)
+        self.process(model)
+        return model
+
+    def why_no_rebuild(self, model):
+        return self.objection
+
+    def metadata(self, model):
+        return {}
+
+    def rebuild(self, reader, older):
+        model = self.build("meta")
+        reader.require_built_alike(model)
+        reader.attach(model, older, keep_built=False)
+        return model
+
+
+def forget_globals():
+    TABLES.clear()
+    Quantised.lookup = None
+
+
+@pytest.fixture
+def start(gms, device):
+    """One engine after another. Each gives a model for each source."""
+
+    def engine(*sources, run_loader=False):
+        forget_globals()
+        shared = leases.enter_context(closing(SharedWeights(gms.socket, {}, device)))
+        rank = SimpleNamespace(shared=shared, region=shared._region, device=shared._device)
+        rank.commit, rank.gather = lambda commit: commit(), lambda value: [value]
+        models = Models(rank, run_loader, logging.getLogger(__name__))
+        made = [models.next(source) for source in sources]
+        models.finish()
+        for model in made:
+            model.slabs = list(shared._region.slabs.values())
+        return made if sources[1:] else made[0]
+
+    with ExitStack() as leases:
+        yield engine
+        forget_globals()
+
+
+def is_shared(model, tensor):
+    return any(0 <= tensor.data_ptr() - slab.address < slab.size for slab in model.slabs)
+
+
+def holds(tensor, seed):
+    return torch.equal(tensor.cpu(), random_bytes(len(tensor), seed))
+
+
+def assert_processed(model, seed=0):
+    assert holds(model.weight, seed)
+    assert holds(model.repacked, seed)
+    assert holds(model.method.scales[0], 3)
+    assert holds(TABLES["rotary"], 4)
+    assert holds(Quantised.lookup, 5)
+    lower, upper = model.halves[0], model.halves[1]["upper"]
+    assert (lower.data_ptr(), upper.data_ptr() - MIB) == (model.repacked.data_ptr(),) * 2
+    assert (model.method.scales[1], model.method.layout) == (0.25, Layout.PACKED)
+    assert (model.shape, model.same_method is model.method) == ([1, 2, torch.float8_e4m3fn], True)
+    assert not hasattr(model, "raw_scale")
+    assert is_shared(model, model.weight)
+    assert is_shared(model, model.repacked)
+    for written in (model.workspace, model.mask, model.method.scales[0], TABLES["rotary"]):
+        assert not is_shared(model, written)
+        written.fill_(9)
+        assert written.cpu().eq(9).all()
+
+
+def test_a_rebuilt_reader_has_all_that_loading_left_and_opens_no_file(start, device):
+    assert_processed(start(Source(device)))
+    source = Source(device)
+    assert_processed(start(source))
+    assert source.loads == 0
+
+
+def test_a_draft_model_is_shared_beside_its_target(start, device):
+    for _ in range(2):
+        target, draft = start(Source(device), Source(device, seed=7))
+        assert holds(target.weight, 0)
+        assert holds(draft.weight, 7)
+        assert is_shared(draft, draft.weight)
+    with pytest.raises(RecoverError, match=r"only 2 model\(s\) were published"):
+        start(*[Source(device)] * 3)
+
+
+def process_into_a_closure(model):
+    Quantised.process(model)
+    packed = model.weight.clone()
+    model.kernel = lambda: packed
+
+
+@pytest.mark.parametrize(
+    ("both", "reader", "reason"),
+    [
+        ({"objection": "its kernels repack"}, {}, "its kernels repack"),
+        ({}, {"batch": 16}, "its mask is built differently"),
+        ({"process": process_into_a_closure}, {}, "loading makes kernel a "),
+    ],
+    ids=["the engine objects", "other flags", "a new object"],
+)
+def test_what_cannot_be_rebuilt_is_loaded_again_and_swapped(
+    start, device, caplog, both, reader, reason
+):
+    caplog.set_level(logging.INFO)
+    start(Source(device, **both))
+    source = Source(device, **both, **reader)
+    model = start(source)
+    assert (source.loads, model.batch) == (1, reader.get("batch", 8))
+    assert reason in caplog.messages[-2]
+    assert_processed(model)
+    assert not hasattr(model, "kernel") or is_shared(model, model.kernel())
+
+
+def test_a_load_that_gives_other_bytes_is_refused(start, device):
+    def change_one_byte(model):
+        model.weight.data[-1:] = 255 - model.weight.data[-1:].cpu()
+        Quantised.process(model)
+
+    start(Source(device))
+    with pytest.raises(RecoverError, match="gave weight other bytes than the published ones"):
+        start(Source(device, change_one_byte), run_loader=True)
+
+
+def test_a_load_that_the_host_has_no_room_for_is_not_begun(start, device, monkeypatch):
+    start(Source(device, objection="its kernels repack"))
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: MIB)
+    source = Source(device)
+    with pytest.raises(RecoverError, match=r"of host memory .* are free.*: its kernels repack"):
+        start(source)
+    assert source.loads == 0
+
+
+def test_a_failed_rebuild_leaves_an_engines_registries_as_they_were():
+    layers, ropes = ["target"], {"target": 1}
+
+    @undone_on_failure(layers, ropes)
+    def build():
+        layers.append("draft")
+        ropes["draft"] = 2
+        raise NotImplementedError
+
+    with pytest.raises(NotImplementedError):
+        build()
+    assert (layers, ropes) == (["target"], {"target": 1})

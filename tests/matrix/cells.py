@@ -1,0 +1,78 @@
+"""The rows of the matrix, and how a test says which cell it fills."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+
+from tests.matrix import checkpoints
+from tests.support.checkpoints import write_llama, write_moe
+
+TITLES = {
+    "dense": "Dense, with tied embeddings",
+    "moe": "Mixture of experts",
+    "mla": "MLA",
+    "hybrid": "Hybrid Mamba",
+    "fp8": "FP8 weights, one scale for each tensor",
+    "block-fp8": "FP8 weights, in blocks",
+    "nvfp4": "NVFP4 weights (ModelOpt)",
+    "awq": "4-bit AWQ",
+    "gptq": "4-bit GPTQ",
+    "int8": "INT8 (compressed-tensors)",
+    "fp8-kv": "FP8 KV cache, with scales other than 1",
+    "lora": "LoRA, loaded at run time",
+    "draft": "Speculative decoding with a draft model",
+    "vision": "Vision and language",
+}
+# From the strongest.
+RESULTS = {"equal": "Equal to stock", "structure": "Structure checked"}
+
+
+def cell(row, result):
+    """For a test whose id names an engine. It proves `result` for that engine."""
+    return pytest.mark.cell(row, result)
+
+
+@dataclass(frozen=True)
+class Row:
+    write: Callable
+    vllm: tuple[str, ...] = ()
+    sglang: tuple[str, ...] = ()
+    run_loader: tuple[str, ...] = ()  # the engines whose shadows cannot rebuild it
+
+    def flags(self, engine, model):
+        return [flag.replace("MODEL", str(model)) for flag in getattr(self, engine)]
+
+
+_DRAFT = {"method": "draft_model", "model": "MODEL/draft", "num_speculative_tokens": 2}
+_SGLANG = ("sglang",)
+
+# Those that are checked at the loader.
+ROWS = {
+    "dense": Row(write_llama),
+    "moe": Row(write_moe, ("--dtype", "bfloat16"), ("--dtype", "bfloat16")),
+    "mla": Row(checkpoints.write_mla),
+    "hybrid": Row(checkpoints.write_hybrid, sglang=("--max-mamba-cache-size", "64")),
+    "fp8": Row(checkpoints.write_fp8, run_loader=_SGLANG),
+    "block-fp8": Row(checkpoints.write_block_fp8),
+    "nvfp4": Row(checkpoints.write_nvfp4, run_loader=_SGLANG),
+    "awq": Row(checkpoints.write_awq, run_loader=_SGLANG),
+    "gptq": Row(checkpoints.write_gptq, run_loader=_SGLANG),
+    "int8": Row(checkpoints.write_int8, run_loader=_SGLANG),
+    "fp8-kv": Row(
+        checkpoints.write_fp8_kv,
+        ("--kv-cache-dtype", "fp8"),
+        ("--kv-cache-dtype", "fp8_e4m3"),
+        run_loader=_SGLANG,
+    ),
+    "draft": Row(
+        checkpoints.write_with_draft,
+        ("--speculative-config", json.dumps(_DRAFT)),
+        (
+            *("--speculative-algorithm", "STANDALONE"),
+            *("--speculative-draft-model-path", "MODEL/draft"),
+        ),
+    ),
+    "vision": Row(checkpoints.write_vision),
+}

@@ -1,0 +1,64 @@
+"""A test's handle on `tests.matrix.loads`."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+from itertools import count
+from types import SimpleNamespace
+
+from llm_recover.units import GIB
+from tests.simulated_gpu import SimulatedGpu
+from tests.support.engines import gpu_environment
+from tests.support.servers import ROOT, GmsServer
+
+_TIMEOUT = 600
+
+
+class Loader:
+    def __init__(self, engine, directory):
+        self.engine, self.directory, self.numbers = engine, directory, count()
+        self.gpu = SimulatedGpu(directory / "gpu", 6 * GIB)
+        # Without the variable, importing FlashInfer would start the driver before the fork.
+        env = gpu_environment(engine, self.gpu, CUTE_DSL_ARCH="sm_80")
+        self.gms = GmsServer(directory / "gms", env=env)
+        self.process = subprocess.Popen(
+            [ROOT / f".venv-{engine}" / "bin" / "python", "-m", "tests.matrix.loads", engine],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        self.gms.__enter__()
+        return self
+
+    def __exit__(self, *error):
+        with self.process:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.gms.__exit__(*error)
+
+    def load(self, model, flags, run_loader=False):
+        """What the fork found in its models, and in `status` how it ended."""
+        stem = self.directory / f"load{next(self.numbers)}"
+        log, result = stem.with_suffix(".log"), stem.with_suffix(".json")
+        job = {"arguments": [str(model), *flags], "gms": str(self.gms.socket)}
+        job |= {"log": str(log), "result": str(result), "run_loader": run_loader}
+        self.gpu.reset_peak()
+        before = self.gpu.used_bytes()
+        self.process.stdin.write(json.dumps(job).encode() + b"\n")
+        pid, status = self._answer(), self._answer()
+        return SimpleNamespace(
+            status=status,
+            log=log.read_text(),
+            mappings=self.gpu.mappings(pid),
+            device_bytes=self.gpu.peak_bytes() - before,
+            **({} if status else json.loads(result.read_text())),
+        )
+
+    def _answer(self):
+        assert select.select([self.process.stdout], [], [], _TIMEOUT)[0], "the load hangs"
+        return int(self.process.stdout.readline())

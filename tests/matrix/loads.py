@@ -1,0 +1,83 @@
+"""Loads models through a plugin, each in a fork of one process that has imported the engine.
+
+Run with an engine's name. It reads jobs as lines of JSON, and answers each with a pid and a status.
+The forks stop once they have their models. Only the supervisor is missing.
+"""
+
+import importlib
+import json
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+
+from llm_recover.engine import control, lifeline
+from llm_recover.engine.plugin import Endpoint
+from tests.matrix.inspection import describe
+from tests.simulated_gpu.torch_on_host import TorchOnHost
+
+
+def _ignore(*_):
+    pass
+
+
+def _assign(job):
+    assignment = control.Assignment(
+        engine="e1",
+        http_socket="",
+        endpoint=Endpoint("127.0.0.1", 0),
+        gms_sockets=[job["gms"]],
+        timeout=60,
+        shadows=0,
+        shadow_memory=None,
+        plans=[],
+        reload_weights=False,
+        run_loader=job["run_loader"],
+        beside_primary=False,
+        seed=0,
+    )
+    lifeline._lifelines[os.getpid()] = SimpleNamespace(
+        assignment=assignment,
+        offer_in_thread=_ignore,
+        report_leftover=_ignore,
+        before_suspend=[],
+        after_resume=[],
+    )
+
+
+def _run(engine, job):
+    log = os.open(job["log"], os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    try:
+        _assign(job)
+        models = engine.load(job["arguments"], TorchOnHost)
+        Path(job["result"]).write_bytes(msgspec.json.encode(describe(models)))
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # a failing SGLang sends it to its parent
+    engine = importlib.import_module(f"tests.matrix.{sys.argv[1]}_load")
+    for job in map(json.loads, sys.stdin):
+        engine.prepare(job["arguments"])
+        if not (pid := os.fork()):
+            status = _run(engine, job)
+            sys.stderr.flush()
+            sys.stdout.flush()
+            os._exit(status)
+        print(pid, file=answers)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), file=answers)
+
+
+if __name__ == "__main__":
+    main()

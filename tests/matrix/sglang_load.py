@@ -1,0 +1,84 @@
+"""SGLang's real scheduler, as far as its models and their caches."""
+
+import argparse
+from contextlib import suppress
+from itertools import compress
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from tests.simulated_gpu.torch_on_host import bytes_of, make_up
+
+
+class JitKernels:
+    """Compiling one takes 13 s, and it would do nothing here. Its outputs are still all zeros."""
+
+    def __getattr__(self, name):
+        def kernel(*args):
+            tensors = [arg for arg in args if torch.is_tensor(arg) and arg.numel()]
+            is_input = [bool(bytes_of(t.untyped_storage()).cpu().any()) for t in tensors]
+            make_up(tensors, list(compress(tensors, is_input)))
+
+        return kernel
+
+
+# Importing SGLang asks about the device, and a process that has used CUDA cannot be forked.
+_DEVICE = SimpleNamespace(
+    name="simulated", major=8, minor=0, multi_processor_count=108, total_memory=6 << 30
+)
+with patch.multiple(
+    torch.cuda,
+    current_device=lambda: 0,
+    get_device_properties=lambda *_: _DEVICE,
+    is_available=lambda: True,
+    device_count=lambda: 1,
+):
+    from sglang.kernels.jit import utils
+
+    utils.load_jit = lambda *args, **kwargs: JitKernels()
+
+    from sglang.srt.managers import scheduler
+    from sglang.srt.models import registry  # noqa: F401
+    from sglang.srt.server_args import PortArgs, ServerArgs
+
+    from sglang_recover import hooks
+
+    hooks.apply(hooks.SCHEDULER)
+
+_PARSER = argparse.ArgumentParser()
+ServerArgs.add_cli_args(_PARSER)
+_FLAGS = [
+    *("--attention-backend", "triton", "--sampling-backend", "pytorch"),
+    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--grammar-backend", "none"),
+    *("--context-length", "256", "--max-running-requests", "4", "--max-total-tokens", "4096"),
+    *("--mem-fraction-static", "0.8"),
+]
+
+
+class LoadedError(BaseException):
+    """SGLang's handlers let it pass."""
+
+
+def prepare(arguments):
+    pass
+
+
+def load(arguments, computing):
+    args = ServerArgs.from_cli_args(_PARSER.parse_args(["--model-path", *arguments, *_FLAGS]))
+    args.resolve_once()
+    args.check_server_args()
+    models = []
+    init_memory_pools = scheduler.Scheduler.init_memory_pools
+
+    def init_and_stop(self):
+        init_memory_pools(self)
+        drafts = self.draft_worker._draft_model_runners() if self.draft_worker else []
+        models.extend(runner.model for runner in (self.tp_worker.model_runner, *drafts))
+        raise LoadedError
+
+    scheduler.Scheduler.init_memory_pools = init_and_stop
+    scheduler.publish(args, role="tokenizer")
+    with suppress(LoadedError), computing():
+        scheduler.run_scheduler_process(args, PortArgs.init_new(args), 0, 0, 0, None, None)
+    return models

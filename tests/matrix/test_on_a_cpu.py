@@ -1,0 +1,70 @@
+"""Whole replicas of models that a CPU can compute, against the stock engine."""
+
+import base64
+import io
+import random
+
+import pytest
+from PIL import Image
+
+from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
+from tests.matrix.cells import ROWS, cell
+from tests.support.engines import ENGINES, NAME, Protected, Stock, cpu_environment
+from tests.support.servers import ROOT
+
+pytestmark = pytest.mark.engine
+
+CELLS = [("vllm", "mla"), ("vllm", "hybrid"), ("vllm", "vision"), ("sglang", "vision")]
+CORRUPTED = "vision"  # that row's first shadow attaches wrongly
+
+
+def describe_picture(server, seed):
+    file = io.BytesIO()
+    Image.frombytes("RGB", (56, 56), random.Random(seed).randbytes(3 * 56 * 56)).save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "It is"}]
+    body = {"model": NAME, "messages": [{"role": "user", "content": content}], "max_tokens": 8}
+    body |= {"temperature": 0, "logprobs": True, "top_logprobs": 1, "ignore_eos": True}
+    response = server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 200, response.text
+    scored = response.json()["choices"][0]["logprobs"]["content"]
+    return [token["token"] for token in scored], [token["logprob"] for token in scored]
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"), [pytest.param(*pair, marks=cell(pair[1], "equal")) for pair in CELLS]
+)
+def test_the_writer_and_a_promoted_reader_answer_as_stock(engine, name, tmp_path):
+    kind, model = ENGINES[engine], tmp_path / "model"
+    ROWS[name].write(model)
+    flags = *kind.cpu_flags, *ROWS[name].flags(engine, model)
+    if name == "hybrid":  # vLLM's CPU scan keeps no states in between
+        flags += ("--no-enable-prefix-caching",)
+    pictures = range(2 if name == "vision" else 0)
+    if pictures:
+        flags += "--chat-template", ROOT / "tests/matrix/picture_chat.jinja"
+
+    def ask(server):
+        return answers(server) + [describe_picture(server, seed) for seed in pictures]
+
+    options = {"model": model, "env": cpu_environment(**kind.forking)}
+    with Stock(kind, tmp_path / "stock", *flags, **options) as stock:
+        expected = ask(stock.wait_until_up())
+    if pictures:
+        assert expected[-1] != expected[-2]
+    else:
+        assert_transformers_agrees(model, expected)  # which proves our CPU operators
+
+    options["env"]["CORRUPT_READER"] = "e2" if name == CORRUPTED else "none"
+    flags += kind.fault_flags
+    with Protected(kind, tmp_path, *flags, via=kind.supervisor, **options) as replica:
+        replica.expects_alerts = name == CORRUPTED
+        replica.wait_for("serving")
+        assert_same_answers(ask(replica), expected)
+        if name == CORRUPTED:
+            assert "e2: it failed the canary" in replica.wait_for_alert()
+        shadow = replica.wait_for("parked")
+        assert (shadow.id, shadow.started_from) == ("e3" if name == CORRUPTED else "e2", "gms")
+        replica.kill_primary()
+        assert_same_answers(ask(replica), expected)
+        assert replica.wait_for("serving").id == shadow.id

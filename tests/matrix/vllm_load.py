@@ -1,0 +1,41 @@
+"""vLLM's real CUDA worker, as far as its models."""
+
+import functools
+import importlib
+import json
+from pathlib import Path
+
+from vllm import ModelRegistry
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from vllm_recover.config import create_engine_config
+from vllm_recover.cuda_worker import CudaWorker
+
+_PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
+_FLAGS = ["--enforce-eager", "--max-model-len", "256", "--max-num-seqs", "4"]
+
+
+def prepare(arguments):
+    """Otherwise vLLM would inspect the model's class in a new process, and each fork import it."""
+    (name,) = json.loads(Path(arguments[0], "config.json").read_text())["architectures"]
+    if module := getattr(ModelRegistry.models[name], "module_name", None):
+        class_name = ModelRegistry.models[name].class_name
+        ModelRegistry.register_model(name, getattr(importlib.import_module(module), class_name))
+    importlib.import_module("vllm.v1.worker.gpu.model_runner")
+
+
+def load(arguments, computing):
+    args = EngineArgs.from_cli_args(_PARSER.parse_args(["--model", *arguments, *_FLAGS]))
+    config = create_engine_config(EngineArgs.create_engine_config, args)
+    load_model = CudaWorker.load_model
+
+    @functools.wraps(load_model)
+    def load_and_compute(*args, **kwargs):
+        with computing():
+            load_model(*args, **kwargs)
+
+    CudaWorker.load_model = load_and_compute
+    runner = UniProcExecutor(config).driver_worker.worker.model_runner
+    return list(filter(None, [runner.get_model(), runner.get_draft_model()]))
