@@ -2,8 +2,9 @@
 # the tests also need a C compiler.
 PYTHON ?= python3
 ENGINE ?= vllm
-BENCH ?= failover
+BENCH ?= evaluation
 
+CHOSEN_ENGINE := $(if $(filter file,$(origin ENGINE)),,--engine $(ENGINE))
 UV := .tools/uv/bin/uv
 BIN := .venv-vllm/bin
 # Tests in one file share their engines, so a file stays on one worker.
@@ -12,12 +13,12 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu check lint bench criu try-criu env-vllm env-sglang lock
+.PHONY: demo test test-gpu check lint bench criu try-programs env-vllm env-sglang lock
 
 demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
-test: lint env-sglang try-criu
+test: lint env-sglang try-programs
 	$(PYTEST) -m "not gpu" --durations=10
 
 check: lint
@@ -32,17 +33,23 @@ lint: .venv-vllm/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-vllm/.dev $(if $(filter sglang,$(ENGINE)),env-sglang) try-criu
-	$(BIN)/python -m benchmarks.$(BENCH) --engine $(ENGINE) $(BENCH_ARGS)
+bench: .venv-vllm/.dev env-sglang try-programs
+	$(BIN)/python -m benchmarks.$(BENCH) $(CHOSEN_ENGINE) $(BENCH_ARGS)
 
 criu: .tools/criu
 
-.tools/criu: tools/get-criu
-	tools/get-criu .tools
+.tools/criu: tools/unpack-debian
+	tools/unpack-debian .tools passt:pasta criu:criu
 
-# Without it the snapshot tests skip and say why. In CI they fail.
-try-criu:
+# What checks the files in deploy/, and the benchmarks' load balancer.
+.tools/ops/haproxy: tools/unpack-debian
+	tools/unpack-debian .tools/ops kubectl:kubectl promtool:promtool systemd:systemd-analyze \
+		haproxy:haproxy
+
+# Without these some tests skip and say why. In CI they fail.
+try-programs:
 	-$(MAKE) criu
+	-$(MAKE) .tools/ops/haproxy
 
 env-vllm: .venv-vllm/.installed
 

@@ -1,12 +1,11 @@
 """What the gateway costs, with resuming on, against no proxy and against HAProxy.
 
-Needs two cores, and `haproxy` on PATH. Exits with status 1 if a target is missed.
+Needs two cores and HAProxy. Exits with status 1 if a target is missed.
 """
 
 import argparse
 import asyncio
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -24,7 +23,7 @@ from llm_recover.gateway.upstream import Upstream
 from llm_recover.options import Options
 from llm_recover.units import MIB
 from llm_recover.unix import raise_descriptor_limit
-from tests.support.servers import Server, environment, free_port
+from tests.support.servers import Server, environment, find_program, free_port
 
 REQUESTS = 5000
 STREAMS, EVENTS = 2000, 250
@@ -88,7 +87,7 @@ async def measure_all(directory):
     port = free_port()
     (directory / "haproxy.cfg").write_text(HAPROXY_CONFIG.format(port=port, socket=socket))
     commands = {
-        "haproxy": ["haproxy", "-f", directory / "haproxy.cfg"],
+        "haproxy": [find_program("haproxy"), "-f", directory / "haproxy.cfg"],
         "gateway": [sys.executable, "-m", __spec__.name, "--be-gateway", port, socket],
     }
     for name, command in commands.items():
@@ -103,15 +102,14 @@ async def measure_all(directory):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", help="ignored: no engine takes part")
     parser.add_argument("--be-gateway", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     raise_descriptor_limit()
     if arguments.be_gateway:
         port, socket = arguments.be_gateway
         return uvloop.run(be_gateway(int(port), socket))
-    if not shutil.which("haproxy"):
-        sys.exit("haproxy is not on PATH; on Debian: apt-get install haproxy")
+    if not find_program("haproxy"):
+        sys.exit("haproxy is not on PATH")
     with tempfile.TemporaryDirectory() as directory:
         results = uvloop.run(measure_all(Path(directory)))
     direct = results["no proxy"][0]

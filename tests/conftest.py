@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from tests.support.servers import GmsServer
+from tests.support.servers import GmsServer, find_program
 
 
 @pytest.fixture
@@ -33,8 +33,17 @@ def criu():
     from tests.support.snapshots import CRIU, why_no_snapshots
 
     if reason := why_no_snapshots():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        skip_except_in_ci(reason)
     return CRIU
+
+
+@pytest.fixture(scope="session")
+def program():
+    return lambda name: find_program(name) or skip_except_in_ci(f"{name} is not on PATH")
+
+
+def skip_except_in_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from llm_recover.cli.main import _parse_command
 from llm_recover.engine.canary import Canary, canary_tokens
 from llm_recover.engine.plugin import Endpoint, Tls, plugin_for
 from llm_recover.errors import UsageError
-from llm_recover.options import Options, is_on, resolve
+from llm_recover.options import Options, given_flags, is_on, resolve
 from tests.support.servers import BIN, run
 from vllm_recover.command import PLUGIN
 
@@ -94,6 +95,44 @@ def test_the_address_and_our_flags_come_from_the_command_and_its_config(tmp_path
     )
     assert service.endpoint == Endpoint("::1", 2, tls=Tls("c.pem"))
     assert resolve(service.flags, {}) == Options(shadows=3, wait_for_shadow=True, drain_timeout=9)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("recover-wait-for-shadow: 1", Options(wait_for_shadow=True)),
+        ("recover-wait-for-shadow: 'Yes'", Options(wait_for_shadow=True)),
+        ("recover-snapshot-compression: off", Options(snapshot_compression=False)),
+        ("recover-dir:", Options()),
+        ("recover-dir: ~/a b", Options(dir=Path.home() / "a b")),
+        ("recover-gms-socket: [/a]", Options(gms_socket=(Path("/a"),))),
+        ("recover-shadows: no", "must be a whole number"),
+    ],
+)
+def test_yaml_as_people_write_it(tmp_path, line, expected):
+    (config := tmp_path / "config.yaml").write_text(f"\ufeff# ours\r\n{line}\r\n")
+    flags = PLUGIN.describe(["vllm", "serve", "m", f"--config={config}"]).flags
+    if isinstance(expected, Options):
+        assert resolve(flags, {}) == expected
+    else:
+        with pytest.raises(UsageError, match=expected):
+            resolve(flags, {})
+
+
+@pytest.mark.parametrize(
+    ("words", "value"),
+    [
+        ("--wait-for-shadow", True),
+        ("--wait-for-shadow true", True),
+        ("--recover-wait-for-shadow=yes", True),
+        ("--wait-for-shadow 0", False),
+        ("--no-wait-for-shadow", False),
+    ],
+)
+def test_a_switch_may_have_a_value_and_never_takes_the_command_for_one(words, value):
+    parsed = _parse_command("serve", None, [*words.split(), "vllm", "serve", "m"])
+    assert parsed.command == ["vllm", "serve", "m"]
+    assert resolve(given_flags(parsed), {}) == Options(wait_for_shadow=value)
 
 
 def test_an_allow_list_without_the_plugin_is_refused(monkeypatch):

@@ -3,7 +3,7 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,16 @@ CPU_VARIABLE = "LLM_RECOVER_CPU"
 _DESTINATION = "recover_"
 
 
+_SWITCH_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
 def _switch(text: str) -> bool:
-    if text.lower() in ("1", "true", "yes", "on"):
-        return True
-    if text.lower() in ("0", "false", "no", "off"):
-        return False
-    raise ValueError("1 or 0 (true, yes, on; false, no, off)")
+    if text.lower() not in _SWITCH_WORDS:
+        raise ValueError("1 or 0 (true, yes, on; false, no, off)")
+    return _SWITCH_WORDS[text.lower()]
 
 
 def _count(text: str) -> int:
@@ -121,17 +125,29 @@ def is_on(variable: str, environment: Mapping[str, str]) -> bool:
 def add_flags(parser: "argparse._ActionsContainer", short: bool = False) -> None:
     """Add `--recover-*`, and with `short` also the names without that prefix."""
     for option in fields(Options):
-        names = [_flag(option.name, "")] * short + [_flag(option.name)]
+        prefixes = [""] * short + ["recover-"]
+        names = [_flag(option.name, prefix) for prefix in prefixes]
         about = option.metadata["about"]
-        if option.default and option.metadata["parse"] is not _switch:
-            about += f" Default: {option.default:g}."
-        kind: dict[str, Any] = (
-            {"action": argparse.BooleanOptionalAction}
-            if option.metadata["parse"] is _switch
-            else {"metavar": option.metadata["metavar"]}
-        )
-        destination = _DESTINATION + option.name
-        parser.add_argument(*names, dest=destination, default=argparse.SUPPRESS, help=about, **kind)
+        common: dict[str, Any] = {"dest": _DESTINATION + option.name, "default": argparse.SUPPRESS}
+        if option.metadata["parse"] is _switch:
+            parser.add_argument(*names, nargs="?", const="1", metavar="1|0", help=about, **common)
+            names = [_flag(option.name, f"no-{prefix}") for prefix in prefixes]
+            parser.add_argument(
+                *names, action="store_const", const="0", help="The opposite.", **common
+            )
+        else:
+            about += f" Default: {option.default:g}." if option.default else ""
+            parser.add_argument(*names, metavar=option.metadata["metavar"], help=about, **common)
+
+
+def with_switch_values(words: Sequence[str]) -> list[str]:
+    """So that a bare switch does not take the word after it, such as `vllm`, for its value."""
+    switches = [option.name for option in fields(Options) if option.metadata["parse"] is _switch]
+    flags = {_flag(name, prefix) for name in switches for prefix in ("", "recover-")}
+    return [
+        f"{word}=1" if word in flags and following.lower() not in ("", *_SWITCH_WORDS) else word
+        for word, following in zip(words, [*words[1:], ""], strict=False)
+    ]
 
 
 def given_flags(parsed: argparse.Namespace) -> dict[str, str]:
@@ -143,13 +159,7 @@ def given_flags(parsed: argparse.Namespace) -> dict[str, str]:
 
 def as_words(flags: Mapping[str, str]) -> list[str]:
     """The reverse of `given_flags`."""
-    switches = {option.name for option in fields(Options) if option.metadata["parse"] is _switch}
-    return [
-        _flag(name, "recover-" if _switch(text) else "no-recover-")
-        if name in switches
-        else f"{_flag(name)}={text}"
-        for name, text in flags.items()
-    ]
+    return [f"{_flag(name)}={text}" for name, text in flags.items()]
 
 
 def resolve(flags: Mapping[str, str], environment: Mapping[str, str]) -> Options:

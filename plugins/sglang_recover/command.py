@@ -47,6 +47,9 @@ class SglangPlugin:
     def recognises(self, command: Sequence[str]) -> bool:
         return LAUNCHER.server_arguments(command) is not None
 
+    def check_installation(self) -> str | None:
+        return LAUNCHER.check_installation()
+
     def describe(self, command: Sequence[str]) -> Service:
         parser = launch.light_parser()
         parser.add_argument("--host", default="127.0.0.1")
@@ -56,7 +59,7 @@ class SglangPlugin:
         refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
         refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
         refused["/load_lora_adapter_from_tensors"] = "a shadow needs files; use /load_lora_adapter"
-        readiness = frozenset(("/health", "/health_generate", "/ping"))
+        readiness = frozenset(("/health", "/health_generate", "/ping", "/ready"))
         flags = options.given_flags(args)
         return Service(endpoint_of(args), flags, readiness, refused, args.engine_arguments)
 

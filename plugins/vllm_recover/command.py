@@ -42,6 +42,9 @@ class VllmPlugin:
     def recognises(self, command: Sequence[str]) -> bool:
         return LAUNCHER.server_arguments(command) is not None
 
+    def check_installation(self) -> str | None:
+        return LAUNCHER.check_installation()
+
     def describe(self, command: Sequence[str]) -> Service:
         parser = launch.light_parser("--host", "--uds", "--ssl-ciphers", "--plugin")
         parser.add_argument("--port", type=int, default=8000)

@@ -15,6 +15,7 @@ from tests.engines.answers import PROMPTS, assert_answers_like, assert_transform
 from tests.matrix.cells import cell
 from tests.support import engines
 from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
+from tests.support.metrics import scrape
 
 pytestmark = pytest.mark.engine
 
@@ -34,7 +35,11 @@ def replica(kind, stock, tmp_path_factory):
     directory = tmp_path_factory.mktemp("replica")
     model = shutil.copytree(model_path(), directory / "model")
     flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch
-    with Protected(kind, directory, *flags, model=model) as server:
+    (config := directory / "config.yaml").write_text(
+        "recover-shadows: 1\nrecover-shadow-memory: 4GiB\nrecover-wait-for-shadow: no\n"
+        "recover-snapshot-compression: 1\nrecover-snapshot-dir:\n"
+    )
+    with Protected(kind, directory, *flags, "--config", config, model=model) as server:
         server.wait_for("serving")
         # No later engine can have read its weights from disk.
         (model / "model.safetensors").unlink()
@@ -54,6 +59,8 @@ def fail_and_check(replica, stock, fail):
     assert (replica.wait_for("serving").id, shadow.started_from) == (shadow.id, "gms")
     replica.wait_until(lambda: not any(map(psutil.pid_exists, primary.pids)))
     replica.wait_until(lambda: not any(file.exists() for file in files))
+    recoveries = scrape(replica)["llm_recover_recoveries_total", "exit", "shadow"]
+    assert recoveries == earlier + 1
     return recovery
 
 

@@ -21,7 +21,7 @@ GIB = 1 << 30
 _COUNTER = struct.Struct("56sQ")  # struct counter in call.c
 _UUID_TEXT_BYTES = 41
 _HANG, _NO_EFFECT = -1, -2  # machine.h, as are the gauges
-_ECC_DISABLED, _ECC_COUNTS, _ROW_COUNTS, _RECOVERY_ACTION, _LOST = 0, 1, 3, 7, 8
+_ECC_DISABLED, _ECC_COUNTS, _ROW_COUNTS, _RECOVERY_ACTION, _LOST, _COMPUTE_MODE = 0, 1, 3, 7, 8, 9
 _MAILBOX = "/memfd:simulated-gpu-mailbox (deleted)"  # checkpoint.h
 _STATES = ["running", "locked", "checkpointed", "failed"]
 _SIGNATURES = {
@@ -180,6 +180,10 @@ class SimulatedGpu:
     def lose(self, device: int = 0) -> None:
         """NVML reports the device as lost from now on. CUDA calls are not affected."""
         self._set_gauges(device, _LOST, True)
+
+    def set_compute_mode(self, mode: int, device: int = 0) -> None:
+        """It is reported, and not enforced."""
+        self._set_gauges(device, _COMPUTE_MODE, mode)
 
     def set_driver_version(self, version: str) -> None:
         """Checkpoints and the recovery action need 570, and device maps 580."""

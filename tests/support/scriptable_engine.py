@@ -58,6 +58,9 @@ class Plugin:
     def recognises(self, command):
         return MODULE in command
 
+    def check_installation(self):
+        return None
+
     def describe(self, command):
         args = parse(command[command.index(MODULE) + 1 :])
         endpoint = Endpoint("127.0.0.1", args.port, args.uds, args.certfile and Tls(args.certfile))
@@ -191,6 +194,8 @@ class Engine:
         assert not self.parked
         if request.path == "/counts":
             return web.json_response(self.counts)
+        if request.path == "/metrics":
+            return await self.metrics()
         self.counts["started"] += 1
         try:
             if request.method == "POST" and request.path.startswith("/v1/"):
@@ -199,6 +204,18 @@ class Engine:
         except asyncio.CancelledError:
             self.counts["cancelled"] += 1
             raise
+
+    async def metrics(self):
+        await self.while_scripted("slow-metrics")
+        status = 401 if self.scripted("guarded-metrics") else 200
+        return web.Response(
+            status=status, text="# HELP scripted 1\n# TYPE scripted gauge\nscripted 1"
+        )
+
+    async def chatter(self, request):
+        for number in range(2000):
+            print(number, "x" * 1000)
+        return web.Response()
 
     async def echo(self, request):
         body = await request.content.read()

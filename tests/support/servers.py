@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -39,6 +40,11 @@ def environment(**extra):
         "VLLM_NO_USAGE_STATS": "1",
         **{name: str(value) for name, value in extra.items()},
     }
+
+
+def find_program(name):
+    """One that `make` has unpacked, or else the system's."""
+    return shutil.which(ROOT / ".tools" / "ops" / name) or shutil.which(name)
 
 
 def free_port():

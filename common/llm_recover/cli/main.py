@@ -1,6 +1,8 @@
 """The subcommands. Each imports its own work, so that the supervisor carries only its own."""
 
 import argparse
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,7 +56,7 @@ def _parse_command(name: str, about: str | None, words: list[str]) -> argparse.N
     options.add_flags(parser, short=True)
     parser.add_argument("--unreachable", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: vllm serve MODEL")
-    parsed = parser.parse_args(words)
+    parsed = parser.parse_args(options.with_switch_values(words))
     if not parsed.command:
         parser.error("an engine command is required, such as: -- vllm serve MODEL")
     return parsed
@@ -63,6 +65,8 @@ def _parse_command(name: str, about: str | None, words: list[str]) -> argparse.N
 @app.command(**_TAKES_A_COMMAND)
 def serve(context: typer.Context) -> None:
     """Run an engine's serve command with recovery."""
+    # Until the supervisor has its own. The kernel drops the signals that PID 1 does not handle.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     from llm_recover.supervisor.main import supervise
 
     parsed = _parse_command("serve", serve.__doc__, context.args)
@@ -73,14 +77,44 @@ def serve(context: typer.Context) -> None:
 
 
 @app.command()
-def status(directory: _Directory = None, as_json: _Json = False) -> None:
+def status(
+    directory: _Directory = None,
+    as_json: _Json = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Print again at each change.")] = False,
+) -> None:
     """Show a replica's engines and recoveries."""
-    from llm_recover.cli.status import print_json, print_tables
+    from llm_recover.cli.status import print_changes, print_json, print_tables
     from llm_recover.supervisor.client import get_status, only_replica
 
     with exit_on_error("llm-recover"):
-        current = get_status(directory.expanduser() if directory else only_replica())
-    (print_json if as_json else print_tables)(current)
+        directory = directory.expanduser() if directory else only_replica()
+        if watch:
+            print_changes(directory, as_json)
+        else:
+            (print_json if as_json else print_tables)(get_status(directory))
+
+
+@app.command()
+def doctor(
+    criu: Annotated[
+        Path | None,
+        typer.Option("--criu", "--recover-criu", envvar="LLM_RECOVER_CRIU", help="The program."),
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Check this machine, and say which rungs of recovery it offers."""
+    import asyncio
+
+    import msgspec
+
+    from llm_recover.doctor.report import examine, print_report
+
+    report = asyncio.run(examine(criu.expanduser().absolute() if criu else None))
+    if as_json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        print_report(report)
+    raise SystemExit(0 if report.rungs["shadow"] else 1)
 
 
 @app.command()

@@ -1,12 +1,36 @@
 """A replica's status, for people and for programs."""
 
+import sys
+import time
+from pathlib import Path
+
 import msgspec
 
 from llm_recover.console import print_table, printable
 from llm_recover.engine.control import Status
+from llm_recover.supervisor.client import NotRunningError, get_status
 from llm_recover.units import format_bytes
 
 _SHOWN_RECOVERIES = 10
+_WATCH_INTERVAL_SECONDS = 0.5
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def print_changes(directory: Path, as_json: bool) -> None:
+    """Until the replica ends."""
+    shown, status = None, get_status(directory)
+    while True:
+        if status != shown:
+            if not as_json:
+                print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
+            (print_json if as_json else print_tables)(status)
+            sys.stdout.flush()
+        time.sleep(_WATCH_INTERVAL_SECONDS)
+        try:
+            shown, status = status, get_status(directory)
+        except NotRunningError:
+            print("The replica has ended.", file=sys.stderr)
+            return
 
 
 def print_json(status: Status) -> None:
@@ -36,9 +60,15 @@ def print_tables(status: Status) -> None:
     if status.recoveries:
         print()
         print_table(
-            ["cause", "path", "took", "reason"],
+            ["ended at", "cause", "path", "took", "reason"],
             [
-                [recovery.cause, recovery.path, f"{recovery.seconds:.3f} s", recovery.reason]
+                [
+                    time.strftime("%m-%d %H:%M:%S", time.localtime(recovery.ended_at)),
+                    recovery.cause,
+                    recovery.path,
+                    f"{recovery.seconds:.3f} s",
+                    recovery.reason,
+                ]
                 for recovery in status.recoveries[-_SHOWN_RECOVERIES:]
             ],
         )

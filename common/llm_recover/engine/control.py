@@ -185,6 +185,7 @@ class Recovery(Struct):
     seconds: float
     phases: dict[str, float]
     reason: str
+    ended_at: float = 0  # Unix time
 
 
 class Status(Message):

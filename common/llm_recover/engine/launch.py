@@ -67,9 +67,7 @@ class Launcher:
 
         The words that remain are in `engine_arguments`.
         """
-        allowed = os.environ.get(self.allow_list)
-        if allowed is not None and "recover" not in map(str.strip, allowed.split(",")):
-            raise UsageError(f"{self.allow_list}={allowed} omits the plugin; add `recover` to it")
+        self._require_allowed()
         parser.add_argument("--config")
         options.add_flags(parser)
         arguments = self.server_arguments(command) or []
@@ -84,16 +82,36 @@ class Launcher:
         """False in offline use and benchmarks. Raises if recovery is asked of another version."""
         if self.server_arguments(sys.orig_argv) is None and not lifeline.is_supervised():
             return False
-        installed = metadata.version(self.distribution)
-        if installed.split(".")[:2] == self.version.split("."):
-            return True
         flagged = any(word.partition("=")[0] == self.switch.split()[0] for word in sys.argv)
-        if flagged or lifeline.is_supervised() or _variable_is_on():
+        try:
+            self._supported_version()
+        except UsageError:
+            if flagged or lifeline.is_supervised() or _variable_is_on():
+                raise
+            return False
+        return True
+
+    def check_installation(self) -> str | None:
+        try:
+            installed = self._supported_version()
+        except metadata.PackageNotFoundError:
+            return None
+        self._require_allowed()
+        return f"{self.name} {installed}"
+
+    def _supported_version(self) -> str:
+        installed = metadata.version(self.distribution)
+        if installed.split(".")[:2] != self.version.split("."):
             raise UsageError(
                 f"{self.name} {installed} is not supported; "
                 f"recovery needs {self.name} {self.version}.x"
             )
-        return False
+        return installed
+
+    def _require_allowed(self) -> None:
+        allowed = os.environ.get(self.allow_list)
+        if allowed is not None and "recover" not in map(str.strip, allowed.split(",")):
+            raise UsageError(f"{self.allow_list}={allowed} omits the plugin; add `recover` to it")
 
     def activate(
         self,
@@ -154,8 +172,12 @@ def _from_yaml(path: str) -> list[str]:
         raise UsageError(f"--config {path} must hold a mapping of flag names to values")
     arguments = []
     for name, value in config.items():
-        if isinstance(value, bool):
+        if value is None:
+            continue
+        if isinstance(value, bool) and not str(name).startswith("recover"):
             arguments.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            arguments.append(f"--{name}={','.join(map(str, value))}")
         else:
             arguments.append(f"--{name}={value}")
     return arguments

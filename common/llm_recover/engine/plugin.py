@@ -52,6 +52,9 @@ class EnginePlugin(Protocol):
     def recognises(self, command: Sequence[str]) -> bool:
         """Whether `command` starts this engine's server."""
 
+    def check_installation(self) -> str | None:
+        """The engine's name and version, if it is installed. Raises if it cannot be protected."""
+
     def describe(self, command: Sequence[str]) -> Service:
         """Read the command's flags. Raises `UsageError` for what cannot work."""
 

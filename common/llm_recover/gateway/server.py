@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -10,10 +11,12 @@ from pathlib import Path
 from aiohttp import web
 
 from llm_recover.engine.plugin import Service
+from llm_recover.gateway.counts import Counts
 from llm_recover.gateway.exchange import ClientGoneError, Exchange, Memory
 from llm_recover.gateway.listener import open_socket, tls_context
 from llm_recover.gateway.relay import EngineBusyError, relay_http
 from llm_recover.gateway.replies import RefusalError, unavailable
+from llm_recover.gateway.scrape import scrape
 from llm_recover.gateway.upstream import (
     MAX_HEADER_BYTES,
     MAX_HEADERS,
@@ -29,6 +32,9 @@ logger = logging.getLogger(__name__)
 # Only handovers and a full queue can bring a request this far; failures end it long before.
 _MAX_ATTEMPTS = 600
 _BUSY_PAUSE_SECONDS = 0.5
+# For this long a replica whose shadow is taking over counts as ready: it holds what it is sent.
+READY_GRACE_SECONDS = 10
+LIVENESS_ROUTE = "/recover/live"
 
 
 class Gateway:
@@ -36,6 +42,9 @@ class Gateway:
         self._service = service
         self.switch = Switch(options.hold_limit, options.hold_timeout)
         self.awaiting_shadow = options.wait_for_shadow
+        self.shadow_can_take_over = False
+        self.own_metrics: Callable[[], bytes] = bytes
+        self.counts = Counts()
         self._draining = False
         self._in_flight = 0
         self._idle = asyncio.Event()
@@ -77,13 +86,20 @@ class Gateway:
             Path(self._service.endpoint.unix_path).unlink(missing_ok=True)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == LIVENESS_ROUTE:
+            return web.Response()
+        if request.path == "/metrics" and request.method == "GET":
+            return await scrape(request, self.switch.serving, self.own_metrics)
         self._in_flight += 1
         exchange = Exchange(request, self._memory)
+        is_probe = request.path in self._service.readiness_routes
         try:
-            self._admit(request)
+            self._admit(request, is_probe)
             await exchange.read_body()
-            return await self._relay(exchange)
+            return await self._relay(exchange, is_probe)
         except RefusalError as refusal:
+            if not is_probe:
+                self.counts.failed[refusal.status.value] += 1
             return await exchange.end_with(refusal)
         except ClientGoneError:
             assert exchange.response is not None
@@ -94,17 +110,21 @@ class Gateway:
             if not self._in_flight:
                 self._idle.set()
 
-    def _admit(self, request: web.BaseRequest) -> None:
+    def _admit(self, request: web.BaseRequest, is_probe: bool) -> None:
         if self._draining:
             raise unavailable("the server is shutting down")
-        if self.awaiting_shadow and request.path in self._service.readiness_routes:
+        if self.awaiting_shadow and is_probe:
             raise unavailable("no shadow engine is parked yet")
         if reason := self._service.refused_routes.get(request.path):
             raise RefusalError(HTTPStatus.FORBIDDEN, f"{request.path} is refused: {reason}")
 
-    async def _relay(self, exchange: Exchange) -> web.StreamResponse:
+    async def _relay(self, exchange: Exchange, is_probe: bool) -> web.StreamResponse:
         websocket = exchange.request.headers.get("upgrade", "").lower() == "websocket"
         for attempt in range(_MAX_ATTEMPTS):
+            if is_probe and (seconds := self.switch.holding_seconds) is not None:
+                if self.shadow_can_take_over and seconds < READY_GRACE_SECONDS:
+                    return web.Response()
+                raise unavailable("the engine is recovering")
             upstream = await self.switch.upstream(resent=attempt > 0)
             try:
                 await upstream.lineup.wait_for_turn(exchange.record)
@@ -115,6 +135,10 @@ class Gateway:
                 return await relay_http(exchange, upstream)
             except EngineFailedError:
                 _refuse_unless_resendable(exchange, upstream)
+                if exchange.response is not None:
+                    self.counts.resumed += 1
+                elif not is_probe:
+                    self.counts.resent += 1
             except EngineBusyError:
                 await asyncio.sleep(_BUSY_PAUSE_SECONDS)
             finally:

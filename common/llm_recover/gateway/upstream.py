@@ -1,6 +1,7 @@
 """The connections to the serving engine, and the switch that holds requests while none serves."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -115,7 +116,18 @@ class Switch:
         self._paused: Upstream | None = None
         self._changed = asyncio.Event()
         self._closed_because: str | None = "the engine is starting"
-        self.held = 0
+        self._holding_since = 0.0
+        self.held = self.ever_held = 0
+
+    @property
+    def serving(self) -> Upstream | None:
+        return self._upstream or self._paused
+
+    @property
+    def holding_seconds(self) -> float | None:
+        """None unless new requests are being held."""
+        is_holding = self._upstream is None and self._closed_because is None
+        return time.monotonic() - self._holding_since if is_holding else None
 
     @property
     def is_open(self) -> bool:
@@ -130,7 +142,9 @@ class Switch:
         self._wake()
 
     def hold(self) -> None:
-        if upstream := self._upstream or self._paused:
+        if self._upstream:
+            self._holding_since = time.monotonic()
+        if upstream := self.serving:
             upstream.cut_off()
         self._upstream = self._paused = None
 
@@ -139,7 +153,7 @@ class Switch:
         """Hold new requests while the serving engine goes on with the others."""
         assert self._upstream is not None
         upstream = self._paused = self._upstream
-        self._upstream = None
+        self._upstream, self._holding_since = None, time.monotonic()
         try:
             yield upstream
         finally:
@@ -149,7 +163,7 @@ class Switch:
 
     async def close(self, reason: str) -> None:
         """Refuse the held requests and break those in flight."""
-        upstream, self._closed_because = self._upstream or self._paused, reason
+        upstream, self._closed_because = self.serving, reason
         self._upstream = self._paused = None
         self._wake()
         if upstream:
@@ -157,7 +171,7 @@ class Switch:
 
     async def upstream(self, resent: bool) -> Upstream:
         """The serving engine. A request that was in flight is held even over the limit."""
-        if self._upstream is None and self._closed_because is None:
+        if self.holding_seconds is not None:
             if self.held >= self._hold_limit and not resent:
                 raise unavailable(f"the engine is recovering, and {self.held} requests are waiting")
             await self._wait()
@@ -167,6 +181,7 @@ class Switch:
 
     async def _wait(self) -> None:
         self.held += 1
+        self.ever_held += 1
         try:
             async with asyncio.timeout(self._hold_timeout):
                 await self.until_open()

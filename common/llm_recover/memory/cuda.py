@@ -68,6 +68,11 @@ class CudaBackend:
             driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM,
         )
 
+    @property
+    def compute_mode(self) -> int:
+        mode = _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+        return int(_call("cuDeviceGetAttribute", mode, self._device))
+
     def create(self, size: int) -> Handle:
         return Handle(int(_call("cuMemCreate", size, self._properties, 0)))
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import re
-import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -14,12 +12,11 @@ import msgspec
 import psutil
 
 from llm_recover import unix
-from llm_recover.errors import SnapshotError, UsageError
+from llm_recover.errors import SnapshotError
 from llm_recover.processes import Child
-from llm_recover.snapshot import helper
+from llm_recover.snapshot import helper, requirements
 from llm_recover.snapshot.archive import Summary
 
-_OLDEST = (4, 2)  # 4.1 fails on a private network namespace
 _TIMEOUT_SECONDS = 900
 _CLEAN_UP_SECONDS = 30
 _NETWORK = "engine-network"
@@ -28,7 +25,6 @@ _OPTIONS = (
     *("--ext-mount-map", "auto", "--enable-external-masters", "--enable-external-sharing"),
     *("--tcp-established", "--network-lock", "skip", "--file-locks", "--ghost-limit", "1G"),
 )
-_REMEDY = "`make criu` in a clone of llm-recover unpacks both CRIU and pasta"
 
 
 @asynccontextmanager
@@ -49,32 +45,17 @@ class Criu:
     @classmethod
     async def find(cls, chosen: Path | None, work_dir: Path) -> "Criu":
         """Raises `UsageError`, with the remedy, unless this machine can take snapshots."""
-        if os.geteuid():
-            raise UsageError(
-                "snapshots need root: run as root (in a container, a privileged one), "
-                "or leave --recover-snapshot-dir out; shadows need no privilege"
-            )
-        program = shutil.which(chosen or "criu")
-        if not program:
-            raise UsageError(
-                f"snapshots need CRIU, and {chosen or 'criu on PATH'} is not a program; "
-                f"install it or set --recover-criu. {_REMEDY}"
-            )
-        pasta = shutil.which(Path(program).with_name("pasta")) or shutil.which("pasta")
-        if not pasta:
-            raise UsageError(
-                "snapshots need pasta (the package `passt`) beside CRIU or on PATH, "
-                f"to give engines a network. {_REMEDY}"
-            )
-        version, check = await asyncio.gather(_ask(program, "--version"), _ask(program, "check"))
-        found = re.search(r"Version: (\d+)\.(\d+)", version[1])
-        if not found or (int(found[1]), int(found[2])) < _OLDEST:
-            raise UsageError(f"snapshots need CRIU 4.2 or later, not {version[1]!r}. {_REMEDY}")
-        if check[0]:
-            raise UsageError(
-                f"`criu check` fails here; a container must be privileged. It said: {check[1]}"
-            )
-        return cls(Path(program), Path(pasta), work_dir)
+        requirements.require_root()
+        program, pasta = requirements.locate(chosen)
+        outcomes = await asyncio.gather(
+            requirements.version_of(program),
+            requirements.require_kernel_support(program),
+            return_exceptions=True,
+        )
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return cls(program, pasta, work_dir)
 
     async def dump(
         self, pid: int, network: int, archive: Path, compress: bool, watch: Callable[[Child], None]
@@ -184,13 +165,3 @@ class _Run:
         lines = log.read_text(errors="replace").splitlines() if log.exists() else self.criu.lines
         errors = [line for line in lines if "Error" in line and "RLIMIT_NOFILE" not in line]
         return " | ".join(errors[:4] or lines[-4:])
-
-
-async def _ask(program: str, argument: str) -> tuple[int, str]:
-    child = Child([program, argument])
-    try:
-        return await asyncio.wait_for(child.wait(), 60), " ".join(child.lines[-5:])
-    except TimeoutError:
-        raise UsageError(f"`{program} {argument}` did not answer within a minute") from None
-    finally:
-        await child.close()

@@ -6,6 +6,7 @@ from typing import Literal
 from llm_recover.engine.control import Source
 
 Rung = Literal["shadow"] | Source
+RUNGS: tuple[Rung, ...] = ("shadow", "snapshot", "gms", "cold")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from llm_recover.gateway.server import Gateway
 from llm_recover.supervisor.gms import Gms
 from llm_recover.supervisor.handover import hand_over
 from llm_recover.supervisor.launcher import Launcher
+from llm_recover.supervisor.metrics import Metrics
 from llm_recover.supervisor.process_tree import adopt_orphans, reap_strays
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.run_dir import RunDir
@@ -55,6 +56,7 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         replica = Replica(
             Launcher(command, plugin, service, options, run_dir, gms, snapshots), gateway
         )
+        gateway.own_metrics = Metrics(replica, gateway, options.shadows).render
         _on_signal(replica.ended)
         if listen:
             await gateway.start()

@@ -1,15 +1,33 @@
-"""Times each recovery by phase, and remembers the latest."""
+"""Times each recovery by phase, remembers the latest, and keeps totals of all."""
 
 import logging
+import math
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 
+from llm_recover.console import printable
 from llm_recover.engine.control import Recovery
 
 logger = logging.getLogger(__name__)
 
 _KEPT = 1000
+BUCKET_SECONDS = (
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    30.0,
+    60.0,
+    120.0,
+    300.0,
+    600.0,
+    math.inf,
+)
 
 
 class Recoveries:
@@ -19,6 +37,20 @@ class Recoveries:
         self.finished: deque[Recovery] = deque(maxlen=_KEPT)
         self._current = Recovery("", "", 0, {}, "")
         self._marked_at = 0.0
+        self.counts: Counter[tuple[str, str]] = Counter()  # by cause and path
+        self.within: Counter[tuple[str, float]] = Counter()  # by path and bucket
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by path
+        self._unprotected_before = 0.0
+        self._unprotected_since: float | None = None
+
+    @property
+    def unprotected_seconds(self) -> float:
+        since = self._unprotected_since
+        return self._unprotected_before + (0 if since is None else time.monotonic() - since)
+
+    def note_protection(self, is_missing: bool) -> None:
+        self._unprotected_before = self.unprotected_seconds
+        self._unprotected_since = time.monotonic() if is_missing else None
 
     def begin(self, cause: str, reason: str) -> None:
         self._current = Recovery(cause, "", 0, {}, reason.partition("\n")[0])
@@ -39,13 +71,19 @@ class Recoveries:
     def finish(self, path: str, engine: str) -> None:
         recovery = self._current
         recovery.path, recovery.seconds = path, sum(recovery.phases.values())
+        recovery.ended_at = time.time()
         self.finished.append(recovery)
+        self.counts[recovery.cause, path] += 1
+        self.within.update((path, bound) for bound in BUCKET_SECONDS if recovery.seconds <= bound)
+        self.seconds[path] += recovery.seconds
         logger.info(
-            "recovered by %s in %.1f ms; %s is serving (%s)",
+            "recovered by %s in %.1f ms; %s is serving (%s); %s: %s",
             path,
             recovery.seconds * 1000,
             engine,
             format_phases(recovery.phases),
+            recovery.cause,
+            printable(recovery.reason),
         )
 
 

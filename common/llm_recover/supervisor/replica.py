@@ -112,6 +112,13 @@ class Replica:
                 case actions.GiveUp(because):
                     self.ending = _ENDINGS[because]
                     self._end(EXIT_GPU_NEEDS_RESET if because == "reset" else 1)
+        self._note_protection()
+
+    def _note_protection(self) -> None:
+        in_phase = self.policy.in_phase
+        self.recoveries.note_protection(self.policy.has_served and not in_phase(Phase.PARKED))
+        on_its_way = in_phase(Phase.PARKED, Phase.CAPTURING, Phase.PROMOTING, Phase.PROMOTED)
+        self._gateway.shadow_can_take_over = bool(on_its_way)
 
     def _end(self, exit_status: int) -> None:
         self.exit_status = exit_status

@@ -49,6 +49,8 @@ static int get_attribute(int *value, unsigned attribute, int ordinal)
     TRY(check_ordinal(ordinal));
     if (attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)
         *value = FIRST_PCI_BUS + physical_device(ordinal);
+    else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)
+        *value = this_machine()->state->gauges[physical_device(ordinal)][COMPUTE_MODE];
     else
         *value = attribute < CU_DEVICE_ATTRIBUTE_MAX ? ATTRIBUTES[attribute] : 0;
     return 0;

@@ -39,6 +39,7 @@ enum gauge {
     ROWS_FAILED,
     RECOVERY_ACTION,
     LOST,
+    COMPUTE_MODE,
     GAUGES
 };
 

@@ -101,6 +101,13 @@ nvmlReturn_t nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t *state)
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlSystemGetConfComputeSettings(nvmlSystemConfComputeSettings_t *settings)
+{
+    ENTER_NVML();
+    *settings = (nvmlSystemConfComputeSettings_t){.version = settings->version};
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
 {
     ENTER_NVML();

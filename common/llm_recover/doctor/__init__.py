@@ -1,0 +1,1 @@
+"""`llm-recover doctor`: which rungs of recovery this machine offers."""

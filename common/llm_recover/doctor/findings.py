@@ -1,0 +1,34 @@
+"""What a check has found."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from llm_recover.supervisor.actions import RUNGS, Rung
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    result: Literal["ok", "warning", "problem"]
+    detail: str
+    remedy: str = ""
+    blocks: tuple[Rung, ...] = ()
+
+
+def ok(check: str, detail: str) -> Finding:
+    return Finding(check, "ok", detail)
+
+
+def problem(check: str, detail: str, remedy: str, blocks: tuple[Rung, ...] = RUNGS) -> Finding:
+    return Finding(check, "problem", detail, remedy, blocks)
+
+
+def advise(check: str, detail: str, is_fine: bool, remedy: str) -> Finding:
+    """For what costs no rung."""
+    return ok(check, detail) if is_fine else Finding(check, "warning", detail, remedy)
+
+
+def from_error(check: str, error: Exception, blocks: tuple[Rung, ...] = RUNGS) -> Finding:
+    """Our errors give the cause, and the remedy after a semicolon."""
+    detail, _, remedy = str(error).partition("; ")
+    return problem(check, detail, remedy, blocks)

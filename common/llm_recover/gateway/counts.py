@@ -1,0 +1,11 @@
+"""What has happened to requests, for the metrics. Probes and scrapes do not count."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Counts:
+    resent: int = 0  # before their client had seen a byte
+    resumed: int = 0  # in mid-stream
+    failed: Counter[int] = field(default_factory=Counter)  # by the gateway's own status code

@@ -1,0 +1,102 @@
+"""The replica's Prometheus metrics. Every label value is one of a fixed few."""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import get_args
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from llm_recover.gateway.server import Gateway
+from llm_recover.supervisor.actions import RUNGS
+from llm_recover.supervisor.engine import Cause
+from llm_recover.supervisor.policy import Phase
+from llm_recover.supervisor.recoveries import BUCKET_SECONDS
+from llm_recover.supervisor.replica import Replica
+
+_PREFIX = "llm_recover_"
+# Series start at zero, or `increase` would miss their first event.
+_STATUS_CODES = (403, 408, 413, 422, 502, 503)
+
+
+def _labelled(
+    family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[tuple[str, ...], float]
+) -> Metric:
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family
+
+
+def _gauge(name: str, about: str, value: float) -> Metric:
+    return GaugeMetricFamily(_PREFIX + name, about, float(value))
+
+
+def _counter(name: str, about: str, value: float) -> Metric:
+    return CounterMetricFamily(_PREFIX + name, about, value)
+
+
+class Metrics(Collector):
+    """Reads the state at each scrape. The library's own counters would write files whenever an
+    engine's `PROMETHEUS_MULTIPROC_DIR` is set."""
+
+    def __init__(self, replica: Replica, gateway: Gateway, shadows: int) -> None:
+        self._replica, self._gateway, self._shadows = replica, gateway, shadows
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._state()
+        yield from self._recoveries()
+        yield from self._requests()
+
+    def _state(self) -> Iterator[Metric]:
+        status, parked = self._replica.status(), self._replica.policy.in_phase(Phase.PARKED)
+        yield _gauge("serving", "1 while an engine serves.", status.state == "serving")
+        yield _gauge("recovering", "1 during a recovery.", status.state == "recovering")
+        yield _gauge("shadows_ready", "Parked engines.", len(parked))
+        yield _gauge("shadows_wanted", "Parked engines to keep.", self._shadows)
+        yield _gauge("gms_bytes", "The weights that GMS holds.", status.gms.committed_bytes)
+        yield _gauge("alerts", "Alerts that `llm-recover status` shows.", len(status.alerts))
+        if status.snapshot:
+            is_ready = status.snapshot.state == "ready"
+            yield _gauge("snapshot_ready", "1 while a usable snapshot exists.", is_ready)
+
+    def _recoveries(self) -> Iterator[Metric]:
+        recoveries = self._replica.recoveries
+        yield _counter(
+            "unprotected_seconds",
+            "Time with no parked shadow, since an engine first served.",
+            recoveries.unprotected_seconds,
+        )
+        yield _labelled(
+            CounterMetricFamily(_PREFIX + "recoveries", "Recoveries.", labels=["cause", "path"]),
+            {pair: recoveries.counts[pair] for pair in product(get_args(Cause), RUNGS)},
+        )
+        durations = HistogramMetricFamily(
+            _PREFIX + "recovery_seconds", "From a failure's detection to serving.", labels=["path"]
+        )
+        for path in RUNGS:
+            bounds = {"+Inf" if b == BUCKET_SECONDS[-1] else str(b): b for b in BUCKET_SECONDS}
+            buckets = [(name, recoveries.within[path, bound]) for name, bound in bounds.items()]
+            durations.add_metric([path], buckets, recoveries.seconds[path])
+        yield durations
+        last = recoveries.finished[-1].phases if recoveries.finished else {}
+        name, about = _PREFIX + "last_recovery_phase_seconds", "The latest recovery, by phase."
+        yield _labelled(
+            GaugeMetricFamily(name, about, labels=["phase"]),
+            {(phase,): seconds for phase, seconds in last.items()},
+        )
+
+    def _requests(self) -> Iterator[Metric]:
+        switch, counts = self._gateway.switch, self._gateway.counts
+        yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.held)
+        yield _counter("requests_held", "Waits for an engine.", switch.ever_held)
+        yield _counter("requests_resent", "Requests sent again from their start.", counts.resent)
+        yield _counter("requests_resumed", "Streams sent again in mid-answer.", counts.resumed)
+        name, about = _PREFIX + "requests_failed", "Requests that the gateway ended with an error."
+        yield _labelled(
+            CounterMetricFamily(name, about, labels=["code"]),
+            {(str(code),): counts.failed[code] for code in {*_STATUS_CODES, *counts.failed}},
+        )
