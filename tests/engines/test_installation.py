@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.answers import answers, assert_answers_like
-from tests.support.engines import VLLM, Protected, cpu_environment, model_path
-from tests.support.servers import BIN, ROOT, run
+from tests.support.engines import ENGINES, cpu_environment, model_path
+from tests.support.servers import ROOT, run
 
 pytestmark = pytest.mark.engine
 
@@ -56,55 +55,53 @@ def home():
         yield Path(name)
 
 
-def test_the_wheel_runs_the_main_job_for_a_user_who_is_not_root(home):
-    check(UV, "build", "--wheel", "--python", sys.executable, "--out-dir", home, ROOT)
-    (wheel,) = home.glob("*-py3-none-any.whl")
-    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("tests")]
-
-    # An environment that already has the engine: ours, without the project.
-    venv = home / "venv"
+def environment_with_engine(kind, home):
+    """Ours, without the project."""
+    ours, venv = ROOT / f".venv-{kind.name}", home / "venv"
     check(UV, "venv", "--python", python_for_nobody(home), venv)
-    packages = Path(sysconfig.get_path("purelib"))
+    packages = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
     shutil.copytree(
-        packages,
-        venv / packages.relative_to(sys.prefix),
+        ours / packages,
+        venv / packages,
         ignore=shutil.ignore_patterns("*llm_recover*", "_virtualenv*"),
         copy_function=link_or_copy,
         dirs_exist_ok=True,
     )
-    script = (BIN / "vllm").read_text().replace(sys.prefix, str(venv))
-    (venv / "bin" / "vllm").write_text(script)
-    (venv / "bin" / "vllm").chmod(0o755)
+    _, _, script = (ours / "bin" / kind.name).read_text().partition("\nimport sys\n")
+    (venv / "bin" / kind.name).write_text(f"#!{venv}/bin/python\nimport sys\n{script}")
+    (venv / "bin" / kind.name).chmod(0o755)
+    return venv
+
+
+def build_wheel(home):
+    check(UV, "build", "--wheel", "--python", sys.executable, "--out-dir", home, ROOT)
+    (wheel,) = home.glob("*-py3-none-any.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("tests")]
+    return wheel.as_uri()
+
+
+@pytest.mark.parametrize(("engine", "origin"), [("vllm", "wheel"), ("sglang", "git")])
+def test_it_installs_beside_an_engine_and_runs_the_demo_without_root(engine, origin, home):
+    kind = ENGINES[engine]
+    venv = environment_with_engine(kind, home)
+    url = build_wheel(home) if origin == "wheel" else f"git+{ROOT.as_uri()}"
     freeze = UV, "pip", "freeze", "--python", venv
     before = set(check(*freeze).splitlines())
-    check(UV, "pip", "install", "--python", venv, wheel)
-    assert {line.split()[0] for line in set(check(*freeze).splitlines()) ^ before} == {
-        "llm-recover"
-    }
+    check(UV, "pip", "install", "--python", venv, f"llm-recover[cuda] @ {url}")
+    changed = set(check(*freeze).splitlines()) ^ before
+    assert {line.split()[0] for line in changed} == {"llm-recover"}
 
     model = shutil.copytree(model_path(), home / "model")
-    env = cpu_environment(LLM_RECOVER=1, HOME=home, TMPDIR=home, LLM_RECOVER_DIR=home / "run")
+    env = cpu_environment(HOME=home, TMPDIR=home, CC="false", CXX="false")  # it needs no compiler
     env |= {"PYTHONPATH": "", "LD_LIBRARY_PATH": str(home / "python" / "lib")}
-    options = {"model": model, "env": env, "venv": venv, "cwd": home, **NOBODY}
-    with Protected(VLLM, home, *VLLM.cpu_flags, **options) as replica:
-        replica.wait_for("parked")
-        assert all(process.uids().effective for process in replica.processes())
-        before_failover = answers(replica)
-        replica.kill_primary()
-        assert_answers_like(replica, before_failover)
-        assert replica.wait_for_recovery().path == "shadow"
-    assert replica.process.returncode == 0
-
-
-def test_the_demos_answer_goes_on_after_its_kill(kind, tmp_path):
-    demo = [ROOT / f".venv-{kind.name}" / "bin" / "llm-recover", "demo", "--engine", kind.name]
-    no_compiler = cpu_environment(
-        CC="false", CXX="false", TORCHINDUCTOR_CACHE_DIR=tmp_path, **kind.forking
-    )
-    result = run(*demo, "--model", model_path(), env=no_compiler, timeout=900)
-    assert result.returncode == 0, result.stderr
-    answers = re.findall(r"^> .*\n(.*)", result.stdout, re.MULTILINE)
+    command, options = venv / "bin" / "llm-recover", {"env": env, "cwd": home, **NOBODY}
+    doctor = run(command, "doctor", **options)
+    assert doctor.returncode == 0, doctor.stdout + doctor.stderr
+    assert "snapshots need root" in doctor.stdout
+    demo = run(command, "demo", "--engine", engine, "--model", model, timeout=800, **options)
+    assert demo.returncode == 0, demo.stderr
+    answers = re.findall(r"^> .*\n(.*)", demo.stdout, re.MULTILINE)
     before, after = re.split(r" \[kill -9[ \d]+\]", answers[1])
     assert ("Paris" in before, len(after) > len(before)) == (True, True)
     assert before + after == answers[0]
-    assert "The two answers are the same." in result.stdout
+    assert "The two answers are the same." in demo.stdout
