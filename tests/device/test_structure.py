@@ -51,6 +51,7 @@ class Quantised(nn.Module):
         self.workspace = torch.zeros(2 * MIB, dtype=torch.uint8, device=self.weight.device)
         self.method.scales, self.method.layout = [new(3), 0.25], Layout.PACKED
         self.same_method = self.method
+        self.added = Method({"late": new(6)}, Layout.PACKED)
         self.shape += [2, torch.float8_e4m3fn]
         del self.raw_scale
         TABLES["rotary"], Quantised.lookup = new(4), new(5)
@@ -122,6 +123,7 @@ def assert_processed(model, seed=0):
     assert holds(model.weight, seed)
     assert holds(model.repacked, seed)
     assert holds(model.method.scales[0], 3)
+    assert (holds(model.added.scales["late"], 6), model.added.layout) == (True, Layout.PACKED)
     assert holds(TABLES["rotary"], 4)
     assert holds(Quantised.lookup, 5)
     lower, upper = model.halves[0], model.halves[1]["upper"]

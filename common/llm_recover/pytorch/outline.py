@@ -6,6 +6,7 @@ loading changed. All else stays the reader's own, because its flags may differ f
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +18,7 @@ from llm_recover.errors import RecoverError
 from llm_recover.pytorch import reach, values
 from llm_recover.pytorch.reach import Edge, Kind, Older, Path
 
-What = Literal["tensor", "value", "list", "tuple", "dict", "alias", "object", "nothing"]
+What = Literal["tensor", "value", "list", "tuple", "dict", "alias", "record", "object", "nothing"]
 
 
 class MismatchError(RecoverError):
@@ -65,7 +66,9 @@ def what_travels(model: nn.Module, older: Older | None, built: Outline | None) -
         leading = {path[:length] for path in tensors for length in range(len(path) + 1)}
         return [line for line in found if _serves_a_tensor(line, leading)]
     loaded = {line.entry.path: line for line in found}
-    kept = {path for path, (entry, _) in loaded.items() if entry.what in ("object", "dict")}
+    kept = {
+        path for path, (entry, _) in loaded.items() if entry.what in ("object", "record", "dict")
+    }
     changed = [
         line
         for line in found
@@ -109,13 +112,15 @@ def _restore(
     match entry.what:
         case "nothing":
             return reach.remove(model, entry.path)
-        case "object":
-            if _type_name(current) != entry.data:
+        case "record" if current is None:  # its fields follow
+            wanted: Any = object.__new__(reach.find_root(entry.data))
+        case "object" | "record":
+            if _type_name(current) != entry.data.rpartition(":")[2]:
                 name = reach.name_of(entry.path)
                 raise MismatchError(f"loading makes {name} a {entry.data}, which cannot travel")
             return None
         case "tensor":
-            wanted: Any = choose_tensor(entry, current)
+            wanted = choose_tensor(entry, current)
         case "value":
             wanted = values.decode(entry.data, device)
         case "alias":
@@ -147,7 +152,15 @@ def _describe(edge: Edge, older: Older | None) -> tuple[What, object]:
         return "dict", None
     if type(value) in (list, tuple):
         return "list" if type(value) is list else "tuple", len(value)
+    cls: Any = type(value)
+    if cls.__new__ is object.__new__ and _is_record(cls):
+        return "record", f"{cls.__module__}:{cls.__qualname__}"
     return "object", _type_name(value)
+
+
+def _is_record(cls: type) -> bool:
+    """Its fields are all that there is to it."""
+    return is_dataclass(cls) and not issubclass(cls, nn.Module)
 
 
 def _serves_a_tensor(line: Line, leading: set[Path]) -> bool:
@@ -157,7 +170,7 @@ def _serves_a_tensor(line: Line, leading: set[Path]) -> bool:
     if entry.what == "value":
         is_in_container = type(edge.holder) in reach.CONTAINERS and entry.path[:-1] in leading
         return is_in_container or reach.is_dense(edge.holder)
-    return entry.path in leading and entry.what != "object"
+    return entry.path in leading and entry.what not in ("object", "record")
 
 
 def _type_name(value: object) -> str:
