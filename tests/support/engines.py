@@ -120,11 +120,13 @@ def gpu_environment(engine, gpu, **extra):
 class Client:
     """Mixed into a `Server`."""
 
+    timeout = START_TIMEOUT
+
     @functools.cached_property
     def http(self):
         headers = {"Authorization": f"Bearer {API_KEY}"}
         return httpx.Client(
-            base_url=self.url, headers=headers, timeout=START_TIMEOUT, trust_env=False
+            base_url=self.url, headers=headers, timeout=self.timeout, trust_env=False
         )
 
     def wait_until_up(self):
@@ -137,7 +139,7 @@ class Client:
             except httpx.TransportError:
                 return False
 
-        self.wait_until(is_up, START_TIMEOUT)
+        self.wait_until(is_up, self.timeout, 0.25)
         return self
 
     def request(self, prompt, tokens, **extra):
@@ -166,14 +168,13 @@ class Client:
 
 
 class Stock(Client, Server):
-    def __init__(self, kind, directory, *flags, model=None, env=None):
-        port = free_port()
-        command = kind.command(model or model_path(), port, *flags)
+    def __init__(self, kind, directory, *flags, model=None, env=None, via=(), port=None):
+        port = port or free_port()
+        command = [*via, *kind.command(model or model_path(), port, *flags)]
         super().__init__(command, directory, env or cpu_environment(), port)
 
 
 class Protected(Client, Replica):
-    timeout = START_TIMEOUT
     expects_alerts = False
 
     def __init__(self, kind, directory, *flags, model=None, env=None, via=(), venv=None, **popen):

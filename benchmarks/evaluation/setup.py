@@ -1,0 +1,75 @@
+"""One engine with one model on this machine, and the servers that can be made of it."""
+
+import itertools
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from tests.support.engines import EngineKind, Protected, Stock, cpu_environment
+from tests.support.servers import environment, is_alive, wait_until
+from tests.support.snapshots import snapshot_variables
+
+_START_SECONDS = 3600
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Setup:
+    kind: EngineKind
+    model: Path
+    flags: tuple[str, ...]
+    gpus: tuple[str, ...]  # UUIDs; none on a CPU
+    directory: Path
+    can_snapshot: bool
+    cores: tuple[int, ...] = ()  # to confine its servers to
+
+    def half(self, which):
+        """A machine of its own for one of two replicas."""
+        if self.gpus:
+            size = len(self.gpus) // 2
+            return replace(self, gpus=self.gpus[which * size :][:size])
+        cores = sorted(os.sched_getaffinity(0))
+        return replace(self, cores=tuple(cores[which::2]))
+
+    @property
+    def prefix(self):
+        return ("taskset", "--cpu-list", ",".join(map(str, self.cores))) if self.cores else ()
+
+    def environment(self, **extra):
+        if self.gpus:
+            return environment(CUDA_VISIBLE_DEVICES=",".join(self.gpus), **extra)
+        return cpu_environment(**extra)
+
+    def new_directory(self, name):
+        (directory := self.directory / f"{name}-{next(_numbers)}").mkdir(parents=True)
+        return directory
+
+    def stock(self, *flags, port=None):
+        options = {"model": self.model, "env": self.environment(), "via": self.prefix, "port": port}
+        server = Stock(self.kind, self.new_directory("stock"), *self.flags, *flags, **options)
+        server.timeout = _START_SECONDS
+        return server
+
+    def protected(self, shadows, snapshots):
+        variables = snapshot_variables(self.directory / "snapshots") if snapshots else {}
+        env = self.environment(LLM_RECOVER_SHADOWS=shadows, **variables)
+        options = {"model": self.model, "env": env, "via": self.prefix + self.kind.supervisor}
+        replica = Protected(self.kind, self.new_directory("replica"), *self.flags, **options)
+        replica.timeout = _START_SECONDS
+        return replica
+
+
+def kill_all(processes):
+    """Returns when they are gone. Python's resource tracker lives on, to clean /dev/shm."""
+    doomed = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if "resource_tracker" not in str(process.cmdline()):
+                doomed.append(process)
+    for process in doomed:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_until(lambda: not any(is_alive(process.pid) for process in doomed), 120)
