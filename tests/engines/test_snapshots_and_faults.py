@@ -90,7 +90,7 @@ def test_a_clone_logs_under_its_own_name_and_samples_on_its_own(replica, stock):
 
 @cell("lora", "equal")
 def test_an_adapter_outlives_two_engines_and_an_unloaded_one_stays_away(kind, replica, stock):
-    assert stock.adapted_answers[0][0] != stock.answers[0][0]
+    assert stock.adapted_answers[1][0] != stock.answers[1][0]
     pirate, gone = map(kind.lora_model.format, ("pirate", "gone"))
     for name in ("pirate", "gone"):
         replica.change_adapter(kind, "load", name, stock.adapter)
