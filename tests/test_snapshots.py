@@ -65,7 +65,7 @@ def cli(store, *arguments):
 
 
 def test_each_used_shadow_is_replaced_by_a_clone_with_an_identity_of_its_own(start):
-    replica = start()
+    replica = start(script=["all.semaphore"])
     snapshot = replica.wait_for_snapshot()
     answer, identities = replica.http.post("/generate").text, []
     for number in range(1, 4):

@@ -1,7 +1,7 @@
 """One engine with one model on this machine, and the servers that can be made of it."""
 
-import itertools
 import os
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,6 @@ from tests.support.servers import environment, is_alive, wait_until
 from tests.support.snapshots import snapshot_variables
 
 _START_SECONDS = 3600
-_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,8 @@ class Setup:
         return cpu_environment(**extra)
 
     def new_directory(self, name):
-        (directory := self.directory / f"{name}-{next(_numbers)}").mkdir(parents=True)
-        return directory
+        self.directory.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.directory))
 
     def stock(self, *flags, port=None):
         options = {"model": self.model, "env": self.environment(), "via": self.prefix, "port": port}

@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import ctypes
 import hashlib
+import multiprocessing
 import os
 import random
 import signal
@@ -341,6 +342,8 @@ def main():
         sys.exit(7)
     engine.load(args.gpus)
     engine.connections = open_scripted_connections(engine)
+    if engine.scripted("semaphore"):  # as a progress bar makes one
+        engine.lock = multiprocessing.get_context("spawn").Lock()
     memory = SharedMemory(create=True, size=1)
     (args.script / f"{engine.id}.shm").write_text(memory.name)
     worker = subprocess.Popen(

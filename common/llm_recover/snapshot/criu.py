@@ -24,6 +24,7 @@ _OPTIONS = (
     *("--stream", "--no-default-config", "--log-file", "criu.log", "--manage-cgroups=ignore"),
     *("--ext-mount-map", "auto", "--enable-external-masters", "--enable-external-sharing"),
     *("--tcp-established", "--network-lock", "skip", "--file-locks", "--ghost-limit", "1G"),
+    "--link-remap",  # a semaphore stays mapped under the temporary name that it was made with
 )
 
 
