@@ -13,13 +13,16 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu check lint bench criu try-programs env-vllm env-sglang lock
+.PHONY: demo test test-long test-gpu check lint bench criu try-programs env-vllm env-sglang lock
 
 demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
 test: lint env-sglang try-programs
-	$(PYTEST) -m "not gpu" --durations=10
+	$(PYTEST) -m "not gpu and not long" --durations=10
+
+test-long: .venv-vllm/.dev env-sglang
+	$(PYTEST) -m long
 
 check: lint
 	$(PYTEST) -q -m "not gpu and not engine and not slow"

@@ -247,7 +247,7 @@ def test_weights_that_do_not_fit_fail_once(large_model, tmp_path):
     assert "starting e2" not in replica.log
 
 
-@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.parametrize("size", ["small", pytest.param("large", marks=pytest.mark.long)])
 def test_loading_peaks_near_stock_and_commits_little_more_than_the_weights(
     size, large_model, tmp_path, record_property
 ):

@@ -14,7 +14,11 @@ from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.engine
 
-CELLS = [("vllm", "mla"), ("vllm", "hybrid"), ("vllm", "vision"), ("sglang", "vision")]
+LONG = [("vllm", "mla"), ("vllm", "hybrid"), ("sglang", "vision")]
+CELLS = [
+    pytest.param("vllm", "vision", marks=cell("vision", "equal")),
+    *(pytest.param(*pair, marks=[cell(pair[1], "equal"), pytest.mark.long]) for pair in LONG),
+]
 CORRUPTED = "vision"  # that row's first shadow attaches wrongly
 
 
@@ -31,9 +35,7 @@ def describe_picture(server, seed):
     return [token["token"] for token in scored], [token["logprob"] for token in scored]
 
 
-@pytest.mark.parametrize(
-    ("engine", "name"), [pytest.param(*pair, marks=cell(pair[1], "equal")) for pair in CELLS]
-)
+@pytest.mark.parametrize(("engine", "name"), CELLS)
 def test_the_writer_and_a_promoted_reader_answer_as_stock(engine, name, tmp_path):
     kind, model = ENGINES[engine], tmp_path / "model"
     ROWS[name].write(model)
