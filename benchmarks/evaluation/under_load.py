@@ -23,7 +23,7 @@ defaults
   timeout check 5s
 listen fleet
   bind 127.0.0.1:{port}
-  balance roundrobin
+  balance leastconn
   option httpchk GET /health
   default-server check inter 1s fall 2 rise 1
   server a 127.0.0.1:{0}
