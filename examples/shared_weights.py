@@ -18,7 +18,7 @@ def build() -> torch.nn.Module:
 
 
 # For a checkpoint on disk, put `files_identity(its_files)` in the identity.
-weights = SharedWeights(socket, {"model": "example", "dtype": "float32"}, device)
+weights = SharedWeights(socket, {"model": "example", "dtype": "float32"}, device, label="example")
 if weights.is_writer:
     with weights.loading():
         model = build().to(device)

@@ -36,7 +36,9 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
         table.add_column(column.upper(), overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    # For grep and awk, a row stays on one line.
+    width = None if sys.stdout.isatty() else sys.maxsize
+    Console(markup=False, highlight=False, emoji=False, width=width).print(table)
 
 
 def printable(value: object) -> str:
