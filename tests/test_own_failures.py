@@ -104,6 +104,9 @@ def test_a_handover_lets_streams_finish_and_fails_no_request(scripted, backgroun
     assert command.result().returncode == 0
     (recovery,) = replica.status().recoveries
     assert (recovery.cause, recovery.path) == ("planned", "shadow")
+    replica.wait_for("parked")  # so e1 is gone
+    assert "e1 failed" not in replica.log
+    assert not (replica.run_dir / "last-failure.log").exists()
 
 
 def test_a_handover_needs_its_shadow(scripted):

@@ -75,7 +75,7 @@ class Engine:
 
     def fail(self, cause: Cause, reason: str) -> None:
         if not self.is_dead:
-            self.is_dead, self.failure = True, reason
+            self.is_dead, self.failure = True, None if cause == "planned" else reason
             self._on_failure(self, cause, reason)
 
     async def serve_lifeline(self, join: control.Join, channel: ControlChannel) -> None:

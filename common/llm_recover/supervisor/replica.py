@@ -231,18 +231,19 @@ class Replica:
         phase = self.policy.phases[engine.id]
         if phase is Phase.SERVING:
             self.recoveries.begin(cause, reason)
-        self._failed(engine.id, reason)
+        self._failed(engine.id, reason, planned=cause == "planned")
         if phase in (Phase.SERVING, Phase.PROMOTING):
             self.recoveries.mark("cut_off" if phase is Phase.SERVING else "failed_promotion")
         self.integrity.watch.look_now()
 
-    def _failed(self, engine: str, reason: str) -> None:
+    def _failed(self, engine: str, reason: str, planned: bool = False) -> None:
         if self.policy.phases[engine] is not Phase.DYING:
-            self._note_failure(engine, reason)
+            self._note_failure(engine, reason, planned)
             self._act(self.policy.failed(engine))
 
-    def _note_failure(self, engine: str, reason: str) -> None:
-        logger.error("%s failed: %s", engine, reason.rstrip())
+    def _note_failure(self, engine: str, reason: str, planned: bool = False) -> None:
+        if not planned:
+            logger.error("%s failed: %s", engine, reason.rstrip())
         headline = reason.partition("\n")[0]
         self._last_failure = f"{engine}: {headline}"
         self._tasks.later("calm", _CALM_SECONDS, self._calm_down)
