@@ -115,7 +115,8 @@ def test_thousands_of_allocations_and_none_mapped_by_gms(gms):
     with closing(WeightRegion(HostBackend(), lease(gms, Want.READ))) as reader:
         values = [ctypes.c_int.from_address(s.address).value for s in reader.slabs.values()]
         assert values == list(range(3000))
-        assert psutil.Process().num_fds() == before + 1
+        # The lease's alone. Earlier tests' sockets may be collected meanwhile.
+        assert psutil.Process().num_fds() <= before + 1
     assert memfds(gms) == 3000
     assert "memfd" not in Path(f"/proc/{gms.pid}/maps").read_text()
 

@@ -8,6 +8,8 @@ import pytest
 from llm_recover.resume.frames import JOURNAL_HEADER
 from tests.support.scripted_stream import is_one_answer
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def stream(replica, path="/v1/completions", **body):

@@ -14,6 +14,8 @@ from llm_recover.gms import client
 from tests.support.scriptable_engine import WEIGHT_BYTES
 from tests.support.servers import BIN, environment, is_alive, kill_engine, run, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def short_tmp():
