@@ -58,12 +58,17 @@ def frame(body):
     return struct.pack(">I", len(body)) + body
 
 
-def memfds(gms):
-    count = 0
-    for descriptor in Path(f"/proc/{gms.pid}/fd").iterdir():
+def descriptors(pid):
+    """Pairs of number and target, so that a reused number counts as new."""
+    found = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):  # closed since the listing
-            count += "memfd" in str(descriptor.readlink())
-    return count
+            found.add((descriptor.name, str(descriptor.readlink())))
+    return found
+
+
+def memfds(gms):
+    return sum("memfd" in target for _, target in descriptors(gms.pid))
 
 
 def test_readers_wait_for_the_commit_and_writers_for_the_last_reader(gms, background):
@@ -111,12 +116,11 @@ def test_thousands_of_allocations_and_none_mapped_by_gms(gms):
         for number in range(3000):
             ctypes.c_int.from_address(writer.allocate(PAGE).address).value = number
         writer.commit(b"")
-    before = psutil.Process().num_fds()
+    before = descriptors(os.getpid())
     with closing(WeightRegion(HostBackend(), lease(gms, Want.READ))) as reader:
         values = [ctypes.c_int.from_address(s.address).value for s in reader.slabs.values()]
         assert values == list(range(3000))
-        # The lease's alone. Earlier tests' sockets may be collected meanwhile.
-        assert psutil.Process().num_fds() <= before + 1
+        assert len(descriptors(os.getpid()) - before) == 1  # the lease's
     assert memfds(gms) == 3000
     assert "memfd" not in Path(f"/proc/{gms.pid}/maps").read_text()
 
