@@ -39,6 +39,7 @@ class KvPlan(Struct, frozen=True):
     shadow_allocator_limit: int = 0  # caps on torch's allocator, on a GPU
     serving_allocator_limit: int = 0
     bytes_with_state: int = 0  # what a hybrid model's recurrent state was sized from
+    measurements: dict[str, Any] = {}  # whatever else the engine would otherwise measure anew
 
 
 class RankPlan(Struct, frozen=True):
