@@ -13,15 +13,16 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-gpu check lint bench criu try-programs env-vllm env-sglang lock
+.PHONY: demo test test-long test-gpu check lint bench criu try-programs
+.PHONY: env-vllm env-vllm-previous env-sglang lock
 
 demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
-test: lint env-sglang try-programs
+test: lint env-vllm-previous env-sglang try-programs
 	$(PYTEST) -m "not gpu and not long" --durations=10
 
-test-long: .venv-vllm/.dev env-sglang
+test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs
 	$(PYTEST) -m long
 
 check: lint
@@ -56,6 +57,8 @@ try-programs:
 
 env-vllm: .venv-vllm/.installed
 
+env-vllm-previous: .venv-vllm-previous/.installed
+
 env-sglang: .venv-sglang/.installed
 
 $(UV): requirements/uv.txt
@@ -72,6 +75,12 @@ $(UV): requirements/uv.txt
 	$(UV) pip install --python .venv-vllm -c requirements/vllm.txt --group dev
 	touch $@
 
+# The older of the two supported releases.
+.venv-vllm-previous/.installed: pyproject.toml requirements/vllm-previous.txt $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-vllm-previous
+	$(UV) pip install --python .venv-vllm-previous -r requirements/vllm-previous.txt -e '.[cuda]'
+	touch $@
+
 .venv-sglang/.installed: pyproject.toml requirements/sglang.txt requirements/sglang-no-deps.txt $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-sglang
 	$(UV) pip install --python .venv-sglang -r requirements/sglang.txt -e '.[cuda]'
@@ -82,5 +91,7 @@ $(UV): requirements/uv.txt
 lock: $(UV)
 	$(UV) pip compile --quiet --no-header --no-annotate --python $(PYTHON) pyproject.toml \
 		--extra vllm --extra cuda --group dev -o requirements/vllm.txt
+	$(UV) pip compile --quiet --no-header --no-annotate --python $(PYTHON) pyproject.toml \
+		requirements/vllm-previous.in --extra cuda -o requirements/vllm-previous.txt
 	$(UV) pip compile --quiet --no-header --no-annotate --python $(PYTHON) pyproject.toml \
 		requirements/sglang.in --extra cuda -o requirements/sglang.txt
