@@ -1,6 +1,6 @@
 # Build from the repository's root; docs/deployment.md has the commands.
 # For SGLang: --build-arg ENGINE_IMAGE=lmsysorg/sglang:v1.0.1
-ARG ENGINE_IMAGE=vllm/vllm-openai:v0.35.0
+ARG ENGINE_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM debian:stable-slim AS criu
 COPY tools/unpack-debian /

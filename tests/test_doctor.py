@@ -42,7 +42,7 @@ def test_the_text_names_each_missing_rung_and_each_remedy():
     result = run(BIN / "llm-recover", "doctor", env=env, preexec_fn=tighten)
     text = " ".join(result.stdout.split())
     assert result.returncode == 0, text
-    assert "ok engine vLLM 0.35" in text
+    assert "ok engine vLLM 0.36" in text
     assert "ok self-test host memory: share" in text
     assert "/no criu is not a program remedy: install it" in text
     assert "warning open files up to 1024 remedy: raise" in text

@@ -11,7 +11,7 @@ from llm_recover.engine.plugin import Endpoint, Service, Tls
 
 LAUNCHER = launch.Launcher(
     name="SGLang",
-    version="1.0",
+    versions=("1.0",),
     switch="--enable-recover",
     server_module="sglang.launch_server",
     cli_module="sglang.cli.main",

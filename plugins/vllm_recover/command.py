@@ -11,7 +11,7 @@ from llm_recover.engine.plugin import Endpoint, Service, Tls
 
 LAUNCHER = launch.Launcher(
     name="vLLM",
-    version="0.35",
+    versions=("0.35", "0.36"),
     switch="--plugin recover",
     server_module="vllm.entrypoints.openai.api_server",
     cli_module="vllm.entrypoints.cli.main",

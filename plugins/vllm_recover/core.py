@@ -67,6 +67,8 @@ def seed_request(original: Callable[[Any, Any], Any], core: Any, message: Any) -
     request, wave = original(core, message)
     if seed:
         request.append_output_token_ids([int(token) for token in seed.split()])
+        # Only such a request may find its own output in the prefix cache.
+        request.num_preemptions = 1
     return request, wave
 
 

@@ -21,12 +21,6 @@ from vllm.model_executor.model_loader.utils import (
     initialize_model,
     process_weights_after_loading,
 )
-from vllm.model_executor.model_loader.weight_cache.protocol import (
-    UnsupportedQuantForIPCError,
-    WeightCacheKey,
-    check_ipc_quant_support,
-)
-from vllm.model_executor.model_loader.weight_cache.utils import export_model_attrs
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -35,6 +29,7 @@ from llm_recover.engine.weights import Checkpoint
 from llm_recover.errors import UsageError
 from llm_recover.pytorch.reach import Older
 from llm_recover.pytorch.reader import Reader
+from vllm_recover import compat
 
 _PREFIX = "recover-"  # before the user's load format
 
@@ -45,7 +40,7 @@ def describe_checkpoint(config: Any) -> Checkpoint:
     # shadow must not depend on.
     nameless = copy.copy(model)
     nameless.model, nameless.revision = "", None
-    key = WeightCacheKey.from_model_config(
+    key = compat.WeightCacheKey.from_model_config(
         nameless,
         parallel.tensor_parallel_size,
         get_tensor_model_parallel_rank(),
@@ -146,13 +141,13 @@ class _Source:
 
     def why_no_rebuild(self, model: nn.Module) -> str:
         try:
-            check_ipc_quant_support(model)
-        except UnsupportedQuantForIPCError as error:
+            compat.check_ipc_quant_support(model)
+        except compat.UnsupportedQuantForIPCError as error:
             return str(error)
         return ""
 
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
-        return dict(export_model_attrs(model))
+        return dict(compat.export_model_attrs(model))
 
     def rebuild(self, reader: Reader, older: Older) -> Any:
         """As vLLM's `build_model_from_processed_weights`, which makes up any missing tensor."""

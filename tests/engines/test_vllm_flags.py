@@ -93,4 +93,4 @@ def test_an_unsupported_version_is_named(tmp_path):
     (tmp_path / "vllm-0.99.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
     result = serve("--plugin", "recover", PYTHONPATH=tmp_path)
     assert result.returncode == 2
-    assert "vLLM 0.99.0 is not supported; recovery needs vLLM 0.35.x" in result.stderr
+    assert "vLLM 0.99.0 is not supported; recovery needs vLLM 0.35.x or 0.36.x" in result.stderr

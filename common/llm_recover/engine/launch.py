@@ -41,7 +41,7 @@ class Launcher:
     """How an engine's server is started."""
 
     name: str
-    version: str  # the supported major.minor
+    versions: tuple[str, ...]  # each supported release's major.minor
     switch: str  # the flag that turns recovery on
     server_module: str  # run with `python -m`, instead of `ENGINE serve`
     cli_module: str
@@ -101,10 +101,10 @@ class Launcher:
 
     def _supported_version(self) -> str:
         installed = metadata.version(self.distribution)
-        if installed.split(".")[:2] != self.version.split("."):
+        if release_of(installed) not in self.versions:
+            supported = " or ".join(f"{release}.x" for release in self.versions)
             raise UsageError(
-                f"{self.name} {installed} is not supported; "
-                f"recovery needs {self.name} {self.version}.x"
+                f"{self.name} {installed} is not supported; recovery needs {self.name} {supported}"
             )
         return installed
 
@@ -136,6 +136,11 @@ class Launcher:
             )
         args.ssl_certfile = args.ssl_keyfile = args.ssl_ca_certs = None  # the gateway ends TLS
         return assignment
+
+
+def release_of(version: str) -> str:
+    """Major and minor: "0.36" for "0.36.1rc2+cu130"."""
+    return ".".join(version.split(".")[:2])
 
 
 def light_parser(*text_flags: str) -> argparse.ArgumentParser:

@@ -1,0 +1,24 @@
+"""All that differs between the supported releases of vLLM. No other module asks for a version."""
+
+from importlib import metadata
+from typing import Any
+
+from llm_recover.engine.launch import release_of
+
+if release_of(metadata.version("vllm")) == "0.35":
+    from vllm.model_executor.model_loader.weight_cache import protocol, utils
+
+    def finish_profile_run(worker: Any) -> None:
+        """This release's profile is the run alone."""
+
+else:
+    from vllm.preload import protocol, utils
+
+    def finish_profile_run(worker: Any) -> None:
+        worker._reserve_dbo_workspaces()
+
+
+UnsupportedQuantForIPCError = protocol.UnsupportedQuantForIPCError
+WeightCacheKey = protocol.WeightCacheKey
+check_ipc_quant_support = protocol.check_ipc_quant_support
+export_model_attrs = utils.export_model_attrs
