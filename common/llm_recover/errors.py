@@ -25,6 +25,10 @@ class OutOfMemoryError(DeviceError):
     """The device has no room. Worth retrying while a dead process's memory is reclaimed."""
 
 
+class RebuildError(RecoverError):
+    """A model could not be rebuilt on the meta device. The ordinary loader may yet work."""
+
+
 class SnapshotError(RecoverError):
     """A capture or a restore failed."""
 

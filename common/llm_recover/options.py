@@ -13,6 +13,8 @@ from llm_recover.gms.protocol import MAX_WAIT_SECONDS
 
 ENABLE_VARIABLE = "LLM_RECOVER"
 CPU_VARIABLE = "LLM_RECOVER_CPU"
+# Set by `drill`, for its baseline: the engine runs as stock, whatever its command says of recovery.
+STOCK_VARIABLE = "LLM_RECOVER_STOCK"
 _DESTINATION = "recover_"
 
 

@@ -77,6 +77,7 @@ class Assignment(Message):
     run_loader: bool  # instead of rebuilding the model on the meta device
     beside_primary: bool
     seed: int  # for a clone's random state; the ranks of one engine must share theirs
+    canary: Canary | None = None  # the one to reproduce; None for the first engine
 
     @property
     def is_shadow(self) -> bool:
@@ -87,6 +88,19 @@ class Assignment(Message):
 
 
 class Fatal(Message):
+    reason: str
+    fits_rebuild: bool = False  # a wrongly rebuilt model could cause this
+
+
+class UsesDevice(Message):
+    """A rank is about to load its weights on this device, or to attach to them."""
+
+    device: str
+
+
+class RunsLoader(Message):
+    """Shadows cannot rebuild this engine's model, and so run the ordinary loader again."""
+
     reason: str
 
 
@@ -198,9 +212,13 @@ class Status(Message):
     recoveries: list[Recovery]
     alerts: list[str]
     snapshot: SnapshotStatus | None  # None while snapshots are off
+    devices: list[str] = []  # the UUIDs of its GPUs, or "host"
+    loader_reason: str | None = None  # why shadows run the ordinary loader; None if they rebuild
+    canary_tolerance: float | None = None
 
 
-ToSupervisor = Join | Fatal | Leftover | Ready | AdaptersChanged | Result | GetStatus | FailOver
+_FromEngine = Join | Fatal | Leftover | UsesDevice | RunsLoader | Ready | AdaptersChanged | Result
+ToSupervisor = _FromEngine | GetStatus | FailOver
 FromSupervisor = Assignment | Command | Resume | Status | Refused
 
 SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)

@@ -73,6 +73,13 @@ class CudaBackend:
         mode = _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
         return int(_call("cuDeviceGetAttribute", mode, self._device))
 
+    @property
+    def admits_one_process(self) -> bool:
+        """Under MPS the one process is its server, which any number of clients share."""
+        if self.compute_mode != int(driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS):
+            return False
+        return not self._has(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MPS_ENABLED)
+
     def create(self, size: int) -> Handle:
         return Handle(int(_call("cuMemCreate", size, self._properties, 0)))
 
