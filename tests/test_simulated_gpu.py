@@ -12,14 +12,14 @@ from textwrap import dedent
 import psutil
 import pytest
 
-from tests.simulated_gpu import Mapping, SimulatedGpu
+from tests.simulated_gpu import B200, H100, Mapping, SimulatedGpu
 from tests.simulated_gpu.probe import Probe, ProbeError
 from tests.support.servers import wait_until
 
 MIB = 1 << 20
 GRANULE = 2 * MIB
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED = 1, 2, 3
-NO_DEVICE, INVALID_DEVICE, INVALID_CONTEXT = 100, 101, 201
+DEVICE_UNAVAILABLE, NO_DEVICE, INVALID_DEVICE, INVALID_CONTEXT = 46, 100, 101, 201
 ILLEGAL_STATE, NOT_READY = 401, 600
 ILLEGAL_ADDRESS, NOT_PERMITTED, NOT_SUPPORTED = 700, 800, 801
 
@@ -30,13 +30,21 @@ WITH_CONTEXT = f"{INITIALIZE}; assert bind_context() == 0"
 WITH_NVML = "import pynvml as nvml; nvml.nvmlInit()"
 
 
+def stored_bytes(gpu):
+    return sum(file.stat().st_blocks * 512 for file in gpu.state_dir.rglob("*"))
+
+
 def probe_env(gpu):
     return {**gpu.env, "PYTHONPATH": str(CHECKOUT)}
 
 
 @pytest.fixture
-def gpu(tmp_path):
-    return SimulatedGpu(tmp_path)
+def gpu(tmp_path, request):
+    return SimulatedGpu(tmp_path, **getattr(request, "param", {}))
+
+
+def on_gpu(**options):
+    return pytest.mark.parametrize("gpu", [options], indirect=True, ids=[",".join(options)])
 
 
 @pytest.fixture
@@ -111,6 +119,46 @@ class TestDevices:
         probe(f"{WITH_NVML}; devices = map(nvml.nvmlDeviceGetHandleByIndex, (0, 1))")
         assert probe("[nvml.nvmlDeviceGetUUID(device) for device in devices]") == gpu.uuids
 
+    @on_gpu(card=B200, integrated=True)
+    def test_cuda_and_nvml_describe_the_chosen_card(self, start):
+        probe = start(f"{INITIALIZE}; {WITH_NVML}; device = nvml.nvmlDeviceGetHandleByIndex(0)")
+        attribute = (
+            "value(cu.cuDeviceGetAttribute(cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_{}, 0))"
+        )
+        assert probe(attribute.format("COMPUTE_CAPABILITY_MAJOR")) == 10
+        assert probe(attribute.format("INTEGRATED")) == 1
+        assert probe("value(cu.cuDeviceTotalMem(0))") == B200.memory_bytes
+        assert probe("nvml.nvmlDeviceGetCudaComputeCapability(device)") == (10, 0)
+        assert probe("nvml.nvmlDeviceGetName(device)") == B200.name
+
+    @on_gpu(mig=True)
+    def test_with_mig_cuda_has_the_instance_and_nvml_its_parent(self, gpu, start):
+        instance = gpu.instance_uuids[1]
+        probe = start(f"{WITH_CONTEXT}; {WITH_NVML}; import uuid", CUDA_VISIBLE_DEVICES=instance)
+        assert probe("f'MIG-{uuid.UUID(bytes=value(cu.cuDeviceGetUuid(0)).bytes)}'") == instance
+        probe(f"instance = nvml.nvmlDeviceGetHandleByUUID({instance!r})")
+        probe("parent = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)")
+        assert probe("nvml.nvmlDeviceGetUUID(parent)") == gpu.uuids[1]
+        slot = "nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, {}))"
+        assert probe(slot.format(1)) == instance
+        with pytest.raises(ProbeError, match="NotFound"):
+            probe(slot.format(0))
+
+        probe(
+            "events = nvml.nvmlEventSetCreate(); nvml.nvmlDeviceRegisterEvents(parent, 8, events)"
+        )
+        probe("write(reserve(), b'page fault')")
+        assert probe("nvml.nvmlEventSetWait_v2(events, 10).gpuInstanceId") == gpu.MIG_INSTANCE_ID
+
+    def test_the_compute_mode_limits_contexts(self, gpu, start):
+        gpu.set_compute_mode(3)
+        gpu.set_compute_mode(2, device=1)
+        first, second = start(), start(INITIALIZE)
+        retain = "[status(cu.cuDevicePrimaryCtxRetain(device)) for device in (0, 1)]"
+        assert second(retain) == [DEVICE_UNAVAILABLE, DEVICE_UNAVAILABLE]
+        first.kill()
+        assert second(retain) == [0, DEVICE_UNAVAILABLE]
+
     def test_no_visible_device(self, start):
         assert start(IMPORT_DRIVER, CUDA_VISIBLE_DEVICES="")("status(cu.cuInit(0))") == NO_DEVICE
 
@@ -154,14 +202,16 @@ class TestVirtualMemory:
         probe("unmap(address)")
         assert (gpu.mappings(probe.pid), gpu.used_bytes()) == ([], 0)
 
+    @on_gpu(card=H100)
     def test_fresh_memory_is_junk_and_large_pools_stay_sparse(self, gpu, start):
         probe = start()
-        probe("size = 1 << 30; pool = mapped(create(size), size)")
+        probe("size = 70 << 30; pool = mapped(create(size), size)")
+        assert stored_bytes(gpu) < 16 * MIB
         assert all(probe("read(pool, 8) + read(pool + GRANULE, 8) + read(pool + size - 8, 8)"))
         probe("status(cu.cuMemsetD8(pool + 1, 0, size - 1))")
         assert not any(probe("read(pool + 1, 8) + read(pool + size - 8, 8)"))
         assert all(probe("read(pool, 1)"))
-        assert sum(file.stat().st_blocks * 512 for file in gpu.state_dir.rglob("*")) < 16 * MIB
+        assert stored_bytes(gpu) < 16 * MIB
 
     def test_copies_cross_mappings_and_honour_pitch(self, start):
         probe = start()

@@ -14,24 +14,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .build import CONTROL_LIBRARY, DRIVER_LIBRARY, build
-
-MIB = 1 << 20
-GIB = 1 << 30
+from .cards import MIB, SMALL, Card
 
 _COUNTER = struct.Struct("56sQ")  # struct counter in call.c
+_CARD = struct.Struct("56s5i2?2x")  # struct card in machine.h
 _UUID_TEXT_BYTES = 41
 _HANG, _NO_EFFECT = -1, -2  # machine.h, as are the gauges
 _ECC_DISABLED, _ECC_COUNTS, _ROW_COUNTS, _RECOVERY_ACTION, _LOST, _COMPUTE_MODE = 0, 1, 3, 7, 8, 9
 _MAILBOX = "/memfd:simulated-gpu-mailbox (deleted)"  # checkpoint.h
 _STATES = ["running", "locked", "checkpointed", "failed"]
 _SIGNATURES = {
-    "machine_create": (c_void_p, [c_char_p, c_int, c_uint64, c_uint64]),
+    "machine_create": (c_void_p, [c_char_p, c_int, c_char_p, c_uint64, c_uint64]),
     "machine_close": (None, [c_void_p]),
-    "machine_uuid_text": (None, [c_int, c_char_p]),
+    "machine_uuid_text": (None, [c_int, c_bool, c_char_p]),
     "machine_add_fault": (c_bool, [c_void_p, c_char_p, c_int, c_int, c_int, c_uint64]),
     "machine_clear_faults": (None, [c_void_p]),
     "machine_set_reclaim_delay": (None, [c_void_p, c_double]),
-    "machine_raise_xid": (None, [c_void_p, c_int, c_int]),
+    "machine_raise_xid": (None, [c_void_p, c_int, c_int, c_int]),
     "machine_set_gauge": (None, [c_void_p, c_int, c_int, c_uint64]),
     "machine_set_driver_version": (None, [c_void_p, c_char_p]),
     "process_identity": (c_uint64, [c_int]),
@@ -61,30 +60,48 @@ class SimulatedGpu:
     `state_dir` must not have served another instance. A `device` is an index on the machine,
     as in NVML, whatever a process's CUDA_VISIBLE_DEVICES says. A `pid` is as this process sees it,
     also for a process in another PID namespace.
+
+    `memory_bytes` replaces the card's own size. With `mig`, CUDA sees one instance of each device,
+    which has all of its memory; `uuids` are the parents' and `instance_uuids` the instances'.
     """
+
+    MIG_INSTANCE_ID = 1  # device.h
 
     def __init__(
         self,
         state_dir: Path,
-        memory_bytes: int = 4 * GIB,
+        memory_bytes: int | None = None,
         devices: int = 2,
         context_bytes: int = 64 * MIB,
+        card: Card = SMALL,
+        mig: bool = False,
+        integrated: bool = False,
     ) -> None:
         self.state_dir = state_dir.resolve()
-        self.memory_bytes = memory_bytes
+        self.memory_bytes = card.memory_bytes if memory_bytes is None else memory_bytes
         self.context_bytes = context_bytes
         self._identities: dict[int, int] = {}
         libraries, self._control = _load_control_library()
 
         self.state_dir.mkdir(parents=True, exist_ok=True)
+        packed_card = _CARD.pack(
+            card.name.encode(),
+            *card.capability,
+            card.multiprocessors,
+            card.shared_bytes_per_multiprocessor,
+            card.l2_bytes,
+            integrated,
+            mig,
+        )
         self._machine = self._control.machine_create(
-            bytes(self.state_dir), devices, memory_bytes, context_bytes
+            bytes(self.state_dir), devices, packed_card, self.memory_bytes, context_bytes
         )
         if not self._machine:
             raise ValueError(f"Cannot simulate {devices} devices in {state_dir}: is it in use?")
         weakref.finalize(self, _close, self._control, self._machine)
 
         self.uuids = [self._uuid(device) for device in range(devices)]
+        self.instance_uuids = [self._uuid(device, True) for device in range(devices) if mig]
         self.env = {
             "SIMULATED_GPU_DIR": str(self.state_dir),
             "LD_PRELOAD": _prepend(libraries / DRIVER_LIBRARY, "LD_PRELOAD"),
@@ -154,9 +171,12 @@ class SimulatedGpu:
         self.used_bytes()  # Settles earlier deaths under the old delay.
         self._control.machine_set_reclaim_delay(self._machine, seconds)
 
-    def raise_xid(self, xid: int, device: int = 0) -> None:
-        """Delivers an XID to the NVML event sets that have registered the device."""
-        self._control.machine_raise_xid(self._machine, self._checked(device), xid)
+    def raise_xid(self, xid: int, device: int = 0, instance: int = -1) -> None:
+        """Delivers an XID to the NVML event sets that have registered the device.
+
+        `instance` is the id of the MIG instance that it concerns, if it is not the whole device.
+        """
+        self._control.machine_raise_xid(self._machine, self._checked(device), xid, instance)
 
     def set_ecc_errors(self, uncorrected: int, corrected: int = 0, device: int = 0) -> None:
         self._set_gauges(device, _ECC_COUNTS, corrected, uncorrected)
@@ -182,7 +202,7 @@ class SimulatedGpu:
         self._set_gauges(device, _LOST, True)
 
     def set_compute_mode(self, mode: int, device: int = 0) -> None:
-        """It is reported, and not enforced."""
+        """2 admits no new context, and 3 admits one process at a time."""
         self._set_gauges(device, _COMPUTE_MODE, mode)
 
     def set_driver_version(self, version: str) -> None:
@@ -230,9 +250,9 @@ class SimulatedGpu:
         for gauge, value in enumerate(values, first):
             self._control.machine_set_gauge(self._machine, self._checked(device), gauge, value)
 
-    def _uuid(self, device: int) -> str:
+    def _uuid(self, device: int, instance: bool = False) -> str:
         text = ctypes.create_string_buffer(_UUID_TEXT_BYTES)
-        self._control.machine_uuid_text(device, text)
+        self._control.machine_uuid_text(device, instance, text)
         return text.value.decode()
 
     def _checked(self, device: int) -> int:

@@ -10,7 +10,7 @@
 #include "context.h"
 #include "memory.h"
 
-enum { JUNK_BYTE = 0xa5, JUNK_STRIPE = 4096 };
+enum { JUNK_BYTE = 0xa5, JUNK_STRIPE = 4096, GRANULES_WITH_JUNK = 64 };
 
 /* A part of a sparse file that is not a hole. */
 struct extent {
@@ -21,15 +21,19 @@ struct extent {
 
 static struct allocation *allocations;
 
-/* Fresh memory is not zero on a GPU. Junk at both ends of each granule keeps the file sparse. */
+/* Fresh memory is not zero on a GPU. Junk at both ends of the first granules and of the last one
+ * keeps the file sparse, and a pool of any size quick to make. */
 static bool write_junk(int fd, size_t size)
 {
     char junk[JUNK_STRIPE];
     memset(junk, JUNK_BYTE, sizeof junk);
-    for (size_t granule = 0; granule < size; granule += GRANULE)
+    for (size_t granule = 0; granule < size; granule += GRANULE) {
+        if (granule == GRANULES_WITH_JUNK * GRANULE)
+            granule = size - GRANULE;
         if (pwrite(fd, junk, JUNK_STRIPE, granule) != JUNK_STRIPE ||
             pwrite(fd, junk, JUNK_STRIPE, granule + GRANULE - JUNK_STRIPE) != JUNK_STRIPE)
             return false;
+    }
     return true;
 }
 

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "context.h"
+#include "device.h"
 #include "identity.h"
 
 enum { COUNTER_SLOTS = 4096, XID_PAGE_FAULT = 31 };
@@ -173,7 +174,8 @@ int refuse(int error, const char *format, ...)
 int illegal_address(const char *access, uint64_t address, size_t size)
 {
     sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
-    machine_raise_xid(machine, physical_device(active_ordinal()), XID_PAGE_FAULT);
+    unsigned instance = this_card()->mig ? MIG_INSTANCE_ID : UINT_MAX;
+    machine_raise_xid(machine, physical_device(active_ordinal()), XID_PAGE_FAULT, instance);
     return refuse(sticky_error, "illegal %s of %zu bytes at %#lx", access, size, address);
 }
 

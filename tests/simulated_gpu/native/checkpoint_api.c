@@ -14,6 +14,7 @@
 #include "call.h"
 #include "checkpoint.h"
 #include "context.h"
+#include "device.h"
 
 enum { OLDEST_DRIVER = 570, OLDEST_DRIVER_THAT_MOVES = 580 };
 
@@ -109,7 +110,7 @@ static int find_visible_device(const CUuuid *uuid)
 {
     for (int device = 0; device < this_machine()->state->devices; device++) {
         unsigned char bytes[16];
-        machine_uuid(device, bytes);
+        machine_uuid(device, this_card()->mig, bytes);
         if (memcmp(bytes, uuid->bytes, sizeof bytes) == 0 && ordinal_of(device) >= 0)
             return device;
     }

@@ -8,6 +8,7 @@
 
 #include "call.h"
 #include "checkpoint.h"
+#include "device.h"
 #include "memory.h"
 
 enum { CONTEXT_STACK_DEPTH = 16 };
@@ -27,10 +28,11 @@ static __thread int pushed_count;
 
 static int parse_device(const char *word, int devices)
 {
-    if (strncmp(word, "GPU-", 4) == 0) {
+    bool instance = this_card()->mig && strncmp(word, "MIG-", 4) == 0;
+    if (instance || strncmp(word, "GPU-", 4) == 0) {
         for (int device = 0; device < devices; device++) {
             char uuid[UUID_TEXT_BYTES];
-            machine_uuid_text(device, uuid);
+            machine_uuid_text(device, instance, uuid);
             if (strncmp(word, uuid, strlen(word)) == 0)
                 return device;
         }
@@ -65,7 +67,8 @@ int initialize_driver(void)
     if (driver_state != UNINITIALIZED)
         return require_initialized_driver();
     struct machine *machine = this_machine();
-    find_visible_devices(machine ? machine->state->devices : 0);
+    if (machine)
+        find_visible_devices(machine->state->devices);
     if (visible_count == 0)
         return fail(CUDA_ERROR_NO_DEVICE);
     holder = ledger_join(machine);
@@ -127,11 +130,21 @@ int ordinal_of(int physical)
     return -1;
 }
 
+static int check_compute_mode(int device)
+{
+    uint64_t mode = this_machine()->state->gauges[device][COMPUTE_MODE];
+    struct ledger_user other;
+    bool taken = mode == CU_COMPUTEMODE_EXCLUSIVE_PROCESS &&
+                 ledger_users(this_machine(), device, &other, 1) > 0;
+    return taken || mode == CU_COMPUTEMODE_PROHIBITED ? fail(CUDA_ERROR_DEVICE_UNAVAILABLE) : 0;
+}
+
 static int retain_context(int ordinal)
 {
     TRY(check_ordinal(ordinal));
     CUcontext context = &contexts[ordinal];
     if (context->references == 0) {
+        TRY(check_compute_mode(physical_device(ordinal)));
         size_t size = this_machine()->state->context_bytes;
         TRY(create_allocation(ordinal, size, HOLD_CONTEXT, &context->overhead));
     }

@@ -1,4 +1,4 @@
-/* Device properties: those of an sm_80 card, for which the engines ship kernels. */
+/* Device properties: the card's own, and those that all data-centre cards share. */
 #include "device.h"
 
 #include <cuda.h>
@@ -9,12 +9,9 @@
 #include "context.h"
 #include "ledger.h"
 
-#define ATTRIBUTE(name) ATTRIBUTES[CU_DEVICE_ATTRIBUTE_##name]
+#define ATTRIBUTE(name) attribute_of(ordinal, CU_DEVICE_ATTRIBUTE_##name)
 
-static const int ATTRIBUTES[CU_DEVICE_ATTRIBUTE_MAX] = {
-    [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = COMPUTE_MAJOR,
-    [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = COMPUTE_MINOR,
-    [CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = 108,
+static const int COMMON_ATTRIBUTES[CU_DEVICE_ATTRIBUTE_MAX] = {
     [CU_DEVICE_ATTRIBUTE_WARP_SIZE] = 32,
     [CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK] = 1024,
     [CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR] = 2048,
@@ -28,10 +25,8 @@ static const int ATTRIBUTES[CU_DEVICE_ATTRIBUTE_MAX] = {
     [CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK] = 65536,
     [CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR] = 65536,
     [CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK] = 48 << 10,
-    [CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN] = 163 << 10,
-    [CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR] = 164 << 10,
+    [CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK] = 1 << 10,
     [CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY] = 64 << 10,
-    [CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE] = 40 << 20,
     [CU_DEVICE_ATTRIBUTE_CLOCK_RATE] = 1410000,
     [CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE] = 1215000,
     [CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH] = 5120,
@@ -44,15 +39,45 @@ static const int ATTRIBUTES[CU_DEVICE_ATTRIBUTE_MAX] = {
     [CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED] = 1,
 };
 
+const struct card *this_card(void)
+{
+    return &this_machine()->state->card;
+}
+
+static int attribute_of(int ordinal, unsigned attribute)
+{
+    const struct card *card = this_card();
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
+        return FIRST_PCI_BUS + physical_device(ordinal);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
+        return this_machine()->state->gauges[physical_device(ordinal)][COMPUTE_MODE];
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+        return card->major;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+        return card->minor;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+        return card->multiprocessors;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+        return card->shared_bytes_per_multiprocessor;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+        return card->shared_bytes_per_multiprocessor - ATTRIBUTE(RESERVED_SHARED_MEMORY_PER_BLOCK);
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
+        return card->l2_bytes;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+        return card->integrated;
+    case CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH:
+    case CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED:
+        return card->major >= 9;
+    default:
+        return attribute < CU_DEVICE_ATTRIBUTE_MAX ? COMMON_ATTRIBUTES[attribute] : 0;
+    }
+}
+
 static int get_attribute(int *value, unsigned attribute, int ordinal)
 {
     TRY(check_ordinal(ordinal));
-    if (attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)
-        *value = FIRST_PCI_BUS + physical_device(ordinal);
-    else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)
-        *value = this_machine()->state->gauges[physical_device(ordinal)][COMPUTE_MODE];
-    else
-        *value = attribute < CU_DEVICE_ATTRIBUTE_MAX ? ATTRIBUTES[attribute] : 0;
+    *value = attribute_of(ordinal, attribute);
     return 0;
 }
 
@@ -92,7 +117,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 CUresult cuDeviceGetName(char *name, int capacity, CUdevice ordinal)
 {
     ENTER(NEEDS_INIT);
-    snprintf(name, capacity, DEVICE_NAME);
+    snprintf(name, capacity, "%s", this_card()->name);
     return check_ordinal(ordinal);
 }
 
@@ -100,7 +125,7 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice ordinal)
 {
     ENTER(NEEDS_INIT);
     TRY(check_ordinal(ordinal));
-    machine_uuid(physical_device(ordinal), (unsigned char *)uuid->bytes);
+    machine_uuid(physical_device(ordinal), this_card()->mig, (unsigned char *)uuid->bytes);
     return 0;
 }
 
@@ -165,9 +190,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int ordin
     ENTER(NEEDS_INIT);
     TRY(check_ordinal(ordinal));
     *properties = (struct cudaDeviceProp){
-        .name = DEVICE_NAME,
-        .major = COMPUTE_MAJOR,
-        .minor = COMPUTE_MINOR,
+        .major = ATTRIBUTE(COMPUTE_CAPABILITY_MAJOR),
+        .minor = ATTRIBUTE(COMPUTE_CAPABILITY_MINOR),
         .totalGlobalMem = this_machine()->state->memory_bytes,
         .pciBusID = FIRST_PCI_BUS + physical_device(ordinal),
         .multiProcessorCount = ATTRIBUTE(MULTIPROCESSOR_COUNT),
@@ -186,9 +210,12 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int ordin
         .sharedMemPerMultiprocessor = ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
         .l2CacheSize = ATTRIBUTE(L2_CACHE_SIZE),
         .memoryBusWidth = ATTRIBUTE(GLOBAL_MEMORY_BUS_WIDTH),
+        .integrated = ATTRIBUTE(INTEGRATED),
+        .clusterLaunch = ATTRIBUTE(CLUSTER_LAUNCH),
         .canMapHostMemory = 1,
         .unifiedAddressing = 1,
     };
-    machine_uuid(physical_device(ordinal), (unsigned char *)properties->uuid.bytes);
+    snprintf(properties->name, sizeof properties->name, "%s", this_card()->name);
+    machine_uuid(physical_device(ordinal), this_card()->mig, (unsigned char *)properties->uuid.bytes);
     return 0;
 }

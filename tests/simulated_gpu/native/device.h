@@ -1,7 +1,10 @@
-/* The model of device that the simulation reports. */
+/* What the simulation reports of its devices. */
 #pragma once
 
-#define DEVICE_NAME "Simulated GPU"
+#include "machine.h"
+
 #define PCI_BUS_FORMAT "0000:%02X:00.0"
 
-enum { COMPUTE_MAJOR = 8, COMPUTE_MINOR = 0, DRIVER_CUDA_VERSION = 13000, FIRST_PCI_BUS = 0x10 };
+enum { DRIVER_CUDA_VERSION = 13000, FIRST_PCI_BUS = 0x10, MIG_INSTANCE_ID = 1 };
+
+const struct card *this_card(void);

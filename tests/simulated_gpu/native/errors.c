@@ -14,6 +14,8 @@ static const struct error_text ERRORS[] = {
     ERROR_TEXT(CUDA_ERROR_INVALID_VALUE, cudaErrorInvalidValue, "invalid argument"),
     ERROR_TEXT(CUDA_ERROR_OUT_OF_MEMORY, cudaErrorMemoryAllocation, "out of memory"),
     ERROR_TEXT(CUDA_ERROR_NOT_INITIALIZED, cudaErrorInitializationError, "initialization error"),
+    ERROR_TEXT(CUDA_ERROR_DEVICE_UNAVAILABLE, cudaErrorDevicesUnavailable,
+               "CUDA-capable device(s) is/are busy or unavailable"),
     ERROR_TEXT(CUDA_ERROR_NO_DEVICE, cudaErrorNoDevice, "no CUDA-capable device is detected"),
     ERROR_TEXT(CUDA_ERROR_INVALID_DEVICE, cudaErrorInvalidDevice, "invalid device ordinal"),
     ERROR_TEXT(CUDA_ERROR_INVALID_CONTEXT, cudaErrorDeviceUninitialized, "invalid device context"),

@@ -33,8 +33,8 @@ static struct machine *map_state(const char *path, int open_flags)
     return machine;
 }
 
-struct machine *machine_create(const char *path, int devices, uint64_t memory_bytes,
-                               uint64_t context_bytes)
+struct machine *machine_create(const char *path, int devices, const struct card *card,
+                               uint64_t memory_bytes, uint64_t context_bytes)
 {
     if (devices < 0 || devices > MAX_DEVICES)
         return NULL;
@@ -45,6 +45,7 @@ struct machine *machine_create(const char *path, int devices, uint64_t memory_by
     for (size_t i = 0; i < sizeof subdirectories / sizeof *subdirectories; i++)
         mkdirat(machine->directory, subdirectories[i], 0700);
     machine->state->devices = devices;
+    machine->state->card = *card;
     machine->state->memory_bytes = memory_bytes;
     machine->state->context_bytes = context_bytes;
     machine_set_driver_version(machine, "580.65.06");
@@ -78,17 +79,19 @@ void machine_unlock(const int *fd)
     close(*fd);
 }
 
-void machine_uuid(int device, unsigned char bytes[16])
+void machine_uuid(int device, bool instance, unsigned char bytes[16])
 {
     for (int i = 0; i < 16; i++)
         bytes[i] = 0x10 * (device + 1) + i;
+    if (instance)
+        bytes[0] = ~bytes[0];
 }
 
-void machine_uuid_text(int device, char text[UUID_TEXT_BYTES])
+void machine_uuid_text(int device, bool instance, char text[UUID_TEXT_BYTES])
 {
     unsigned char bytes[16];
-    machine_uuid(device, bytes);
-    text += sprintf(text, "GPU");
+    machine_uuid(device, instance, bytes);
+    text += sprintf(text, instance ? "MIG" : "GPU");
     for (int i = 0; i < 16; i++) {
         bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
         text += sprintf(text, starts_group ? "-%02x" : "%02x", bytes[i]);
@@ -161,11 +164,11 @@ void machine_set_reclaim_delay(struct machine *machine, double seconds)
     machine->state->reclaim_seconds = seconds;
 }
 
-void machine_raise_xid(struct machine *machine, int device, int code)
+void machine_raise_xid(struct machine *machine, int device, int code, unsigned instance)
 {
     LOCK_MACHINE(machine);
     struct machine_state *state = machine->state;
-    state->xids[state->xid_count % XID_HISTORY] = (struct xid){device, code};
+    state->xids[state->xid_count % XID_HISTORY] = (struct xid){device, code, instance};
     __atomic_add_fetch(&state->xid_count, 1, __ATOMIC_RELEASE);
 }
 

@@ -45,10 +45,20 @@ enum gauge {
 
 struct xid {
     int device, code;
+    unsigned instance; /* the MIG instance that it concerns, or UINT_MAX */
+};
+
+/* What kind of card every device is. The Python wrapper knows this layout. */
+struct card {
+    char name[NAME_BYTES];
+    int major, minor, multiprocessors, shared_bytes_per_multiprocessor, l2_bytes;
+    bool integrated;
+    bool mig; /* CUDA sees one instance of each device, which has all of its memory */
 };
 
 struct machine_state {
     int devices;
+    struct card card;
     uint64_t memory_bytes, context_bytes;
     double reclaim_seconds;
     uint64_t last_serial;
@@ -67,8 +77,8 @@ struct machine {
 };
 
 /* Both return NULL on failure. */
-struct machine *machine_create(const char *path, int devices, uint64_t memory_bytes,
-                               uint64_t context_bytes);
+struct machine *machine_create(const char *path, int devices, const struct card *card,
+                               uint64_t memory_bytes, uint64_t context_bytes);
 struct machine *machine_open(const char *path);
 void machine_close(struct machine *machine);
 
@@ -78,8 +88,9 @@ void machine_close(struct machine *machine);
 int machine_lock(struct machine *machine);
 void machine_unlock(const int *fd);
 
-void machine_uuid(int device, unsigned char bytes[16]);
-void machine_uuid_text(int device, char text[UUID_TEXT_BYTES]);
+/* The UUID of a device, or of its MIG instance. */
+void machine_uuid(int device, bool instance, unsigned char bytes[16]);
+void machine_uuid_text(int device, bool instance, char text[UUID_TEXT_BYTES]);
 
 /* A process is an identity (identity.h). Zero matches every process. */
 bool machine_add_fault(struct machine *machine, const char *function, int error, int skip,
@@ -90,7 +101,7 @@ void machine_clear_faults(struct machine *machine);
 int machine_take_fault(struct machine *machine, const char *function, int pid);
 
 void machine_set_reclaim_delay(struct machine *machine, double seconds);
-void machine_raise_xid(struct machine *machine, int device, int code);
+void machine_raise_xid(struct machine *machine, int device, int code, unsigned instance);
 void machine_set_gauge(struct machine *machine, int device, enum gauge gauge, uint64_t value);
 void machine_set_driver_version(struct machine *machine, const char *version);
 /* 580 for version 580.65.06. */

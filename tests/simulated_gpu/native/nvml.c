@@ -1,20 +1,14 @@
 /* NVML, which sees every device whatever CUDA_VISIBLE_DEVICES says. */
-#define NVML_NO_UNVERSIONED_FUNC_DEFS /* torch calls the unversioned nvmlInit */
-#include <nvml.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "call.h"
 #include "device.h"
 #include "ledger.h"
+#include "nvml_handles.h"
 
 enum { MAX_USERS = 128, POLL_MILLISECONDS = 5, OLDEST_DRIVER_WITH_RECOVERY_ACTION = 570 };
-
-#define ENTER_NVML()      \
-    ENTER(NEEDS_NOTHING); \
-    TRY(initializations > 0 ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED)
 
 #define ENTER_NVML_ON(device) \
     ENTER_NVML();             \
@@ -30,8 +24,28 @@ struct nvmlEventSet_st {
     uint64_t first_wanted[MAX_DEVICES];
 };
 
-static struct nvmlDevice_st devices[MAX_DEVICES];
+static struct nvmlDevice_st handles[2 * MAX_DEVICES];
 static int initializations;
+
+bool nvml_is_initialized(void)
+{
+    return initializations > 0;
+}
+
+nvmlDevice_t handle_of(int device, bool instance)
+{
+    return &handles[2 * device + instance];
+}
+
+int device_of(nvmlDevice_t handle)
+{
+    return (handle - handles) / 2;
+}
+
+bool is_instance(nvmlDevice_t handle)
+{
+    return (handle - handles) % 2;
+}
 
 static uint64_t xids_raised(void)
 {
@@ -40,7 +54,7 @@ static uint64_t xids_raised(void)
 
 static uint64_t gauge(nvmlDevice_t device, enum gauge which)
 {
-    return __atomic_load_n(&this_machine()->state->gauges[device - devices][which],
+    return __atomic_load_n(&this_machine()->state->gauges[device_of(device)][which],
                            __ATOMIC_ACQUIRE);
 }
 
@@ -120,7 +134,7 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
     ENTER_NVML();
     if (index >= (unsigned)this_machine()->state->devices)
         return NVML_ERROR_INVALID_ARGUMENT;
-    *device = &devices[index];
+    *device = handle_of(index, false);
     return NVML_SUCCESS;
 }
 
@@ -129,9 +143,10 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *device)
     ENTER_NVML();
     for (int index = 0; index < this_machine()->state->devices; index++) {
         char uuid[UUID_TEXT_BYTES];
-        machine_uuid_text(index, uuid);
+        bool instance = this_card()->mig && strncmp(wanted, "MIG-", 4) == 0;
+        machine_uuid_text(index, instance, uuid);
         if (strcmp(uuid, wanted) == 0) {
-            *device = &devices[index];
+            *device = handle_of(index, instance);
             return NVML_SUCCESS;
         }
     }
@@ -149,29 +164,36 @@ nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index)
 {
     ENTER_NVML();
-    *index = device - devices;
+    *index = device_of(device);
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t, char *name, unsigned capacity)
 {
     ENTER_NVML();
-    return copy_text(name, capacity, DEVICE_NAME);
+    return copy_text(name, capacity, this_card()->name);
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *text, unsigned capacity)
 {
     ENTER_NVML_ON(device);
     char uuid[UUID_TEXT_BYTES];
-    machine_uuid_text(device - devices, uuid);
+    machine_uuid_text(device_of(device), is_instance(device), uuid);
     return copy_text(text, capacity, uuid);
 }
 
 nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t, int *major, int *minor)
 {
     ENTER_NVML();
-    *major = COMPUTE_MAJOR;
-    *minor = COMPUTE_MINOR;
+    *major = this_card()->major;
+    *minor = this_card()->minor;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode)
+{
+    ENTER_NVML_ON(device);
+    *mode = gauge(device, COMPUTE_MODE);
     return NVML_SUCCESS;
 }
 
@@ -179,7 +201,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 {
     ENTER_NVML_ON(device);
     memory->total = this_machine()->state->memory_bytes;
-    memory->used = ledger_used(this_machine(), device - devices);
+    memory->used = ledger_used(this_machine(), device_of(device));
     memory->free = memory->total - memory->used;
     return NVML_SUCCESS;
 }
@@ -190,7 +212,7 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
     ENTER_NVML_ON(device);
     struct ledger_user users[MAX_USERS];
     unsigned capacity = *count;
-    *count = ledger_users(this_machine(), device - devices, users, MAX_USERS);
+    *count = ledger_users(this_machine(), device_of(device), users, MAX_USERS);
     if (*count > capacity)
         return NVML_ERROR_INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < *count; i++)
@@ -272,10 +294,10 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long ty
                                       nvmlEventSet_t set)
 {
     ENTER_NVML_ON(device);
-    if (types != nvmlEventTypeXidCriticalError)
+    if (types != nvmlEventTypeXidCriticalError || is_instance(device))
         return NVML_ERROR_NOT_SUPPORTED;
-    if (set->first_wanted[device - devices] == UINT64_MAX)
-        set->first_wanted[device - devices] = xids_raised();
+    if (set->first_wanted[device_of(device)] == UINT64_MAX)
+        set->first_wanted[device_of(device)] = xids_raised();
     return NVML_SUCCESS;
 }
 
@@ -288,11 +310,11 @@ static bool take_xid(nvmlEventSet_t set, nvmlEventData_t *event)
         if (number < set->first_wanted[xid.device])
             continue;
         *event = (nvmlEventData_t){
-            .device = &devices[xid.device],
+            .device = handle_of(xid.device, false),
             .eventType = nvmlEventTypeXidCriticalError,
             .eventData = xid.code,
-            .gpuInstanceId = UINT_MAX,
-            .computeInstanceId = UINT_MAX,
+            .gpuInstanceId = xid.instance,
+            .computeInstanceId = xid.instance == UINT_MAX ? UINT_MAX : 0,
         };
         return true;
     }
@@ -302,7 +324,7 @@ static bool take_xid(nvmlEventSet_t set, nvmlEventData_t *event)
 static bool watches_lost_device(nvmlEventSet_t set)
 {
     for (int device = 0; device < MAX_DEVICES; device++)
-        if (set->first_wanted[device] != UINT64_MAX && gauge(&devices[device], LOST))
+        if (set->first_wanted[device] != UINT64_MAX && gauge(handle_of(device, false), LOST))
             return true;
     return false;
 }

@@ -93,8 +93,8 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
     *attributes = (struct cudaFuncAttributes){
         .maxThreadsPerBlock = 1024,
         .numRegs = 32,
-        .ptxVersion = COMPUTE_MAJOR * 10 + COMPUTE_MINOR,
-        .binaryVersion = COMPUTE_MAJOR * 10 + COMPUTE_MINOR,
+        .ptxVersion = this_card()->major * 10 + this_card()->minor,
+        .binaryVersion = this_card()->major * 10 + this_card()->minor,
         .maxDynamicSharedSizeBytes = 48 << 10,
     };
     return 0;
