@@ -212,7 +212,7 @@ class Status(Message):
     recoveries: list[Recovery]
     alerts: list[str]
     snapshot: SnapshotStatus | None  # None while snapshots are off
-    devices: list[str] = []  # the UUIDs of its GPUs, or "host"
+    devices: tuple[str, ...] = ()  # the UUIDs of its GPUs, or "host"
     loader_reason: str | None = None  # why shadows run the ordinary loader; None if they rebuild
     canary_tolerance: float | None = None
 
