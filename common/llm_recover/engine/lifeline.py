@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from llm_recover import unix
-from llm_recover.engine import cloning, control, progress
+from llm_recover.engine import blame, cloning, control, progress
 from llm_recover.engine.control import Operation, Values
 from llm_recover.engine.death_notice import DeathNotice
 from llm_recover.errors import ProtocolError, RecoverError
@@ -84,8 +84,8 @@ class Lifeline:
         with self._sending, suppress(OSError):  # without a supervisor, this process is ending
             self._channel.send(message)
 
-    def report_fatal(self, reason: str) -> None:
-        self.send(control.Fatal(f"the {self._process} {reason}"))
+    def report_fatal(self, reason: str, fits_rebuild: bool = False) -> None:
+        self.send(control.Fatal(f"the {self._process} {reason}", fits_rebuild))
 
     def report_leftover(self, path: str) -> None:
         self.send(control.Leftover(path))
@@ -96,7 +96,8 @@ class Lifeline:
         try:
             yield
         except BaseException as error:
-            self.report_fatal(f"raised {type(error).__name__}\n{traceback.format_exc()}")
+            reason = f"raised {type(error).__name__}\n{traceback.format_exc()}"
+            self.report_fatal(reason, blame.fits_rebuild(error))
             raise
 
     def _hold(self, joined: Future[None]) -> None:

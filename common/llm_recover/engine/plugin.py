@@ -46,6 +46,10 @@ class Service:
     refused_routes: Mapping[str, str] = field(default_factory=dict)  # path to reason
     # The words that shape an engine: all but its address, our options and the flag that turns us on
     engine_arguments: Sequence[str] = ()
+    # For `drill`: whether the command takes `--api-key`, and where the server tells its KV cache's
+    # size in tokens, as a route and a pattern whose group finds that in the reply.
+    takes_api_key: bool = False
+    kv_tokens: tuple[str, str] | None = None
 
 
 class EnginePlugin(Protocol):
