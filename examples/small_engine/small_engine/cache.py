@@ -1,0 +1,49 @@
+"""The static KV cache: one slot of the full context for each request."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from small_engine.models import Recipe
+from small_engine.settings import SettingsError
+
+# A step's unused rows work in this slot.
+IDLE_SLOT = 0
+FEWEST_SLOTS = 2
+_DEFAULT_SLOTS = 17
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    layers: int
+    slots: int
+    slot_shape: tuple[int, int, int]  # positions, KV heads, width of a head
+    dtype: torch.dtype
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.layers * 2 * math.prod(self.slot_shape) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+    def view(self, memory: torch.Tensor) -> torch.Tensor:
+        """`nbytes` of zeroed memory as the cache."""
+        return memory.view(self.dtype).view(self.layers, 2, self.slots, *self.slot_shape)
+
+
+def plan_cache(recipe: Recipe, size: int | None) -> CacheLayout:
+    config = recipe.config.to_dict()
+    head_width = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    shape = (recipe.context, config["num_key_value_heads"], head_width)
+    default = CacheLayout(config["num_hidden_layers"], _DEFAULT_SLOTS, shape, recipe.dtype)
+    if size is None:
+        return default
+    if size < (least := FEWEST_SLOTS * default.slot_bytes):
+        raise SettingsError(
+            f"--kv-cache-size gives {size} bytes, and this model needs {least}; "
+            "raise it, or lower --max-model-len"
+        )
+    return CacheLayout(default.layers, size // default.slot_bytes, shape, recipe.dtype)

@@ -1,0 +1,1 @@
+"""The small engine's plugin: the worked example of docs/adding-an-engine.md."""

@@ -1,0 +1,84 @@
+"""The engine as the agent sees it: `llm_recover.engine.agent.Engine`."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm_recover.engine.adapters import Adapters
+from llm_recover.engine.canary import Canary, canary_tokens
+from llm_recover.engine.control import KvPlan, RankPlan
+from llm_recover.engine.lifeline import Lifeline
+from llm_recover.engine.warm_up import send_warm_up_requests
+from llm_recover.engine.weights import RankWeights
+from llm_recover.errors import RecoverError
+from small_engine.models import Recipe
+from small_engine.recover.memory import PROBE_SLOTS, Memory
+from small_engine.scheduler import Scheduler
+
+
+class NoAdapters:
+    def at_start(self) -> Iterable[tuple[str, str, dict[str, Any]]]:
+        return []
+
+    def watch(self, adapters: Adapters) -> None:
+        """No route loads one."""
+
+    async def load(self, name: str, path: str, options: dict[str, Any]) -> None:
+        raise RecoverError("the small engine has no LoRA adapters")
+
+    async def unload(self, name: str) -> None:
+        raise RecoverError("the small engine has no LoRA adapters")
+
+
+@dataclass
+class SmallEngine:
+    line: Lifeline
+    recipe: Recipe
+    weights: RankWeights
+    memory: Memory
+    kv_plan: KvPlan
+    scheduler: Scheduler
+    adapter_host: NoAdapters = field(default_factory=NoAdapters)
+
+    async def warm_up(self) -> None:
+        await send_warm_up_requests(self.line.assignment.http_socket, api_key=None, extra={})
+        if not self.line.assignment.is_shadow:  # the first engine serves without a promotion
+            await self.promote(timeout=0)
+
+    async def score_canary(self) -> Canary:
+        """Prefill and decode are the same step, so one token after another proves both."""
+        tokens = canary_tokens(self.recipe.config.vocab_size, self.recipe.context)
+        scores = []
+        async with self.scheduler.slot() as slot:
+            for end in range(1, len(tokens)):
+                logprobs = await self.scheduler.predict(slot, tokens[:end])
+                scores.append(logprobs[tokens[end]].item())
+        return Canary(self.recipe.dtype_name, scores)
+
+    async def plans(self) -> list[RankPlan]:
+        return [RankPlan(self.weights.plan, self.kv_plan)]
+
+    async def park(self) -> None:
+        """There is no prefix cache to reset, and the scheduler rests when it has no request."""
+        await self.scheduler.between_steps(self.memory.kv.park)
+
+    async def promote(self, timeout: float) -> dict[str, float]:
+        began = time.perf_counter()
+        await self.scheduler.between_steps(lambda: self.memory.back_all(timeout))
+        backed = time.perf_counter()
+        self.scheduler.add_slots(range(PROBE_SLOTS, self.memory.layout.slots))
+        return {"back_kv": backed - began, "resume": time.perf_counter() - backed}
+
+    def check(self) -> None:
+        """A failed step is reported at once and ends the process, so there is nothing to find."""
+
+    async def ping(self) -> bool:
+        await self.scheduler.between_steps(lambda: None)
+        return self.scheduler.has_work
+
+    async def release(self) -> None:
+        """With one rank, nothing but the weights is shared."""
+
+    async def enter_probe(self) -> None:
+        await self.scheduler.between_steps(self.memory.kv.back_probe)

@@ -1,0 +1,49 @@
+"""The engine under a supervisor. Compare it with `stock.py`."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+
+import torch
+import uvicorn
+
+from llm_recover.engine import progress
+from llm_recover.engine.asgi import AgentMiddleware
+from llm_recover.engine.lifeline import Lifeline
+from small_engine.api import Api, run_server
+from small_engine.cache import IDLE_SLOT, plan_cache
+from small_engine.models import recipe_for
+from small_engine.recover.engine import SmallEngine
+from small_engine.recover.memory import PROBE_SLOTS, Memory
+from small_engine.recover.streams import generate_resumably
+from small_engine.recover.weights import share_model
+from small_engine.scheduler import Scheduler
+from small_engine.settings import Settings
+from small_engine.step import Row, Step
+
+_KEEP_ALIVE_SECONDS = 3600  # the gateway keeps its connections, and must be the one to end them
+
+
+def serve(settings: Settings, line: Lifeline) -> None:
+    recipe = recipe_for(settings)
+    memory = Memory(plan_cache(recipe, settings.kv_cache_size), recipe.device, line.assignment)
+    model, weights = share_model(recipe, line)
+    step, kv_plan = memory.make_step(model, weights.shared.nbytes)
+    scheduler = Scheduler(functools.partial(_counted, step, line))
+    scheduler.add_slots(range(IDLE_SLOT + 1, PROBE_SLOTS))
+    engine = SmallEngine(line, recipe, weights, memory, kv_plan, scheduler)
+    api = Api(recipe, memory.layout, functools.partial(generate_resumably, scheduler))
+    api.app.add_middleware(AgentMiddleware, make_engine=lambda *_: engine)
+    config = uvicorn.Config(
+        api.app,
+        uds=line.assignment.http_socket,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        access_log=False,
+    )
+    asyncio.run(run_server(config, scheduler))
+
+
+def _counted(step: Step, line: Lifeline, rows: Sequence[Row]) -> torch.Tensor:
+    progress.count_step()
+    with line.failures_reported():  # before the server ends its streams with errors
+        return step(rows)

@@ -1,0 +1,56 @@
+"""The first engine loads the model into GMS. Every later one attaches to it."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+from llm_recover.engine.lifeline import Lifeline
+from llm_recover.engine.models import Models
+from llm_recover.engine.weights import Checkpoint, RankWeights
+from llm_recover.pytorch.reach import Older
+from llm_recover.pytorch.reader import Reader
+from small_engine.models import Recipe
+
+logger = logging.getLogger(__name__)
+
+
+class RecipeSource:
+    """The engine's two ways of making its model, as `Models` asks for them."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def load(self, on_built: Callable[[nn.Module], None]) -> nn.Module:
+        model = self._recipe.load()
+        on_built(model)  # it may as well come last: loading sets nothing but tensors
+        return model
+
+    def why_no_rebuild(self, model: nn.Module) -> str:
+        return ""
+
+    def metadata(self, model: nn.Module) -> Mapping[str, object]:
+        return {}
+
+    def rebuild(self, reader: Reader, older: Older) -> nn.Module:
+        model = self._recipe.build_empty()
+        reader.attach(model, older, keep_built=False)
+        return model
+
+
+def share_model(recipe: Recipe, line: Lifeline) -> tuple[nn.Module, RankWeights]:
+    # Ranks agree through a process group. Here there is only one.
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    group = dist.group.WORLD
+    assert group is not None
+    facts = {"small engine on": transformers.__version__, "dtype": recipe.dtype_name}
+    facts["config"] = recipe.config.to_json_string()
+    # Without files, as for a seeded model, the weights are shared within this replica only.
+    checkpoint = Checkpoint(recipe.name, facts, recipe.weight_files)
+    weights = RankWeights(line, checkpoint, recipe.device, group)
+    models = Models(weights, line.assignment.run_loader, logger)
+    model = models.next(RecipeSource(recipe))
+    models.finish()
+    return model, weights
