@@ -25,6 +25,7 @@ _APIS = [
     (["cuda_runtime_api.h"], r"cudaError_t CUDARTAPI (cuda\w+)\(", 801),
     (["nvml.h"], r"nvmlReturn_t DECLDIR (nvml\w+)\(", 3),
     (["cublas_api.h", "cublasLt.h"], r"cublasStatus_t\s+CUBLASWINAPI\s+(cublas\w+)\(", 15),
+    (["../../nccl/include/nccl.h"], r"ncclResult_t\s+(nccl\w+)\(", 5),
 ]
 
 
@@ -62,7 +63,7 @@ def _generate_stubs(include: Path) -> str:
     """A weak definition of every function, so that none falls through to NVIDIA's libraries."""
     lines = ["int not_simulated(const char *function, int error);"]
     for headers, pattern, error in _APIS:
-        # cuBLAS is installed only where torch is.
+        # cuBLAS and NCCL are installed only where torch is.
         paths = [include / header for header in headers if (include / header).exists()]
         text = "".join(path.read_text(errors="replace") for path in paths)
         lines += [

@@ -63,6 +63,7 @@ class SimulatedGpu:
 
     `memory_bytes` replaces the card's own size. With `mig`, CUDA sees one instance of each device,
     which has all of its memory; `uuids` are the parents' and `instance_uuids` the instances'.
+    With `computes`, kernels give true results at a CPU's speed: see `computing`.
     """
 
     MIG_INSTANCE_ID = 1  # device.h
@@ -76,6 +77,7 @@ class SimulatedGpu:
         card: Card = SMALL,
         mig: bool = False,
         integrated: bool = False,
+        computes: bool = False,
     ) -> None:
         self.state_dir = state_dir.resolve()
         self.memory_bytes = card.memory_bytes if memory_bytes is None else memory_bytes
@@ -110,6 +112,9 @@ class SimulatedGpu:
             # FlashInfer's sampler compiles with nvcc, and is not among the emulated kernels.
             "VLLM_USE_FLASHINFER_SAMPLER": "0",
         }
+        if computes:
+            # What torch.compile generates has no stand-in, so its functions must run as written.
+            self.env |= {"SIMULATED_GPU_COMPUTES": "1", "TORCH_COMPILE_DISABLE": "1"}
 
     def used_bytes(self, device: int = 0) -> int:
         return self._control.ledger_used(self._machine, self._checked(device))

@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include <ctype.h>
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <fcntl.h>
@@ -52,6 +53,11 @@ bool process_lock_within(unsigned milliseconds)
 void process_unlock(const int *)
 {
     pthread_mutex_unlock(&mutex);
+}
+
+void process_relock(const int *)
+{
+    process_lock();
 }
 
 static void after_fork_in_child(void)
@@ -134,7 +140,8 @@ static bool in_runtime_api(void)
 
 static bool initializes_implicitly(void)
 {
-    return in_runtime_api() || strncmp(running_function, "cublas", 6) == 0;
+    bool in_driver_api = strncmp(running_function, "cu", 2) == 0 && isupper(running_function[2]);
+    return !in_driver_api;
 }
 
 int begin_call(const char *function, enum precondition precondition, int pid)

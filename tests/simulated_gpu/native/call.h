@@ -23,6 +23,10 @@ enum precondition {
 
 /* Holds the process-wide lock until the end of the enclosing block. */
 #define LOCK_PROCESS() int process_locked __attribute__((cleanup(process_unlock))) = process_lock()
+/* Lets other threads in until the end of the enclosing block. For work that waits. */
+#define UNLOCK_PROCESS()                                                \
+    int process_unlocked __attribute__((cleanup(process_relock))) = 0; \
+    process_unlock(NULL)
 #define ENTER_AS(function, precondition)                     \
     LOCK_PROCESS();                                          \
     int entry_error = begin_call(function, precondition, 0); \
@@ -32,6 +36,7 @@ enum precondition {
 
 int process_lock(void);
 void process_unlock(const int *);
+void process_relock(const int *);
 /* Fails if the lock is not free in time. Zero waits for ever. */
 bool process_lock_within(unsigned milliseconds);
 /* `pid` is the process whose faults apply, with zero for the caller. */

@@ -7,7 +7,7 @@
  * the start of every page, and the end of the matrix. */
 enum { READ_WHOLE_UP_TO = 256 << 10, SAMPLE_BYTES = 64, SAMPLE_STRIDE = 4096 };
 
-static uint64_t digest;
+static uint64_t digest, adopted;
 
 uint64_t mix(uint64_t state, uint64_t value)
 {
@@ -17,7 +17,7 @@ uint64_t mix(uint64_t state, uint64_t value)
 
 void reset_weight_digest(void)
 {
-    digest = 0;
+    digest = adopted = 0;
 }
 
 static int digest_sample(uint64_t address, size_t size)
@@ -38,7 +38,17 @@ int digest_weights(uint64_t address, size_t size)
     return stride == SAMPLE_BYTES ? 0 : digest_sample(address + size - SAMPLE_BYTES, SAMPLE_BYTES);
 }
 
-uint64_t weight_digest(void)
+uint64_t own_weight_digest(void)
 {
     return digest;
+}
+
+void adopt_weight_digest(uint64_t of_all_ranks)
+{
+    adopted = of_all_ranks;
+}
+
+uint64_t weight_digest(void)
+{
+    return adopted ? adopted : digest;
 }

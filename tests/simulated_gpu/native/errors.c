@@ -24,6 +24,7 @@ static const struct error_text ERRORS[] = {
     ERROR_TEXT(CUDA_ERROR_NOT_READY, cudaErrorNotReady, "device not ready"),
     ERROR_TEXT(CUDA_ERROR_ILLEGAL_ADDRESS, cudaErrorIllegalAddress,
                "an illegal memory access was encountered"),
+    ERROR_TEXT(CUDA_ERROR_LAUNCH_FAILED, cudaErrorLaunchFailure, "unspecified launch failure"),
     ERROR_TEXT(CUDA_ERROR_NOT_PERMITTED, cudaErrorNotPermitted, "operation not permitted"),
     ERROR_TEXT(CUDA_ERROR_NOT_SUPPORTED, cudaErrorNotSupported, "operation not supported"),
     ERROR_TEXT(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, cudaErrorStreamCaptureUnsupported,

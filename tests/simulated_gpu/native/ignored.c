@@ -36,3 +36,8 @@ IGNORED(cublasLtMatmulDescSetAttribute)
 IGNORED(cublasLtMatmulPreferenceDestroy)
 IGNORED(cublasLtMatmulPreferenceSetAttribute)
 IGNORED(cublasLtMatrixLayoutSetAttribute)
+
+/* The calls of a group run one by one, in the order that is the same on every rank. */
+IGNORED(ncclGroupStart)
+IGNORED(ncclGroupEnd)
+IGNORED(ncclCommFinalize)

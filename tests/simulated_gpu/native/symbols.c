@@ -9,14 +9,16 @@
 
 #define SONAME "libcuda.so.1"
 
-/* Other libraries' runtimes must not reach the driver behind the simulation's back, and vLLM opens
- * one by path. This must compile to a tail call: the loader searches the caller's RUNPATH. */
+/* Other libraries' runtimes must not reach the driver behind the simulation's back, and the engines
+ * open one, and NCCL, by name. This must compile to a tail call:
+ * the loader searches the caller's RUNPATH. */
 void *dlopen(const char *path, int flags)
 {
     static void *(*real_dlopen)(const char *, int);
     if (!real_dlopen)
         real_dlopen = dlsym(RTLD_NEXT, "dlopen");
-    return real_dlopen(path && strstr(path, "libcudart.") ? SONAME : path, flags);
+    bool is_simulated = path && (strstr(path, "libcudart.") || strstr(path, "libnccl.so"));
+    return real_dlopen(is_simulated ? SONAME : path, flags);
 }
 
 /* Callers ask for names without a version, and expect the newest that their CUDA version knows. */
