@@ -17,6 +17,8 @@ from tests.support.snapshots import snapshot_variables
 
 pytestmark = pytest.mark.slow
 
+DRAIN_AND_RESET, EXCLUSIVE_PROCESS = 4, 3
+
 
 @pytest.fixture
 def gpu(tmp_path):
@@ -62,12 +64,83 @@ def test_an_xid_just_after_a_promotion_discards_everything(start, gpu, tmp_path)
         replica.wait_for("parked", count=2)
         replica.kill_primary()
         assert replica.wait_for_recovery().path == "shadow"
-        gpu.raise_xid(94)
+        gpu.raise_xid(48)
         recovery = replica.wait_for_recovery(2)
         assert (recovery.cause, recovery.path) == ("device", "cold")
-        assert recovery.reason.startswith("XID 94")
+        assert recovery.reason.startswith("XID 48")
         serving = replica.wait_for("serving").id
         assert [held.key.fingerprint for held in gms.sets()] == [f"load-by-{serving}"]
+
+
+def test_the_xids_of_a_killed_engines_peers_cost_one_verification(start, gpu):
+    replica = start(gpus=2)
+    replica.wait_for("parked")
+    replica.kill_primary()
+    replica.wait_for_recovery()
+    for xid in (94, 145, 137):
+        gpu.raise_xid(xid, device=1)
+    replica.wait_until(lambda: "has verified the weights" in replica.log)
+    replica.wait_for("parked")
+    assert replica.log.count("has verified the weights") == 1
+    assert [(r.cause, r.path) for r in replica.status().recoveries] == [("exit", "shadow")]
+
+
+def test_a_contained_ecc_error_costs_one_reload_and_raises_an_alert(start, gpu):
+    replica = start()
+    replica.wait_for("parked")
+    answer = replica.http.post("/generate").text
+    replica.script("e3.slow-import")
+    gpu.raise_xid(48)
+    replica.wait_until(lambda: "starting e3" in replica.log)
+    # The rest of the same error's reports, at the worst time.
+    gpu.set_ecc_errors(1)
+    gpu.set_recovery_action(DRAIN_AND_RESET)
+    for xid in (63, 94, 154):
+        gpu.raise_xid(xid)
+    replica.wait_until(lambda: "ECC errors: 1" in replica.log and "XID 154" in replica.log)
+    replica.unscript("e3.slow-import")
+    assert replica.wait_for("parked").id == "e4"
+    assert [(r.cause, r.path) for r in replica.status().recoveries] == [("device", "cold")]
+    assert replica.http.post("/generate").text == answer
+    assert "draining and a GPU reset" in replica.wait_for_alert()
+
+
+def test_drain_and_reset_alone_is_an_alert_at_the_start_and_also_a_doubt_later(start, gpu):
+    gpu.set_recovery_action(DRAIN_AND_RESET)
+    replica = start(gpus=2)
+    assert replica.wait_for("parked").id == "e2"
+    assert replica.wait_for_alert().startswith(gpu.uuids[0])
+    assert "verified" not in replica.log
+    gpu.set_recovery_action(DRAIN_AND_RESET, device=1)
+    gpu.raise_xid(154, device=1)
+    replica.wait_until(lambda: "e2 has verified the weights" in replica.log)
+    assert (len(replica.status().alerts), replica.status().recoveries) == (2, [])
+
+
+def test_a_gpu_that_needs_a_reset_at_the_start_gets_no_load_and_another_gpus_need_no_say(
+    start, gpu
+):
+    gpu.set_recovery_action(1, device=1)
+    with start("--shadows", "0") as replica:
+        replica.wait_for("serving")
+    replica = start(gpus=2, script=["e1.slow-load"])
+    assert replica.process.wait(20) == EXIT_GPU_NEEDS_RESET
+
+
+def test_exclusive_compute_mode_is_refused_unless_no_shadow_is_wanted(start, gpu):
+    gpu.set_compute_mode(EXCLUSIVE_PROCESS)
+    replica = start()
+    assert replica.process.wait(20) == 1
+    assert "is in exclusive compute mode" in replica.log
+    assert gpu.peak_bytes() == 0
+    start("--shadows", "0").wait_for("serving")
+
+
+def test_a_device_that_is_not_watched_is_named(start, gpu):
+    gpu.fail("nvmlDeviceGetUUID", error=999)
+    replica = start("--shadows", "0", gpus=2)
+    replica.wait_for("serving")
+    assert [f"{uuid} is not watched" in replica.log for uuid in gpu.uuids] == [True, False]
 
 
 def test_an_xid_while_the_first_engine_loads_counts(start, gpu):

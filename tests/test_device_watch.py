@@ -7,13 +7,14 @@ from tests.simulated_gpu import SimulatedGpu
 from tests.simulated_gpu.probe import Probe
 from tests.support.servers import environment, wait_until
 
-PRESERVED, DOUBTED, INVALID, NEEDS_RESET = Verdict
+PRESERVED, DEGRADED, DOUBTED, INVALID, NEEDS_RESET = Verdict
 UNKNOWN_ERROR, DRIVER_NOT_LOADED = 999, 9
+DRAIN_AND_RESET = 4
 EXPECTED = {
     **dict.fromkeys([13, 31, 43, 45, 63, 92, 154], PRESERVED),
-    **dict.fromkeys([32, 48, 74, 94], INVALID),
+    **dict.fromkeys([32, 48, 74], INVALID),
     **dict.fromkeys([64, 79, 95, 109, 119, 120, 140], NEEDS_RESET),
-    **dict.fromkeys([62, 999], DOUBTED),
+    **dict.fromkeys([62, 94, 137, 145, 999], DOUBTED),
 }
 
 WATCHER = """
@@ -118,7 +119,8 @@ def test_each_recovery_action_is_reported_once_even_if_it_came_first(gpu, watche
     watcher.take()
     for action in range(2, 8):
         gpu.set_recovery_action(action, device=1)
-        assert [fault[:2] for fault in watcher.after_a_full_look()] == [(1, NEEDS_RESET)]
+        verdict = DEGRADED if action == DRAIN_AND_RESET else NEEDS_RESET
+        assert [fault[:2] for fault in watcher.after_a_full_look()] == [(1, verdict)]
 
 
 def test_only_new_uncorrectable_ecc_errors_count(gpu, watcher):
@@ -165,7 +167,7 @@ def test_nvml_failing_later_is_doubted_once_and_watching_goes_on(gpu, watcher, f
     assert sorted(fault[:2] for fault in watcher.take(2)) == [(0, DOUBTED), (1, DOUBTED)]
     assert watcher.after_a_full_look() == []
     gpu.clear_faults()
-    gpu.raise_xid(94)
+    gpu.raise_xid(48)
     assert [fault[:2] for fault in watcher.take()] == [(0, INVALID)]
 
 

@@ -97,6 +97,54 @@ def test_invalid_weights_take_every_engine_and_are_rebuilt_by_snapshot():
     assert policy.gone("e2") == [Discard(), Start("e3", "snapshot")]
 
 
+def test_evidence_that_comes_before_a_verification_begins_needs_no_second_one():
+    policy = serving(shadows=1)
+    assert policy.doubt() + policy.doubt() == [Verify("e2")]
+    policy.verifying("e2")
+    assert policy.verified("e2", intact=True) == []
+    assert policy.doubt() == [Verify("e2")]
+    policy.verifying("e2")
+    policy.doubt()
+    assert policy.verified("e2", intact=True) == [Verify("e2")]
+
+
+def test_a_degraded_gpu_casts_doubt_only_on_weights_that_have_served():
+    policy = Policy(shadows=0)
+    policy.begin()
+    assert policy.degraded() + policy.ready("e1") == [Route("e1", None)]
+    assert policy.degraded() == [Verify("e1")]
+    policy.invalidate()
+    policy.gone("e1")
+    assert policy.degraded() + policy.ready("e2") == [Promote("e2")]
+
+
+@pytest.mark.parametrize(
+    ("history", "runs_loader"),
+    [
+        ("other other other", False),
+        ("rebuild rebuild", True),
+        ("canary canary", True),
+        ("rebuild other rebuild", True),
+        ("rebuild parks rebuild", False),
+        ("rebuild rebuild parks other parks other", True),
+        ("rebuild rebuild other other", False),
+    ],
+)
+def test_only_failures_that_the_attach_can_explain_change_its_way(history, runs_loader):
+    policy = Policy(shadows=1)
+    policy.begin()
+    *_, start = policy.ready("e1")
+    for outcome in history.split():
+        if outcome == "canary":
+            policy.doubt(rejected=start.engine, by_rebuild=True)
+            policy.verified(start.engine, intact=True)
+        elif outcome == "parks":
+            policy.ready(start.engine)
+        policy.failed(start.engine, by_rebuild=outcome == "rebuild")
+        (start,) = policy.gone(start.engine) + policy.retry()
+    assert start.run_loader == runs_loader
+
+
 class World:
     """Does what the policy says, and keeps the events that it owes the policy.
 
@@ -152,7 +200,7 @@ class World:
                     self.owed += [("ready", engine), ("captured", engine)]
                 case Verify(engine):
                     assert engine in self.alive
-                    self.owed.append(("verified", engine, self.evidence))
+                    self.owed.append(("verifying", engine))
                 case Discard():
                     self.replace_weights()
                     self.is_invalid, self.is_empty = False, True
@@ -183,6 +231,9 @@ class World:
                 if ("ready", engine) in self.owed:
                     self.deliver(self.owed.index(("ready", engine)))
                 self.do(policy.captured(engine in self.alive))
+            case ("verifying", engine):
+                policy.verifying(engine)
+                self.owed.append(("verified", engine, self.evidence))
             case ("verified", engine, evidence) if engine in self.alive and self.is_corrupt:
                 self.invalidate(policy.verified(engine, intact=False))
             case ("verified", engine, evidence):

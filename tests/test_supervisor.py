@@ -111,6 +111,37 @@ def test_a_shadow_that_fails_the_canary_raises_an_alert_and_never_serves(scripte
 def test_after_two_failed_rebuilds_shadows_run_the_loader(scripted):
     replica = scripted(script=["e2.needs-loader", "e3.needs-loader", "e4.needs-loader"])
     assert replica.wait_for("parked").id == "e4"
+    assert replica.status().loader_reason == "two rebuilt shadows in a row failed"
+    shown = run(BIN / "llm-recover", "status", "--dir", replica.run_dir).stdout
+    assert "Shadows run the loader in host memory: two rebuilt" in shown
+
+
+def test_failed_starts_that_the_rebuild_cannot_explain_do_not_bring_the_loader(scripted):
+    replica = scripted(script=["e2.no-memory", "e3.fail-start"])
+    assert replica.wait_for("parked").id == "e4"
+    assert replica.status().loader_reason is None
+
+
+def test_status_shows_a_loader_that_the_engine_chose(scripted):
+    replica = scripted(script=["e2.no-rebuild"])
+    shadow = replica.wait_for("parked")
+    assert replica.status().loader_reason == "scripted"
+    kill_engine(shadow)
+    replica.wait_until(lambda: replica.status().loader_reason is None)
+
+
+def test_a_noisy_engine_parks_but_not_with_a_wrong_weight(scripted):
+    replica = scripted(script=["all.noisy", "e2.wrong-canary"])
+    assert "e2: it failed the canary" in replica.wait_for_alert()
+    assert replica.wait_for("parked").id == "e3"
+    assert "[e3] scoring 1" in replica.log
+    assert "[e3] scoring 2" not in replica.log  # a recovery may be waiting for it
+
+
+def test_one_stray_score_neither_rejects_a_shadow_nor_widens_the_tolerance(scripted):
+    replica = scripted(script=["e2.one-outlier"])
+    assert replica.wait_for("parked").id == "e2"
+    assert replica.status().canary_tolerance == 1e-3
 
 
 def test_a_dead_shadow_is_replaced(scripted):

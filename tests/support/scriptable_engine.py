@@ -27,7 +27,8 @@ from aiohttp import web
 from llm_recover.engine import lifeline, progress
 from llm_recover.engine.agent import Agent
 from llm_recover.engine.canary import Canary
-from llm_recover.engine.control import SERVER, KvPlan, RankPlan, WeightsPlan
+from llm_recover.engine.control import SERVER, KvPlan, RankPlan, RunsLoader, WeightsPlan
+from llm_recover.engine.devices import claim_device
 from llm_recover.engine.plugin import Endpoint, Service, Tls
 from llm_recover.gms.client import Lease
 from llm_recover.gms.fingerprint import files_identity
@@ -116,7 +117,8 @@ class Engine:
         self.line, self.script = line, script
         self.parked = self.failing = False
         self.counts = {"started": 0, "cancelled": 0, "events": 0}
-        self.running = 0
+        self.running = self.scorings = 0
+        self.noise = random.Random(self.id)
         self.adapter_host = ScriptedAdapters()
 
     @property
@@ -138,6 +140,9 @@ class Engine:
             from llm_recover.memory.cuda import visible_gpus
 
             devices = visible_gpus()[:gpus]
+        for device in devices:
+            claim_device(self.line, device)
+        asyncio.run(self.while_scripted("slow-load"))
         model = self.script / "model.bin"
         self.ranks = [Rank(self.line, n, device, model) for n, device in enumerate(devices)]
         self.line.offer_in_thread("checksum", self.checksums)
@@ -156,12 +161,23 @@ class Engine:
 
     async def warm_up(self):
         await self.while_scripted("slow-start")
-        if self.scripted("needs-loader") and not self.line.assignment.run_loader:
-            raise RuntimeError("scripted: the rebuilt model does not work")
+        if self.scripted("no-rebuild") or self.line.assignment.run_loader:
+            self.line.send(RunsLoader("scripted"))
+        elif self.scripted("needs-loader"):
+            raise AttributeError("scripted: the rebuilt model lacks a scale")
+        if self.scripted("no-memory"):
+            raise RuntimeError("scripted: CUDA out of memory")
 
     async def score_canary(self):
         first_bytes = [-rank.read(1)[0] for rank in self.ranks]
-        return Canary("float32", [*first_bytes, -2.5 if self.scripted("wrong-canary") else -2.0])
+        score = -2.5 if self.scripted("wrong-canary") else -2.0
+        if self.scripted("noisy"):  # far beyond what float32 allows, and not alike in two engines
+            score += self.noise.uniform(-0.05, 0.05)
+        if self.scripted("one-outlier") and not self.scorings:
+            score -= 1
+        self.scorings += 1
+        print(f"scoring {self.scorings}")
+        return Canary("float32", [*first_bytes, score])
 
     async def plans(self):
         return [RankPlan(rank.plan, KvPlan(0, 0)) for rank in self.ranks]
@@ -340,6 +356,7 @@ def main():
     if engine.scripted("fail-start"):
         print("scripted: no such model")
         sys.exit(7)
+    asyncio.run(engine.while_scripted("slow-import"))
     engine.load(args.gpus)
     engine.connections = open_scripted_connections(engine)
     if engine.scripted("semaphore"):  # as a progress bar makes one

@@ -43,6 +43,8 @@ def print_tables(status: Status) -> None:
     print(f"GMS (pid {gms.pid or 'unknown'}) holds {format_bytes(gms.committed_bytes)}")
     if status.snapshot:
         print(f"Snapshot: {printable(status.snapshot.path or status.snapshot.state)}")
+    if status.loader_reason:
+        print(f"Shadows run the loader in host memory: {printable(status.loader_reason)}")
     print()
     print_table(
         ["engine", "state", "started from", "start took", "pids"],

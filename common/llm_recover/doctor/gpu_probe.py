@@ -8,7 +8,7 @@ from llm_recover.doctor.findings import Finding, advise, ok, problem
 from llm_recover.errors import DeviceError
 
 _INSTALL = 'install the `cuda` extra: pip install ".[cuda]"'
-_DEFAULT_MODE, _PROHIBITED_MODE = 0, 2
+_PROHIBITED_MODE = 2
 
 
 def _check_cuda() -> Iterator[Finding]:
@@ -18,15 +18,15 @@ def _check_cuda() -> Iterator[Finding]:
         yield problem("VMM", str(error), _INSTALL)
         return
     try:
-        modes = [CudaBackend(gpu).compute_mode for gpu in visible_gpus()]
+        gpus = [CudaBackend(gpu) for gpu in visible_gpus()]
     except DeviceError as error:
         yield problem("VMM", str(error), "use a GPU and a driver with virtual memory management")
         return
     yield ok("VMM", "every GPU can share virtual memory by file descriptor")
     remedy = "run `nvidia-smi --compute-mode=DEFAULT`"
-    if _PROHIBITED_MODE in modes:
+    if any(gpu.compute_mode == _PROHIBITED_MODE for gpu in gpus):
         yield problem("compute mode", "a GPU admits no process", remedy)
-    elif set(modes) != {_DEFAULT_MODE}:
+    elif any(gpu.admits_one_process for gpu in gpus):
         remedy += ", or set --recover-shadows 0"
         yield problem("compute mode", "a GPU admits one process", remedy, ("shadow", "snapshot"))
     else:

@@ -10,7 +10,7 @@ import msgspec
 
 from llm_recover.engine import control
 from llm_recover.engine.adapters import Adapters, Host
-from llm_recover.engine.canary import Canary
+from llm_recover.engine.canary import SCORINGS, Canary, summarise
 from llm_recover.engine.control import Values
 from llm_recover.engine.lifeline import Lifeline
 
@@ -25,7 +25,7 @@ class Engine(Protocol):
         """Run whatever the first real request would otherwise wait for."""
 
     async def score_canary(self) -> Canary:
-        """Score `canary_tokens` alone and uncached."""
+        """Score `canary_tokens` alone and uncached. It may be asked several times."""
 
     async def plans(self) -> list[control.RankPlan]: ...
 
@@ -66,11 +66,18 @@ class Agent:
             await self._report_ready()
 
     async def _report_ready(self) -> None:
-        canary, plans = await self._engine.score_canary(), await self._engine.plans()
+        canary, plans = await self._score_canary(), await self._engine.plans()
         ready = control.Ready(canary, plans, self._adapters.at_start())
         if self._lifeline.assignment.is_shadow:
             await self._engine.park()
         self._lifeline.send(ready)
+
+    async def _score_canary(self) -> Canary:
+        """Once, if that reproduces the first engine's: a recovery may be waiting."""
+        runs, reference = [await self._engine.score_canary()], self._lifeline.assignment.canary
+        if reference is None or runs[0].mismatch(reference):
+            runs += [await self._engine.score_canary() for _ in range(SCORINGS - 1)]
+        return summarise(runs)
 
     def _offer(
         self, operation: control.Operation, work: Callable[..., Coroutine[Any, Any, Values]]

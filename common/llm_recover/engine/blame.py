@@ -8,7 +8,9 @@ from llm_recover.errors import RebuildError
 # A lack of memory, a dead peer and a fault of GMS or of the device raise none of these.
 _MISSING_STATE = (AssertionError, AttributeError, LookupError, NotImplementedError, TypeError)
 # How torch speaks of a tensor that never got its data.
-_META_TENSOR = re.compile(r"\bmeta (tensor|device)|\bdevice\W+(type\W+)?meta\b|\bmeta and ", re.I)
+_META_TENSOR = re.compile(
+    r"\bmeta (tensor|device)|\bdevice\W+(type\W+)?meta\b|\bmeta and | and meta!", re.I
+)
 
 
 def fits_rebuild(error: BaseException) -> bool:

@@ -1,12 +1,19 @@
 """The proof that an engine computes what the first one did."""
 
 import math
+import statistics
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 # The largest accepted difference in one log-probability. Engines may pick different kernels,
 # and with them another order of summation.
 TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
+
+# Kernels that sum with atomics differ from run to run. So the first engine scores this often, and
+# its spread widens the tolerance: by more than once, since so few runs do not show all of it.
+SCORINGS = 5
+_SPREAD_FACTOR = 2
 
 _TOKENS = 32
 # Scored after the prompt, so that the decode path is proven too.
@@ -22,6 +29,11 @@ def canary_tokens(vocabulary_size: int, limit: int) -> list[int]:
 class Canary(Struct, frozen=True):
     dtype: str
     logprobs: list[float]
+    spread: float = 0  # the most that one log-probability differed between an engine's own runs
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.dtype] + _SPREAD_FACTOR * self.spread
 
     def mismatch(self, reference: "Canary") -> str | None:
         """Why this result does not reproduce `reference`, if it does not."""
@@ -30,9 +42,19 @@ class Canary(Struct, frozen=True):
         if (self.dtype, len(self.logprobs)) != (reference.dtype, len(reference.logprobs)):
             return "its dtype or number of scored tokens differs from the first engine's"
         error = max(abs(a - b) for a, b in zip(self.logprobs, reference.logprobs, strict=True))
-        if error > TOLERANCES[self.dtype]:
+        if error > reference.tolerance:
             return (
                 f"a log-probability is {error:.4g} away from the first engine's; "
-                f"{self.dtype} allows {TOLERANCES[self.dtype]}"
+                f"{self.dtype} and its own spread allow {reference.tolerance:.4g}"
             )
         return None
+
+
+def summarise(runs: Sequence[Canary]) -> Canary:
+    """The medians of one engine's runs, so that a rare outlier decides nothing."""
+    for run in runs:
+        if not all(map(math.isfinite, run.logprobs)):
+            return run
+    by_token = list(zip(*(run.logprobs for run in runs), strict=True))
+    spread = max((max(scores) - min(scores) for scores in by_token), default=0)
+    return Canary(runs[0].dtype, [statistics.median(scores) for scores in by_token], spread)

@@ -16,6 +16,7 @@ class Start:
     engine: str
     source: Source
     beside_primary: bool = False
+    run_loader: bool = False  # instead of rebuilding the model
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Capture:
 
 @dataclass(frozen=True)
 class Verify:
-    """Have the engine compare the weights with their checksums, and report `verified`."""
+    """Have the engine compare the weights with their checksums. Report `verifying`, `verified`."""
 
     engine: str
 

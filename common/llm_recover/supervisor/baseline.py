@@ -12,8 +12,7 @@ class Baseline:
     canary: Canary | None = None
     checksums: list[str] = field(default_factory=list)  # by rank; empty until they are recorded
     model_files: dict[str, str] = field(default_factory=dict)  # as they were, for a snapshot
-    failed_attaches: int = 0  # shadows in a row that never became ready
-    run_loader: bool = False
+    loader_reason: str | None = None  # why its shadows cannot rebuild the model, if so
 
     @property
     def weights(self) -> list[WeightsPlan]:
@@ -23,11 +22,6 @@ class Baseline:
     def devices(self) -> list[str]:
         return sorted({plan.key.device for plan in self.weights})
 
-    def note_attach(self, worked: bool) -> None:
-        """After two failures in a row, shadows try the other way of attaching to the weights."""
-        self.failed_attaches = 0 if worked else self.failed_attaches + 1
-        if self.failed_attaches == 2:
-            self.failed_attaches, self.run_loader = 0, not self.run_loader
-
     def clear(self) -> None:
         self.plans, self.canary, self.checksums, self.model_files = [], None, [], {}
+        self.loader_reason = None

@@ -8,9 +8,10 @@ class Verdict(IntEnum):
     """Ordered by severity, so that the worst of several is their `max`."""
 
     PRESERVED = 0  # at most a process was harmed
-    DOUBTED = 1  # verify the weights before using them again
-    INVALID = 2  # discard all that is on the device
-    NEEDS_RESET = 3  # and stop using the device
+    DEGRADED = 1  # it had a memory error, works on, and should be reset at leisure
+    DOUBTED = 2  # verify the weights before using them again
+    INVALID = 3  # discard all that is on the device
+    NEEDS_RESET = 4  # and stop using the device
 
 
 class Fault(NamedTuple):
@@ -29,10 +30,11 @@ XIDS = {
     45: (Verdict.PRESERVED, "channel teardown, as after a kill"),
     63: (Verdict.PRESERVED, "memory row remapped"),
     92: (Verdict.PRESERVED, "frequent single-bit errors"),
+    # Also what a rank gets whose peer over NVLink has died. A real one shows as XID 48 too.
+    94: (Verdict.DOUBTED, "contained memory error"),
     32: (Verdict.INVALID, "corrupt command stream"),
     48: (Verdict.INVALID, "double-bit memory error"),
     74: (Verdict.INVALID, "NVLink error"),
-    94: (Verdict.INVALID, "contained memory error"),
     64: (Verdict.NEEDS_RESET, "memory row remapping failed"),
     79: (Verdict.NEEDS_RESET, "the GPU has fallen off the bus"),
     95: (Verdict.NEEDS_RESET, "uncontained memory error"),
@@ -45,11 +47,13 @@ XIDS = {
 }
 _OTHER_XID = (Verdict.DOUBTED, "of unknown effect on memory")
 
+# Under this one, work that the error did not touch may go on, and other work may start again.
+_DRAIN_AND_RESET = 4
 _RECOVERY_ACTIONS = {
     1: "a GPU reset",
     2: "a reboot of the node",
     3: "draining peer-to-peer traffic",
-    4: "draining and a GPU reset",
+    _DRAIN_AND_RESET: "draining and a GPU reset",
 }
 
 
@@ -64,7 +68,8 @@ def from_recovery_action(device: str, action: int) -> Fault:
     if action == 0:
         return Fault(device, Verdict.PRESERVED, "the driver asks for no recovery action")
     wanted = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
-    return Fault(device, Verdict.NEEDS_RESET, f"the driver asks for {wanted}")
+    verdict = Verdict.DEGRADED if action == _DRAIN_AND_RESET else Verdict.NEEDS_RESET
+    return Fault(device, verdict, f"the driver asks for {wanted}")
 
 
 def from_ecc_errors(device: str, new_errors: int) -> Fault:

@@ -6,14 +6,16 @@ that wait, so another reads the ECC counts and recovery actions, periodically an
 
 import asyncio
 import ctypes
+import functools
 import importlib
 import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from llm_recover import mig
 from llm_recover.supervisor import device_faults
 from llm_recover.supervisor.device_faults import Fault
 
@@ -23,6 +25,7 @@ _START_TIMEOUT_SECONDS = 30
 _LOOK_INTERVAL_SECONDS = 3
 _WAIT_SECONDS = 0.25
 _RECOVERY_ACTION_FIELD = 230  # older releases of pynvml have no name for it
+_NO_INSTANCE = 0xFFFFFFFF  # in an event that concerns the whole GPU
 
 
 @dataclass
@@ -31,6 +34,12 @@ class _Gpu:
     handle: Any
     ecc_errors: int | None = None
     recovery_action: int = 0
+    instances: dict[str, int] = field(default_factory=dict)  # MIG: each device's GPU instance
+
+    def devices(self, instance: int = _NO_INSTANCE) -> list[str]:
+        """The names under which engines may know what a report concerns."""
+        within = [name for name, own in self.instances.items() if instance in (own, _NO_INSTANCE)]
+        return [self.uuid, *within]
 
 
 class DeviceWatch:
@@ -53,6 +62,9 @@ class DeviceWatch:
             await asyncio.wait_for(self._started.wait(), _START_TIMEOUT_SECONDS)
         except TimeoutError:
             logger.warning("GPU errors go unseen until NVML answers")
+
+    def watches(self, device: str) -> bool:
+        return any(device in gpu.devices() for gpu in list(self._gpus.values()))
 
     def look_now(self) -> None:
         self._should_look.set()
@@ -101,6 +113,11 @@ class DeviceWatch:
                 problems.append(f"GPU {index}: {error}")
                 continue
             try:
+                for name, part in mig.devices_of(nvml, handle).items():
+                    gpu.instances[name] = nvml.nvmlDeviceGetGpuInstanceId(part)
+            except nvml.NVMLError as error:
+                problems.append(f"MIG instances of GPU {index}: {error}")
+            try:
                 self._register(gpu, events)
             except nvml.NVMLError as error:
                 problems.append(f"XIDs of GPU {index}: {error}")
@@ -130,7 +147,7 @@ class DeviceWatch:
                 self._closed.wait(_WAIT_SECONDS)
                 continue
             if gpu := self._gpus.get(_address(event.device)):
-                self._report_xid(gpu, event.eventData)
+                self._report_xid(gpu, event.eventData, event.gpuInstanceId)
             self.look_now()
         return events
 
@@ -150,12 +167,12 @@ class DeviceWatch:
             nvml.nvmlEventSetFree(old_events)
         return events
 
-    def _report_xid(self, gpu: _Gpu, xid: int) -> None:
+    def _report_xid(self, gpu: _Gpu, xid: int, instance: int) -> None:
         action = None
         if xid == device_faults.RECOVERY_ACTION_XID:
             with suppress(self._nvml.NVMLError):
                 action = self._recovery_action(gpu)
-        self._report(device_faults.from_xid(gpu.uuid, xid, action))
+        self._report(gpu, device_faults.from_xid(gpu.uuid, xid, action), instance)
 
     def _keep_looking(self) -> None:
         while not self._closed.is_set():
@@ -178,21 +195,21 @@ class DeviceWatch:
     def _check_recovery_action(self, gpu: _Gpu) -> None:
         action = self._if_supported(self._recovery_action, gpu) or 0
         if action and action != gpu.recovery_action:
-            self._report(device_faults.from_recovery_action(gpu.uuid, action))
+            self._report(gpu, device_faults.from_recovery_action(gpu.uuid, action))
         gpu.recovery_action = action
 
     def _check_ecc(self, gpu: _Gpu) -> None:
         """The first count is the baseline: those errors came before our weights."""
         errors = self._if_supported(self._ecc_errors, gpu)
         if errors is not None and gpu.ecc_errors is not None and errors > gpu.ecc_errors:
-            self._report(device_faults.from_ecc_errors(gpu.uuid, errors - gpu.ecc_errors))
+            self._report(gpu, device_faults.from_ecc_errors(gpu.uuid, errors - gpu.ecc_errors))
         gpu.ecc_errors = errors
 
     def _recovery_action(self, gpu: _Gpu) -> int:
-        [field] = self._nvml.nvmlDeviceGetFieldValues(gpu.handle, [_RECOVERY_ACTION_FIELD])
-        if field.nvmlReturn:
-            raise self._nvml.NVMLError(field.nvmlReturn)
-        return int(field.value.uiVal)
+        [action] = self._nvml.nvmlDeviceGetFieldValues(gpu.handle, [_RECOVERY_ACTION_FIELD])
+        if action.nvmlReturn:
+            raise self._nvml.NVMLError(action.nvmlReturn)
+        return int(action.value.uiVal)
 
     def _ecc_errors(self, gpu: _Gpu) -> int:
         nvml = self._nvml
@@ -219,7 +236,7 @@ class DeviceWatch:
     def _report_failure(self, error: Exception, *gpus: _Gpu) -> None:
         is_lost = self._means_lost(error)
         judge = device_faults.from_lost_gpu if is_lost else device_faults.from_nvml_failure
-        faults = [judge(gpu.uuid, str(error)) for gpu in gpus]
+        faults = [judge(device, str(error)) for gpu in gpus for device in gpu.devices()]
 
         def report_new() -> None:
             for fault in faults:
@@ -229,8 +246,9 @@ class DeviceWatch:
 
         self._on_loop(report_new)
 
-    def _report(self, fault: Fault) -> None:
-        self._on_loop(lambda: self._deliver(fault))
+    def _report(self, gpu: _Gpu, fault: Fault, instance: int = _NO_INSTANCE) -> None:
+        for device in gpu.devices(instance):
+            self._on_loop(functools.partial(self._deliver, fault._replace(device=device)))
 
     def _deliver(self, fault: Fault) -> None:
         if not self._closed.is_set():

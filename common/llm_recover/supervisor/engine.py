@@ -19,6 +19,8 @@ from llm_recover.supervisor.process_tree import ProcessTree
 from llm_recover.wire import AsyncChannel
 
 Cause = Literal["exit", "hang", "device", "planned"]
+# What an engine says that concerns the whole replica.
+News = control.AdaptersChanged | control.UsesDevice | control.RunsLoader
 
 # A resumed engine has only to map its weights and score the canary.
 _RESUME_TIMEOUT_SECONDS = 300
@@ -37,7 +39,7 @@ class Engine:
         hang_timeout: float,
         on_ready: Callable[["Engine", control.Ready], None],
         on_failure: Callable[["Engine", Cause, str], None],
-        on_adapters: Callable[[control.AdaptersChanged], None],
+        on_news: Callable[[News], None],
     ) -> None:
         self.id, self.assignment = assignment.engine, assignment
         self.started_from, self.tree = source, tree
@@ -45,12 +47,14 @@ class Engine:
         self.start_seconds: float | None = None
         self.failure: str | None = None
         self.is_ready = self.is_promoting = self.is_dead = False
+        self.ran_loader = False
+        self.failed_by_rebuild = False
         self.adapters: dict[str, control.Adapter] | None = None  # None if they are not known
         self.adapters_lock = asyncio.Lock()
         self._started_at = time.monotonic()
         self._control_socket, self._hang_timeout = control_socket, hang_timeout
         self._on_ready, self._on_failure = on_ready, on_failure
-        self._on_adapters = on_adapters
+        self._on_news = on_news
         self._is_suspended = False
         self._leftovers: list[Path] = []
         self._watchers: dict[str, asyncio.Task[None]] = {}
@@ -173,12 +177,16 @@ class Engine:
 
     def _receive(self, message: control.ToSupervisor) -> None:
         match message:
-            case control.Fatal(reason):
+            case control.Fatal(reason, fits_rebuild) if not self.is_dead:
+                self.failed_by_rebuild = fits_rebuild and not self.ran_loader
                 self.fail("exit", reason)
             case control.Leftover(path):
                 self._leftovers.append(Path(path))
-            case control.AdaptersChanged() if not self.is_dead:
-                self._on_adapters(message)
+            case control.RunsLoader() if not self.is_dead:
+                self.ran_loader = True
+                self._on_news(message)
+            case control.AdaptersChanged() | control.UsesDevice() if not self.is_dead:
+                self._on_news(message)
             case control.Ready() if not self.is_dead and "last words" not in self._watchers:
                 self._watchers["start"].cancel()
                 if self.start_seconds is None and self.started_from != "snapshot":

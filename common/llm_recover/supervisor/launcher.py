@@ -93,7 +93,8 @@ class Launcher:
             shadow_memory=self.options.shadow_memory,
             plans=baseline.plans,
             reload_weights=start.source == "cold" and bool(baseline.plans),
-            run_loader=baseline.run_loader,
+            run_loader=start.run_loader,
             beside_primary=start.beside_primary,
             seed=secrets.randbits(32),
+            canary=baseline.canary,
         )

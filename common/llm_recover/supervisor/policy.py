@@ -35,6 +35,7 @@ from llm_recover.supervisor.actions import (
     Start,
     Verify,
 )
+from llm_recover.supervisor.attaching import Attaching
 
 MAX_BACKOFF_SECONDS = 300
 # Of engines that fail in a row without an answer to their credit, this many are replaced at once.
@@ -68,6 +69,7 @@ class Policy:
         self.sources: dict[str, Source] = {}
         self.has_served = False
         self.has_snapshot = has_snapshot
+        self.attaching = Attaching()
         self._shadows = shadows
         self._started = 0
         self._outage: _Outage | None = _Outage([], ["snapshot", "cold"])
@@ -88,6 +90,8 @@ class Policy:
     def ready(self, engine: str) -> list[Action]:
         if self.phases.get(engine) not in (Phase.STARTING, Phase.CAPTURING):
             return []
+        if self._is_attaching(engine):
+            self.attaching.worked()
         is_first = not self.has_served and self.sources[engine] == "cold"
         self.phases[engine] = Phase.PROMOTED if is_first else Phase.PARKED
         return self._advance()
@@ -98,7 +102,10 @@ class Policy:
         self.phases[engine] = Phase.PROMOTED
         return self._advance()
 
-    def failed(self, engine: str) -> list[Action]:
+    def failed(self, engine: str, by_rebuild: bool = False) -> list[Action]:
+        """With `by_rebuild`, it had rebuilt its model, and that can explain the failure."""
+        if self._is_attaching(engine):
+            self.attaching.failed(by_rebuild)
         return self._fail(engine) + self._advance()
 
     def gone(self, engine: str) -> list[Action]:
@@ -128,11 +135,23 @@ class Policy:
         self.has_snapshot, self._donor = succeeded, None
         return self._advance()
 
-    def doubt(self, rejected: str | None = None) -> list[Action]:
+    def doubt(self, rejected: str | None = None, by_rebuild: bool = False) -> list[Action]:
         if rejected and self.phases.get(rejected) in (Phase.STARTING, Phase.CAPTURING):
+            if self._is_attaching(rejected):
+                self.attaching.failed(by_rebuild)
             self.phases[rejected] = Phase.REJECTED
         self._doubted = True
         return self._advance()
+
+    def degraded(self) -> list[Action]:
+        """A GPU has had a memory error, and works on. Weights that are loaded since are sound."""
+        has_served_them = self.has_served and not (self._outage and self._outage.invalidated)
+        return self.doubt() if has_served_them else []
+
+    def verifying(self, engine: str) -> None:
+        """It begins only now, and so answers all the evidence that has come since `Verify`."""
+        if engine == self._verifier:
+            self._doubted = False
 
     def verified(self, engine: str, intact: bool) -> list[Action]:
         if engine != self._verifier:
@@ -146,6 +165,7 @@ class Policy:
     def invalidate(self, needs_reset: bool = False) -> list[Action]:
         actions = self._fail_all()
         self._must_discard, self._doubted = True, False
+        self.attaching = Attaching()  # bad weights may have failed the canary, and not the rebuild
         if needs_reset:
             self._ending = GiveUp("reset")
         assert self._outage is not None
@@ -156,6 +176,9 @@ class Policy:
     def stop(self) -> list[Action]:
         self._stopped = True
         return [action for action in self._fail_all() if isinstance(action, Kill)]
+
+    def _is_attaching(self, engine: str) -> bool:
+        return self.phases.get(engine) is Phase.STARTING and self.sources[engine] == "gms"
 
     def _fail(self, engine: str) -> list[Action]:
         phase = self.phases.get(engine, Phase.DYING)
@@ -264,4 +287,4 @@ class Policy:
         self._started += 1
         engine = f"e{self._started}"
         self.phases[engine], self.sources[engine] = Phase.STARTING, source
-        return Start(engine, source, beside_primary)
+        return Start(engine, source, beside_primary, self.attaching.run_loader)

@@ -12,7 +12,7 @@ from llm_recover.supervisor import actions, status
 from llm_recover.supervisor.adapters import Adapters
 from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.capture_schedule import CaptureSchedule
-from llm_recover.supervisor.engine import Cause, Engine
+from llm_recover.supervisor.engine import Cause, Engine, News
 from llm_recover.supervisor.integrity import Integrity
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.policy import MAX_CRASHES, Phase, Policy
@@ -49,10 +49,12 @@ class Replica:
         self.policy = Policy(self._options.shadows, snapshots is not None and snapshots.has_one)
         self.recoveries = Recoveries()
         self._baseline = Baseline()
-        self.integrity = Integrity(self._baseline, self._doubt, self._invalidate)
+        self._alerts = status.Alerts()
+        self.integrity = Integrity(
+            self._baseline, self._alerts, self._doubt, self._degraded, self._invalidate
+        )
         self._tasks = Tasks(lambda: self._end(1))
         self._last_failure = ""
-        self._alerts = status.Alerts()
         self._adapters = Adapters(self._alerts, self._options.start_timeout)
         self._captures = None
         if snapshots:
@@ -68,7 +70,7 @@ class Replica:
         await self._tasks.finish()
 
     def status(self) -> control.Status:
-        snapshots = self._launcher.snapshots
+        snapshots, baseline = self._launcher.snapshots, self._baseline
         return control.Status(
             "stopping" if self.stopping else status.of_replica(self.policy),
             str(self._launcher.service.endpoint),
@@ -77,7 +79,10 @@ class Replica:
             self._gms.status(),
             list(self.recoveries.finished),
             [*self._alerts.raised, *filter(None, [self._gms.alert])],
-            snapshots.status() if snapshots and snapshots.supports(self._baseline) else None,
+            snapshots.status() if snapshots and snapshots.supports(baseline) else None,
+            devices=self.integrity.devices,
+            loader_reason=status.why_loader(self.policy, baseline.loader_reason),
+            canary_tolerance=baseline.canary.tolerance if baseline.canary else None,
         )
 
     def _act(self, wanted: list[actions.Action]) -> None:
@@ -104,6 +109,7 @@ class Replica:
                 case actions.Verify(engine):
                     spawn(self._verify(self.engines[engine]), engine)
                 case actions.Discard():
+                    self.integrity.vacate()
                     spawn(self._gms.discard(self.integrity.take_corrupt_devices()))
                 case actions.BackOff(seconds, because):
                     text = f"{_BACK_OFFS[because]}: {self._last_failure}"
@@ -134,12 +140,16 @@ class Replica:
                 self._options.hang_timeout,
                 self._engine_ready,
                 self._engine_failed,
-                self._adapters_changed,
+                self._hear,
             )
+            if start.source == "snapshot":  # a clone does not name them again
+                self.integrity.use(self._baseline.devices)
             return self.engines[start.engine]
 
-        if start.source == "cold" and not self.policy.has_served:
-            self._baseline.clear()
+        if start.source == "cold":
+            self.integrity.vacate()
+            if not self.policy.has_served:
+                self._baseline.clear()
         try:
             await self._launcher.start(start, self._baseline, make_engine)
         except (RecoverError, OSError) as error:
@@ -151,7 +161,9 @@ class Replica:
         baseline = self._baseline
         if mismatch := ready.canary.mismatch(baseline.canary or ready.canary):
             return self._reject(engine, f"it failed the canary: {mismatch}")
-        baseline.canary = baseline.canary or ready.canary
+        if baseline.canary is None:
+            baseline.canary = ready.canary
+            logger.info("later engines must match its canary within %.3g", ready.canary.tolerance)
         if self.policy.sources[engine.id] == "cold":
             self._adopt_weights(ready.plans)
         elif self._captures and engine.started_from == "snapshot":
@@ -162,16 +174,22 @@ class Replica:
             logger.info("%s is parked after %.1f s", engine.id, engine.start_seconds)
             self._alerts.clear("engines")
             self._gateway.awaiting_shadow &= not engine.assignment.beside_primary
-        if self.policy.sources[engine.id] == "gms":
-            baseline.note_attach(worked=True)
+        if self.policy.sources[engine.id] == "gms" and not engine.ran_loader:
+            baseline.loader_reason = None
         if not self.policy.has_served:
             self._adapters.begin_with(ready.adapters)
         self._act(self.policy.ready(engine.id))
         return self._spread_adapters()
 
-    def _adapters_changed(self, change: control.AdaptersChanged) -> None:
-        self._adapters.change(change)
-        self._spread_adapters()
+    def _hear(self, news: News) -> None:
+        match news:
+            case control.AdaptersChanged():
+                self._adapters.change(news)
+                self._spread_adapters()
+            case control.UsesDevice(device):
+                self.integrity.use([device])
+            case control.RunsLoader(reason):
+                self._baseline.loader_reason = reason.partition("\n")[0]
 
     def _spread_adapters(self) -> None:
         """Ahead of a promotion, which then has nothing to load."""
@@ -183,14 +201,14 @@ class Replica:
             return engine.fail("exit", reason)
         engine.failure = reason
         self._note_failure(engine.id, reason)
-        return self._act(self.policy.doubt(rejected=engine.id))
+        return self._act(self.policy.doubt(rejected=engine.id, by_rebuild=not engine.ran_loader))
 
     def _adopt_weights(self, plans: list[control.RankPlan]) -> None:
         self._baseline.plans, self._baseline.checksums = plans, []
         self._tasks.spawn(self._hold_weights())
         if self._captures:
             self._captures.weights_loaded(self._launcher.service.engine_arguments)
-        self.integrity.judge_faults()
+        self.integrity.use(self._baseline.devices)
 
     async def _hold_weights(self) -> None:
         try:
@@ -239,7 +257,8 @@ class Replica:
     def _failed(self, engine: str, reason: str, planned: bool = False) -> None:
         if self.policy.phases[engine] is not Phase.DYING:
             self._note_failure(engine, reason, planned)
-            self._act(self.policy.failed(engine))
+            by_rebuild = engine in self.engines and self.engines[engine].failed_by_rebuild
+            self._act(self.policy.failed(engine, by_rebuild))
 
     def _note_failure(self, engine: str, reason: str, planned: bool = False) -> None:
         if not planned:
@@ -247,11 +266,9 @@ class Replica:
         headline = reason.partition("\n")[0]
         self._last_failure = f"{engine}: {headline}"
         self._tasks.later("calm", _CALM_SECONDS, self._calm_down)
-        if self.policy.phases[engine] is Phase.STARTING:
-            if self.policy.sources[engine] == "gms":
-                self._baseline.note_attach(worked=False)
-            elif self._captures and self.policy.sources[engine] == "snapshot":
-                self._captures.clone_failed(headline)
+        is_clone = self.policy.sources[engine] == "snapshot"
+        if self._captures and is_clone and self.policy.phases[engine] is Phase.STARTING:
+            self._captures.clone_failed(headline)
 
     async def _destroy(self, name: str) -> None:
         await self._tasks.cancel_work_on(name)
@@ -266,6 +283,8 @@ class Replica:
         self._act(self.policy.gone(name))
 
     async def _verify(self, engine: Engine) -> None:
+        await self.integrity.let_faults_settle()
+        self.policy.verifying(engine.id)
         mismatch = await self.integrity.verify(engine)
         if not engine.is_dead:
             if mismatch:
@@ -274,6 +293,9 @@ class Replica:
 
     def _doubt(self) -> None:
         self._act(self.policy.doubt())
+
+    def _degraded(self) -> None:
+        self._act(self.policy.degraded())
 
     def _invalidate(self, reason: str, needs_reset: bool) -> None:
         self._begin_device_recovery(reason)

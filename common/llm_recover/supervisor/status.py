@@ -34,6 +34,10 @@ def of_engines(engines: Iterable[Engine], policy: Policy) -> list[EngineStatus]:
     ]
 
 
+def why_loader(policy: Policy, engines_reason: str | None) -> str | None:
+    return "two rebuilt shadows in a row failed" if policy.attaching.run_loader else engines_reason
+
+
 class Alerts:
     """At most one for each subject."""
 
