@@ -21,11 +21,11 @@ from safetensors import safe_open
 from benchmarks import snapshots
 from benchmarks.timing import first_token, say, settle
 from llm_recover.console import print_table
+from llm_recover.harness.servers import kill_all, kill_engine
 from llm_recover.supervisor.recoveries import format_phases
 from llm_recover.units import MIB
 from tests.support import engines
 from tests.support.engines import Protected, Stock, cpu_environment
-from tests.support.servers import kill_engine
 
 IDLE_SECONDS = 20
 HANG_TIMEOUT = 3
@@ -56,11 +56,8 @@ def restart_seconds(kind, directory, count):
             if killed_at:
                 seconds.append(first_token(stock, killed_at))
                 say(f"stock restart: {seconds[-1]:.1f} s")
-            # Python's resource tracker lives on, to clean /dev/shm.
-            doomed = [p for p in stock.processes() if "resource_tracker" not in str(p.cmdline())]
-            killed_at = time.perf_counter()
-            for process in doomed:
-                process.kill()
+            processes, killed_at = stock.processes(), time.perf_counter()
+            kill_all(processes)
     return seconds
 
 

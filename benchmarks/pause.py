@@ -4,8 +4,6 @@ Runs on the CPU. Exits with status 1 if the target is missed. Run nothing else m
 """
 
 import argparse
-import itertools
-import json
 import random
 import sys
 import tempfile
@@ -14,9 +12,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.timing import say, settle
+from llm_recover.harness.client import Client
+from llm_recover.harness.servers import kill_engine
 from tests.support import engines
 from tests.support.engines import Protected
-from tests.support.servers import kill_engine
 
 PROMPT_TOKENS, TOKENS_BEFORE_KILL, TOKENS = 10, 8, 16
 ALLOWANCE_SECONDS = 0.1
@@ -36,17 +35,16 @@ def prefill_seconds(replica):
 
 
 def pause_seconds(replica):
-    primary, times = replica.wait_for("serving"), []
-    request = replica.request(new_prompt(PROMPT_TOKENS), TOKENS, stream=True)
-    with replica.http.stream("POST", "/v1/completions", json=request) as response:
-        for line in response.iter_lines():
-            if line.startswith("data: {"):
-                times.append(time.perf_counter())
-                (choice,) = json.loads(line.removeprefix("data: "))["choices"]
-                if len(times) == TOKENS_BEFORE_KILL:
-                    kill_engine(primary)
-    assert choice["finish_reason"] == "length"
-    return max(later - earlier for earlier, later in itertools.pairwise(times))
+    primary = replica.wait_for("serving")
+
+    def kill_midway(answer):
+        if len(answer.pieces) == TOKENS_BEFORE_KILL:
+            kill_engine(primary)
+
+    request = replica.request(new_prompt(PROMPT_TOKENS), TOKENS)
+    answer = Client(replica.port, engines.API_KEY).stream(request, kill_midway)
+    assert answer.finish_reason == "length", answer.error
+    return answer.longest_pause()
 
 
 def main():

@@ -136,6 +136,19 @@ def test_exclusive_compute_mode_is_refused_unless_no_shadow_is_wanted(start, gpu
     start("--shadows", "0").wait_for("serving")
 
 
+def test_a_mig_instance_hears_of_its_own_faults_and_its_gpus(scripted, tmp_path):
+    gpu = SimulatedGpu(tmp_path / "mig", mig=True)
+    replica = scripted(arguments=["--gpus", 1], env=gpu.env)
+    replica.wait_for("parked")
+    gpu.raise_xid(48, instance=gpu.MIG_INSTANCE_ID + 1)
+    gpu.raise_xid(94, instance=gpu.MIG_INSTANCE_ID)
+    replica.wait_until(lambda: "e2 has verified the weights" in replica.log)
+    assert replica.status().recoveries == []
+    gpu.raise_xid(79)
+    assert replica.process.wait(20) == EXIT_GPU_NEEDS_RESET
+    assert "not watched" not in replica.log
+
+
 def test_a_device_that_is_not_watched_is_named(start, gpu):
     gpu.fail("nvmlDeviceGetUUID", error=999)
     replica = start("--shadows", "0", gpus=2)

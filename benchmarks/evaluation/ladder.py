@@ -5,8 +5,8 @@ import shutil
 
 from benchmarks.evaluation import memory, whole_snapshot
 from benchmarks.evaluation.laps import ANSWER, END, LOAD, PROMOTE, RESTORE, RESUME, START, Laps
-from benchmarks.evaluation.setup import kill_all
 from benchmarks.timing import first_token, say, settle
+from llm_recover.harness.servers import kill_all
 from tests.support.servers import kill_engine
 
 RESTART, GMS, WHOLE, COLD, WARM, SHADOW = METHODS = (

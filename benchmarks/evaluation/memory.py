@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+from llm_recover.device_usage import used_by_device
 from llm_recover.units import GIB
 from tests.support import engines
 
@@ -19,8 +20,6 @@ def on_devices(setup):
     """As `nvidia-smi` counts it, by GPU."""
     if not setup.gpus:
         return {}
-    from llm_recover.engine.gpu import used_by_device
-
     return {gpu: used for gpu, used in used_by_device().items() if gpu in setup.gpus}
 
 

@@ -2,14 +2,11 @@
 
 import os
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
 from tests.support.engines import EngineKind, Protected, Stock, cpu_environment
-from tests.support.servers import environment, is_alive, wait_until
+from tests.support.servers import environment
 from tests.support.snapshots import snapshot_variables
 
 _START_SECONDS = 3600
@@ -59,16 +56,3 @@ class Setup:
         replica = Protected(self.kind, self.new_directory("replica"), *self.flags, **options)
         replica.timeout = _START_SECONDS
         return replica
-
-
-def kill_all(processes):
-    """Returns when they are gone. Python's resource tracker lives on, to clean /dev/shm."""
-    doomed = []
-    for process in processes:
-        with suppress(psutil.Error):
-            if "resource_tracker" not in str(process.cmdline()):
-                doomed.append(process)
-    for process in doomed:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    wait_until(lambda: not any(is_alive(process.pid) for process in doomed), 120)

@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.evaluation import ladder
 from benchmarks.evaluation.laps import END, RESTORE, Laps
-from benchmarks.evaluation.setup import kill_all
+from llm_recover.harness.servers import kill_all
 from llm_recover.supervisor.process_tree import adopt_orphans
 from tests.support.engines import NAME, VLLM, Client
 from tests.support.servers import BIN, ROOT, Server, free_port, run

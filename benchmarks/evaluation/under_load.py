@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import psutil
 
 from benchmarks.evaluation.load import Load
-from benchmarks.evaluation.setup import kill_all
+from llm_recover.harness.servers import kill_all
 from tests.support.servers import Server, environment, find_program, free_port
 
 REPLENISH_LOAD, FLEET_LOAD = 0.5, 1.4  # of one replica's capacity

@@ -108,7 +108,7 @@ def _flag(name: str, prefix: str = "recover-") -> str:
     return f"--{prefix}{name.replace('_', '-')}"
 
 
-def _variable(name: str) -> str:
+def variable_of(name: str) -> str:
     return f"{ENABLE_VARIABLE}_{name.upper()}"
 
 
@@ -171,8 +171,8 @@ def resolve(flags: Mapping[str, str], environment: Mapping[str, str]) -> Options
         name, parse = option.name, option.metadata["parse"]
         if flags.get(name, "").strip():
             values[name] = _parse(parse, flags[name], _flag(name))
-        elif environment.get(_variable(name), "").strip():
-            values[name] = _parse(parse, environment[_variable(name)], _variable(name))
+        elif environment.get(variable_of(name), "").strip():
+            values[name] = _parse(parse, environment[variable_of(name)], variable_of(name))
     options = Options(**values)
     if options.wait_for_shadow and not options.shadows:
         raise UsageError("--recover-wait-for-shadow would wait for ever with --recover-shadows 0")

@@ -13,10 +13,12 @@ import os
 import random
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 import time
+from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
@@ -37,6 +39,7 @@ from llm_recover.memory import open_backend
 from llm_recover.memory.host import HOST
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.snapshot.weights import save
+from tests.support import scripted_completions
 from tests.support.scripted_adapters import ScriptedAdapters
 from tests.support.scripted_stream import stream_tokens
 
@@ -47,6 +50,7 @@ WEIGHTS = random.Random(0).randbytes(WEIGHT_BYTES)
 
 def parse(arguments):
     parser = argparse.ArgumentParser()
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--script", type=Path)
     parser.add_argument("--uds")
@@ -65,7 +69,7 @@ class Plugin:
 
     def describe(self, command):
         args = parse(command[command.index(MODULE) + 1 :])
-        endpoint = Endpoint("127.0.0.1", args.port, args.uds, args.certfile and Tls(args.certfile))
+        endpoint = Endpoint(args.host, args.port, args.uds, args.certfile and Tls(args.certfile))
         refused = {"/sleep": "it would lose memory"}
         return Service(endpoint, {}, frozenset(["/health"]), refused, [f"--gpus={args.gpus}"])
 
@@ -123,7 +127,7 @@ class Engine:
 
     @property
     def id(self):
-        return self.line.assignment.engine
+        return self.line.assignment.engine if self.line else "stock"
 
     def scripted(self, behaviour):
         return any((self.script / f"{who}.{behaviour}").exists() for who in (self.id, "all"))
@@ -211,6 +215,10 @@ class Engine:
         assert not self.parked
         if request.path == "/counts":
             return web.json_response(self.counts)
+        if request.path == "/v1/models":
+            return scripted_completions.models()
+        if request.path == "/recover/live":  # which only a gateway has
+            return web.Response(status=404)
         if request.path == "/metrics":
             return await self.metrics()
         self.counts["started"] += 1
@@ -330,6 +338,23 @@ async def serve(engine):
     await asyncio.Event().wait()
 
 
+async def serve_stock(args):
+    engine, context = Engine(None, args.script), None
+    if engine.scripted("fail-start"):
+        sys.exit("scripted: no such model")
+    memory = SharedMemory(create=True, size=1)
+    resource_tracker.unregister(memory._name, "shared_memory")  # so that a kill leaves it behind
+    (args.script / f"stock-{os.getpid()}.shm").write_text(memory.name)
+    await engine.while_scripted("slow-start")
+    if args.certfile:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(args.certfile)
+    runner = web.ServerRunner(web.Server(engine.handle))
+    await runner.setup()
+    await web.TCPSite(runner, args.host, args.port, ssl_context=context).start()
+    await asyncio.Event().wait()
+
+
 def open_scripted_connections(engine):
     """As libraries do, which keep their connections for the next use."""
     kept = []
@@ -352,6 +377,8 @@ def main():
                     threading.Event().wait(60)
             time.sleep(0.05)
         return
+    if not lifeline.is_supervised():
+        asyncio.run(serve_stock(args))
     engine = Engine(lifeline.join(SERVER), args.script)
     if engine.scripted("fail-start"):
         print("scripted: no such model")
@@ -362,6 +389,8 @@ def main():
     if engine.scripted("semaphore"):  # as a progress bar makes one
         engine.lock = multiprocessing.get_context("spawn").Lock()
     memory = SharedMemory(create=True, size=1)
+    if engine.scripted("leak"):
+        resource_tracker.unregister(memory._name, "shared_memory")
     (args.script / f"{engine.id}.shm").write_text(memory.name)
     worker = subprocess.Popen(
         [sys.executable, "-m", MODULE, "--worker", "--script", args.script],

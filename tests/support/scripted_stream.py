@@ -11,6 +11,7 @@ from aiohttp import web
 from llm_recover.resume.events import Splicer
 from llm_recover.resume.frames import JOURNAL_HEADER, frame
 from llm_recover.resume.journal import Journal
+from tests.support.scripted_completions import complete
 
 
 def chain(tokens):
@@ -26,8 +27,10 @@ def is_one_answer(events):
 
 async def stream_tokens(engine, request):
     """The body may name tokens before which to `wait_at` for the script, or to `exit_at`."""
-    data, size = await request.read(), int(request.headers[JOURNAL_HEADER])
+    data, size = await request.read(), int(request.headers.get(JOURNAL_HEADER, 0))
     journal, body = Journal(data[:size]), json.loads(data[size:])
+    if "prompt" in body:
+        return await complete(engine, request, body, data[:size])
     for status in (400, 429):
         if size and engine.scripted(f"resume-{status}"):
             return web.Response(status=status, text="scripted")

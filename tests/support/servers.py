@@ -1,10 +1,7 @@
 """Starts real servers on loopback, watches them, and ends them."""
 
 import os
-import random
 import shutil
-import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +11,9 @@ from pathlib import Path
 import psutil
 
 from llm_recover.gms import client
+from llm_recover.harness.servers import free_port as free_port
+from llm_recover.harness.servers import is_alive as is_alive
+from llm_recover.harness.servers import kill_engine
 from llm_recover.supervisor.client import NotRunningError, get_status
 
 ROOT = Path(__file__).parents[2]
@@ -47,14 +47,6 @@ def find_program(name):
     return shutil.which(ROOT / ".tools" / "ops" / name) or shutil.which(name)
 
 
-def free_port():
-    """Below the ephemeral range, where no connection takes it meanwhile and pasta forwards it."""
-    for port in random.SystemRandom().sample(range(15000, 29000), 100):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise OSError("no port is free")
-
-
 def wait_until(condition, timeout=20, interval=0.01):
     """The condition's first true value."""
     deadline = time.monotonic() + timeout
@@ -63,13 +55,6 @@ def wait_until(condition, timeout=20, interval=0.01):
             raise TimeoutError(f"still false after {timeout} s: {condition}")
         time.sleep(interval)
     return value
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Server:
@@ -177,12 +162,6 @@ class Replica(Server):
 
     def hand_over(self, *arguments):
         return run(BIN / "llm-recover", "failover", "--dir", self.run_dir, *arguments)
-
-
-def kill_engine(engine):
-    for pid in engine.pids:
-        with suppress(ProcessLookupError):  # the supervisor was quicker
-            os.kill(pid, signal.SIGKILL)
 
 
 class GmsServer(Server):

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from llm_recover import options
+from llm_recover.cli import engine_command
 from llm_recover.console import exit_on_error, log_to_stderr
 
 app = typer.Typer(
@@ -44,24 +45,6 @@ _Name = Annotated[str, typer.Argument(help="A snapshot's name, or its first char
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _parse_command(name: str, about: str | None, words: list[str]) -> argparse.Namespace:
-    """With argparse, because the engines' own parsers share these flags."""
-    parser = argparse.ArgumentParser(
-        prog=f"llm-recover {name}",
-        usage="%(prog)s [OPTIONS] -- ENGINE COMMAND",
-        description=about,
-        epilog="Each option is also a variable: --shadows is LLM_RECOVER_SHADOWS.",
-        allow_abbrev=False,
-    )
-    options.add_flags(parser, short=True)
-    parser.add_argument("--unreachable", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: vllm serve MODEL")
-    parsed = parser.parse_args(options.with_switch_values(words))
-    if not parsed.command:
-        parser.error("an engine command is required, such as: -- vllm serve MODEL")
-    return parsed
-
-
 @app.command(**_TAKES_A_COMMAND)
 def serve(context: typer.Context) -> None:
     """Run an engine's serve command with recovery."""
@@ -69,11 +52,22 @@ def serve(context: typer.Context) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     from llm_recover.supervisor.main import supervise
 
-    parsed = _parse_command("serve", serve.__doc__, context.args)
+    parser = engine_command.parser_for("serve", serve.__doc__)
+    parser.add_argument("--unreachable", action="store_true", help=argparse.SUPPRESS)
+    parsed = engine_command.parse(parser, context.args)
     log_to_stderr("recover")
     with exit_on_error("llm-recover"):
         flags = options.given_flags(parsed)
         raise SystemExit(supervise(parsed.command, flags, listen=not parsed.unreachable))
+
+
+@app.command(**_TAKES_A_COMMAND)
+def drill(context: typer.Context) -> None:
+    """Run a command stock and protected, kill it under load, and compare the answers."""
+    from llm_recover.cli import drill as command
+
+    with exit_on_error("llm-recover"):
+        raise SystemExit(0 if command.drill(context.args, drill.__doc__) else 1)
 
 
 @app.command()
@@ -137,7 +131,8 @@ def create(context: typer.Context) -> None:
     """Start an engine on no public port, take its snapshot unless there is one, and stop."""
     from llm_recover.cli.snapshot_create import create_snapshot
 
-    parsed = _parse_command("snapshot create", create.__doc__, context.args)
+    parser = engine_command.parser_for("snapshot create", create.__doc__)
+    parsed = engine_command.parse(parser, context.args)
     with exit_on_error("llm-recover"):
         create_snapshot(parsed.command, options.given_flags(parsed))
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 
 from llm_recover import options
-from llm_recover.cli.background import in_background
 from llm_recover.cli.snapshots import progress_bar
 from llm_recover.console import printable
 from llm_recover.engine.plugin import plugin_for
 from llm_recover.errors import UsageError
+from llm_recover.harness.servers import in_background
 
 
 def create_snapshot(command: Sequence[str], flags: Mapping[str, str]) -> None:

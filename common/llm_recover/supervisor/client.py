@@ -25,13 +25,19 @@ def fail_over(directory: Path, timeout: float) -> control.Status:
     return _ask(directory, control.FailOver(timeout), None)
 
 
-def only_replica() -> Path:
+def running_replicas() -> dict[Path, control.Status]:
+    """This user's, by directory."""
     running = {}
     for directory in run_dir.registered():
         try:
             running[directory.resolve()] = get_status(directory)
         except NotRunningError:
             continue
+    return running
+
+
+def only_replica() -> Path:
+    running = running_replicas()
     if not running:
         raise NotRunningError("no replica of this user is running; for another's, pass --dir")
     if len(running) > 1:

@@ -1,0 +1,28 @@
+"""The command line of a subcommand that takes our options and an engine's command."""
+
+import argparse
+
+from llm_recover import options
+
+
+def parser_for(name: str, about: str | None) -> argparse.ArgumentParser:
+    """With argparse, because the engines' own parsers share these flags."""
+    parser = argparse.ArgumentParser(
+        prog=f"llm-recover {name}",
+        usage="%(prog)s [OPTIONS] -- ENGINE COMMAND",
+        description=about,
+        epilog="Each option of recovery is also a variable: --shadows is LLM_RECOVER_SHADOWS.",
+        allow_abbrev=False,
+    )
+    options.add_flags(parser.add_argument_group("options of recovery"), short=True)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: vllm serve MODEL")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    parsed = parser.parse_args(options.with_switch_values(words))
+    if parsed.command[:1] == ["--"]:
+        del parsed.command[0]
+    if not parsed.command:
+        parser.error("an engine command is required, such as: -- vllm serve MODEL")
+    return parsed

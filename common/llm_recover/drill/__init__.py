@@ -1,0 +1,1 @@
+"""`llm-recover drill`: one engine command, stock and then protected, killed under load."""

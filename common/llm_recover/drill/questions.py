@@ -1,0 +1,64 @@
+"""The drill's load: a few greedy streams at once, which fit the server's context."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from llm_recover.errors import RecoverError
+from llm_recover.harness.client import Answer, Client
+
+Question = Mapping[str, Any]
+
+_ANSWER_TOKENS = 48
+_SPECIAL_TOKENS = 4  # that a tokenizer may add to a prompt, and an engine may keep free
+_SMALLEST_CONTEXT = 24
+_UNSTATED_CONTEXT = 128
+_RIVALS = 5
+
+_VOYAGE = "".join(f"On day {day} the ship sailed {day * 7 % 90} miles north. " for day in range(16))
+# A resumed stream meets the prefix cache where two prompts overlap, and where two are equal.
+_PROMPTS = (
+    "The three longest rivers in Europe are",
+    "def fibonacci(n):",
+    _VOYAGE + "The captain wrote:",
+    _VOYAGE + "Then the storm came, and",
+    "A recipe for bread begins with",
+    "A recipe for bread begins with",
+)
+
+
+def write_questions(client: Client) -> list[Question]:
+    model = json.loads(client.get("/v1/models"))["data"][0]
+    context = model.get("max_model_len") or _UNSTATED_CONTEXT
+    if context < _SMALLEST_CONTEXT:
+        raise RecoverError(f"a drill needs a context of {_SMALLEST_CONTEXT} tokens, not {context}")
+    answer_tokens = min(_ANSWER_TOKENS, context // 2)
+    # No tokenizer makes more than one token of an ASCII character.
+    characters = context - answer_tokens - _SPECIAL_TOKENS
+    request = {"model": model["id"], "temperature": 0, "ignore_eos": True}
+    request |= {"max_tokens": answer_tokens}
+    # Some ways of serving give none, such as --max-logprobs 0.
+    scored = request | {"logprobs": _RIVALS}
+    if not client.stream(scored | {"prompt": "Hello", "max_tokens": 1}).error:
+        request = scored
+    return [request | {"prompt": prompt[-characters:]} for prompt in _PROMPTS]
+
+
+def ask_together(
+    client: Client, questions: Sequence[Question], midway: Callable[[], None] = lambda: None
+) -> list[Answer]:
+    """Calls `midway` once, as soon as one answer is well under way."""
+    once = threading.Lock()
+    enough = questions[0]["max_tokens"] // 4
+
+    def on_piece(answer: Answer) -> None:
+        if max(len(answer.pieces), len(answer.tokens)) >= enough and once.acquire(blocking=False):
+            midway()
+
+    pool = ThreadPoolExecutor(len(questions))
+    try:
+        return list(pool.map(lambda question: client.stream(question, on_piece), questions))
+    finally:
+        pool.shutdown(wait=False)  # after Ctrl-C, the streams end with their server

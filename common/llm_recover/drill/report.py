@@ -1,0 +1,92 @@
+"""What a drill found, for people and for programs. What it did not get to is None."""
+
+import msgspec
+
+from llm_recover.console import printable
+from llm_recover.engine.control import Recovery
+from llm_recover.units import format_bytes
+
+_SHOWN_PROBLEMS = 10
+
+
+class Report(msgspec.Struct):
+    passed: bool = False
+    problems: list[str] = []
+    restart_seconds: float | None = None
+    pause_seconds: list[float] = []
+    recoveries: list[Recovery] = []
+    requests: int = 0
+    resumed_streams: int = 0
+    failed_requests: int = 0
+    wrong_answers: int = 0
+    near_ties: int = 0
+    compared_tokens: int = 0
+    tolerance: float | None = None  # None without log-probabilities, when the text must be equal
+    shadow_device_bytes: int | None = None  # on the GPU where it holds most
+    shadow_host_bytes: int | None = None
+    stock_kv_tokens: int | None = None
+    kv_tokens_given_up: int | None = None
+    loader_reason: str | None = None
+    left_behind: list[str] | None = None
+
+
+def print_json(report: Report) -> None:
+    print(msgspec.json.encode(report).decode())
+
+
+def print_summary(report: Report) -> None:
+    rows = {
+        "A stock restart": _seconds(report.restart_seconds),
+        "The pause at each kill": ", ".join(map(_seconds, report.pause_seconds)),
+        "Recovered by": ", ".join(recovery.path for recovery in report.recoveries),
+        "Requests": _requests(report),
+        "Compared with stock": _comparison(report),
+        "A shadow's device memory": _bytes(report.shadow_device_bytes),
+        "A shadow's host memory": _bytes(report.shadow_host_bytes),
+        "KV tokens given up": _kv_tokens(report),
+        "Left behind": "nothing"
+        if report.left_behind == []
+        else ", ".join(report.left_behind or []),
+    }
+    if report.loader_reason:
+        rows["Shadows run the loader"] = report.loader_reason
+    for name, value in rows.items():
+        print(f"{name + ':':27}{printable(value or 'not measured')}")
+    print("\nThe drill passed." if report.passed else "\nThe drill FAILED:")
+    for problem in report.problems[:_SHOWN_PROBLEMS]:
+        print(f"- {printable(problem)}")
+    if unshown := report.problems[_SHOWN_PROBLEMS:]:
+        print(f"- and {len(unshown)} more")
+
+
+def _seconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds:.2f} s"
+
+
+def _bytes(size: int | None) -> str:
+    return "" if size is None else format_bytes(size)
+
+
+def _requests(report: Report) -> str:
+    return (
+        f"{report.requests}, of which {report.resumed_streams} resumed, "
+        f"{report.failed_requests} failed and {report.wrong_answers} wrong"
+    )
+
+
+def _comparison(report: Report) -> str:
+    if not report.requests:
+        return ""
+    if report.tolerance is None:
+        return "the exact text, since the server gives no log-probabilities"
+    return (
+        f"{report.compared_tokens} tokens, to within {report.tolerance:.3g}; "
+        f"{report.near_ties} answers parted at a near tie"
+    )
+
+
+def _kv_tokens(report: Report) -> str:
+    given_up, stock = report.kv_tokens_given_up, report.stock_kv_tokens
+    if given_up is None or not stock:
+        return ""
+    return f"{given_up:,} of {stock:,} ({given_up / stock:.1%})"

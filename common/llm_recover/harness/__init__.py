@@ -1,0 +1,1 @@
+"""Starts, asks, kills and measures servers, for `drill`, `demo` and the benchmarks."""
