@@ -9,12 +9,12 @@ from vllm.outputs import RequestError
 from vllm.v1.request import RequestStatus
 
 from llm_recover.engine import lifeline
+from vllm_recover.probe import Probe
 
 # Among a request's trace headers, of which a client can set only the standard ones.
 SEED_KEY = "llm-recover-output"
 
-# The blocks that the scheduler must not hand out while only the first ones have pages.
-_withheld: list[Any] = []
+_probe: Probe | None = None
 # Only a call shows that an idle worker's main thread lives, and after each it spins for a second.
 _IDLE_WORKER_CHECK_SECONDS = 300
 _workers_asked_at = -math.inf
@@ -31,8 +31,10 @@ def run_busy_loop(original: Callable[[Any], None], core: Any) -> None:
 
 def park(core: Any) -> None:
     """Called with no request left and the scheduler paused."""
-    _free_blocks(core).append_n(_withheld)
-    _withheld.clear()
+    global _probe
+    if _probe:
+        _probe.leave()
+        _probe = None
     core._reset_caches()
     core.collective_rpc("recover_park")
 
@@ -86,11 +88,5 @@ def seed_grammar(original: Callable[[Any, Any], bool], scheduler: Any, request: 
 
 
 def _enter_probe(core: Any, backed_blocks: int) -> None:
-    free = _free_blocks(core)
-    _withheld.extend(b for b in free.get_all_free_blocks() if b.block_id >= backed_blocks)
-    for block in _withheld:
-        free.remove(block)
-
-
-def _free_blocks(core: Any) -> Any:
-    return core.scheduler.kv_cache_manager.block_pool.free_block_queue
+    global _probe
+    _probe = Probe(core.scheduler.kv_cache_manager, backed_blocks)

@@ -7,8 +7,8 @@ its KV cache. Later engines measure nothing, since they share the GPU with a bus
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES
 
 from llm_recover.engine import gpu
@@ -16,6 +16,7 @@ from llm_recover.engine.budget import Budget, Footprint
 from llm_recover.engine.control import KvPlan
 from llm_recover.errors import OutOfMemoryError, RecoverError, UsageError
 from llm_recover.memory.kv import retry_while_reclaiming
+from vllm_recover import same_start
 from vllm_recover.worker import RecoverableWorker
 
 logger = init_logger("vllm.recover")
@@ -45,9 +46,7 @@ class CudaWorker(RecoverableWorker):
     def determine_available_memory(self) -> int:
         if not self.inherited:
             return int(super().determine_available_memory())
-        # The run itself is still needed: it compiles the model and sizes the workspaces.
-        with torch.inference_mode(), set_current_vllm_config(self.vllm_config):
-            self.model_runner.profile_run(randomize_inputs=self.randomize_dummy_inputs)
+        same_start.profile_run(self)
         return self.inherited.available_bytes
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
@@ -62,17 +61,23 @@ class CudaWorker(RecoverableWorker):
             self._kv.warmup_committable_blocks = self.probe_blocks
 
     def compile_or_warm_up_model(self) -> Any:
-        times = super().compile_or_warm_up_model()
-        if self.inherited:
-            self._kv.set_torch_memory_limit(None)  # vLLM derived it from what happens to be free
-            self._hold_to_budget()
-            logger.info("Taking the first engine's %d KV blocks instead", self.inherited.blocks)
-            return times._replace(num_kv_blocks=self.inherited.blocks)
-        return times._replace(num_kv_blocks=self._divide_memory(times.num_kv_blocks))
+        if not self.inherited:
+            self._measurements: dict[str, Any] = {}
+            same_start.record_step_costs(self.model_runner, self._measurements)
+            times = super().compile_or_warm_up_model()
+            return times._replace(num_kv_blocks=self._divide_memory(times.num_kv_blocks))
+        same_start.inherit_step_costs(self.model_runner, self.inherited.measurements)
+        with same_start.full_size_warm_up(self.model_runner):
+            times = super().compile_or_warm_up_model()
+        self._kv.set_torch_memory_limit(None)  # vLLM derived it from what happens to be free
+        self._hold_to_budget()
+        logger.info("Taking the first engine's %d KV blocks instead", self.inherited.blocks)
+        return times._replace(num_kv_blocks=self.inherited.blocks)
 
     def extend_kv_cache(self, num_blocks: int) -> None:
         if self.inherited:  # its reservation already has the final size
-            self._kv.commit(self.probe_blocks, shrink=True)
+            self._drop_kv()  # with what the warm-up left in block 0
+            self._kv.commit(self.probe_blocks)
             return
         super().extend_kv_cache(num_blocks)
         kv_bytes = self._kv.physical_bytes
@@ -86,6 +91,7 @@ class CudaWorker(RecoverableWorker):
             blocks=blocks,
             shadow_allocator_limit=self._budget.shadow_allocator_limit,
             serving_allocator_limit=self._kv.torch_memory_limit,
+            measurements=self._measurements,
         )
 
     def recover_park(self) -> None:
@@ -107,7 +113,7 @@ class CudaWorker(RecoverableWorker):
     def _try_to_back_kv(self) -> None:
         # Asking is one call. Failing halfway is many, and empties torch's cache.
         needed = self._kv.physical_bytes_for(self._kv.capacity_blocks)
-        if (free := torch.cuda.mem_get_info(self.device)[0]) < needed:
+        if (free := self._free_bytes()) < needed:
             raise OutOfMemoryError(f"it needs {needed} bytes, and {free} are free")
         try:
             self._kv.commit(self._kv.capacity_blocks)
@@ -117,6 +123,10 @@ class CudaWorker(RecoverableWorker):
             if _OUT_OF_MEMORY in str(error):
                 raise OutOfMemoryError(str(error)) from error
             raise
+
+    def _free_bytes(self) -> int:
+        """On an integrated GPU the driver's own figure leaves out the page cache."""
+        return int(current_platform.free_device_memory(self.device))
 
     def _drop_kv(self) -> None:
         self._kv.release_physical()
@@ -129,7 +139,7 @@ class CudaWorker(RecoverableWorker):
     def _count_resident_weights_as_ours(self) -> None:
         """vLLM sizes the KV cache by how far free memory has fallen since its first snapshot."""
         ours = torch.cuda.memory_reserved(self.device) - self.init_snapshot.torch_memory
-        free = torch.cuda.mem_get_info(self.device)[0] + ours + self.weights.shared.nbytes
+        free = self._free_bytes() + ours + self.weights.shared.nbytes
         self.init_snapshot.free_memory = self.init_free_memory = free
 
     @property
@@ -140,7 +150,7 @@ class CudaWorker(RecoverableWorker):
     def _divide_memory(self, measured_blocks: int) -> int:
         """Settle the budget, and return how many KV blocks the primary may have."""
         kv = self._kv
-        free = torch.cuda.mem_get_info(self.device)[0]
+        free = self._free_bytes()
         reserved = torch.cuda.memory_reserved(self.device)
         transient = max(kv.reserved_headroom_bytes, kv.torch_reserve_growth_bytes)
         grown = self.init_free_memory - free - kv.physical_bytes - self.weights.shared.nbytes

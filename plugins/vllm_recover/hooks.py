@@ -1,8 +1,9 @@
 """Every patch that the plugin makes to vLLM, and why no extension point serves.
 
 All else goes through official ones: `--middleware`, `worker_cls` and `register_model_loader`.
-`lora.py` wraps two methods of one object, which all routes for adapters call. Three more last for
-one call: a loader's `create_model`, the CPU worker's KV allocation and `llm_recover.engine.gloo`.
+`lora.py` wraps two methods of one object, which all routes for adapters call. Others last only for
+a part of the start: a loader's `create_model`, the CPU worker's KV allocation, and those in
+`probe.py`, `same_start.py` and `llm_recover.engine.gloo`.
 A missing target raises, so that an engine never runs half protected.
 """
 

@@ -13,13 +13,10 @@ from llm_recover.engine.control import Assignment, KvPlan, RankPlan
 from llm_recover.engine.gloo import one_thread_for_lone_groups
 from llm_recover.engine.models import Models
 from llm_recover.engine.weights import RankWeights
-from llm_recover.units import round_up
+from vllm_recover import probe
 from vllm_recover.loader import describe_checkpoint, loading_through
 
 logger = init_logger("vllm.recover")
-
-# Before promotion a shadow has pages for this many tokens: enough for warm-up and the canary.
-_PROBE_TOKENS = 512
 
 
 class RecoverableWorker(Worker, ABC):
@@ -50,9 +47,7 @@ class RecoverableWorker(Worker, ABC):
             progress.count_layers(self.get_model())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        groups = kv_cache_config.kv_cache_groups
-        # One block more in each group for a partial one, and the null block.
-        blocks = 1 + sum(round_up(_PROBE_TOKENS, g.block_size) // g.block_size + 1 for g in groups)
+        blocks = probe.count_blocks(kv_cache_config.kv_cache_groups, self.vllm_config)
         self.probe_blocks: int = min(blocks, kv_cache_config.num_blocks)
         super().initialize_from_config(kv_cache_config)
 

@@ -24,6 +24,8 @@ FLAGS = {
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 COUNTING = "one two three four five six seven eight nine ten " * 3
+# vLLM's blocks hold 128 tokens on a CPU, so the first block of this request ends in its output.
+NEARLY_A_BLOCK = list(range(7000, 7125))
 _FACES = "🦜🧭 " * 4
 _CALL = '<tool_call>\n{"name": "sky", "arguments": {"city": "Oslo"}}\n</tool_call>'
 _THOUGHT = "<think>\nLook it up.\n</think>\n"
@@ -77,6 +79,10 @@ CASES = {
         logprobs=1,
     ),
     "prompts that end apart": _complete([COUNTING + "one", COUNTING + "six"], stop=["nine"]),
+    "its own output in the prefix cache": _complete(NEARLY_A_BLOCK, logprobs=1, ignore_eos=True),
+    "equal choices in the prefix cache": _complete(
+        NEARLY_A_BLOCK[1:], n=2, temperature=1.0, top_k=1, ignore_eos=True
+    ),
     "chat with log-probabilities": _chat(
         _FACES, {"role": "assistant"}, logprobs=True, top_logprobs=2
     ),

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import threading
 
 import openai
 import pytest
@@ -166,6 +167,36 @@ def test_32_requests_across_a_kill_and_an_exception(kind, replica):
             unbroken,
             ["shadow"],
         )
+
+
+def test_equal_and_overlapping_streams_across_a_kill(replica, background):
+    """Each finds blocks of the others' output in the new engine's prefix cache."""
+    prompt, tokens = stream_cases.NEARLY_A_BLOCK[::-1], 24
+    whole = replica.complete(prompt, tokens + 5, return_token_ids=True)["token_ids"]
+    options = {"stream": True, "return_token_ids": True, "temperature": 1.0, "top_k": 1}
+    heads_and_choices = [(0, 1), (0, 1), (0, 2), (2, 1), (5, 2)]
+    past_the_first_block = threading.Barrier(len(heads_and_choices), replica.kill_primary, 600)
+
+    def stream(head, choices):
+        body = replica.request(prompt + whole[:head], tokens, n=choices, **options)
+        said, waited = [[] for _ in range(choices)], False
+        with replica.http.stream("POST", COMPLETIONS, json=body) as response:
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+                    said[choice["index"]] += choice["token_ids"]
+                if not waited and min(map(len, said)) > 5:
+                    waited = True
+                    past_the_first_block.wait()
+        return said
+
+    replica.wait_for("parked")
+    earlier = len(replica.status().recoveries)
+    futures = [background(stream, *request) for request in heads_and_choices]
+    for (head, choices), future in zip(heads_and_choices, futures, strict=True):
+        assert future.result() == [whole[head : head + tokens]] * choices
+    replica.wait_for_recovery(earlier + 1)
+    assert [recovery.path for recovery in replica.status().recoveries[earlier:]] == ["shadow"]
 
 
 def test_one_answer_across_two_failovers_and_the_snapshot_rung(replica):
