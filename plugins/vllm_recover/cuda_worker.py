@@ -46,7 +46,8 @@ class CudaWorker(RecoverableWorker):
     def determine_available_memory(self) -> int:
         if not self.inherited:
             return int(super().determine_available_memory())
-        same_start.profile_run(self)
+        with self.lifeline.failures_reported():  # a wrongly rebuilt model first runs here
+            same_start.profile_run(self)
         return self.inherited.available_bytes
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
@@ -67,7 +68,7 @@ class CudaWorker(RecoverableWorker):
             times = super().compile_or_warm_up_model()
             return times._replace(num_kv_blocks=self._divide_memory(times.num_kv_blocks))
         same_start.inherit_step_costs(self.model_runner, self.inherited.measurements)
-        with same_start.full_size_warm_up(self.model_runner):
+        with self.lifeline.failures_reported(), same_start.full_size_warm_up(self.model_runner):
             times = super().compile_or_warm_up_model()
         self._kv.set_torch_memory_limit(None)  # vLLM derived it from what happens to be free
         self._hold_to_budget()

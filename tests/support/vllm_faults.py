@@ -10,8 +10,14 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from tests.support import faults
 
+_steps = []
+
 
 class Faults:
+    def describe_steps(self):
+        """The requests and the tokens of each of vLLM's own warm-up steps."""
+        return _steps
+
     def describe_parameters(self):
         return faults.describe_parameters(self.model_runner.get_model())
 
@@ -23,9 +29,11 @@ class Faults:
         }
 
 
-def _execute_model(worker, *args, execute=Worker.execute_model, **kwargs):
+def _execute_model(worker, step, execute=Worker.execute_model):
+    if any("_warmup_" in request for request in step.num_scheduled_tokens):
+        _steps.append([len(step.num_scheduled_tokens), step.total_num_scheduled_tokens])
     faults.before_step(worker.model_runner.get_model())
-    return execute(worker, *args, **kwargs)
+    return execute(worker, step)
 
 
 Worker.execute_model = _execute_model

@@ -121,6 +121,8 @@ class Launcher:
         endpoint_of: Callable[[argparse.Namespace], Endpoint],
     ) -> Assignment | None:
         """Act on the engine's parsed flags: run as stock, become the supervisor, or join it."""
+        if options.is_on(options.STOCK_VARIABLE, os.environ) and not lifeline.is_supervised():
+            return None
         if not (lifeline.is_supervised() or switched_on or _variable_is_on()):
             if options.given_flags(args):
                 raise UsageError(f"the --recover-* flags need {self.switch}")

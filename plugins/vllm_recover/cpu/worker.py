@@ -37,6 +37,12 @@ class CpuWorker(RecoverableWorker, CPUWorker):
         if not self.inherited:
             self._kv.back()
 
+    def compile_or_warm_up_model(self) -> Any:
+        if not self.inherited:
+            return super().compile_or_warm_up_model()
+        with self.lifeline.failures_reported():  # a wrongly rebuilt model first runs here
+            return super().compile_or_warm_up_model()
+
     def kv_plan(self) -> KvPlan:
         return KvPlan(self._available_bytes, self._blocks)
 
