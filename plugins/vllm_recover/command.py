@@ -57,7 +57,15 @@ class VllmPlugin:
         refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
         refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
         readiness = frozenset(("/health", "/health_generate", "/ping"))
-        return Service(endpoint_of(args), flags, readiness, refused, args.engine_arguments)
+        return Service(
+            endpoint_of(args),
+            flags,
+            readiness,
+            refused,
+            args.engine_arguments,
+            takes_api_key=True,
+            kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
+        )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
         variables = {"VLLM_RPC_BASE_PATH": str(scratch), "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}

@@ -2,9 +2,10 @@
 
 import logging
 
-import pynvml
 import torch
 
+from llm_recover import device_usage
+from llm_recover.errors import DeviceError
 from llm_recover.pytorch.storage import device_name
 from llm_recover.units import MIB
 
@@ -16,17 +17,9 @@ _USUAL_CONTEXT_BYTES = 512 * MIB
 def used_by_device() -> dict[str, int]:
     """Device-wide use by UUID. NVML can tell before this process has a context."""
     try:
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return {
-                pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetMemoryInfo(handle).used
-                for handle in handles
-            }
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        logger.warning("NVML is unavailable, so a CUDA context's size is assumed: %s", error)
+        return device_usage.used_by_device()
+    except DeviceError as error:
+        logger.warning("%s, so a CUDA context's size is assumed", error)
         return {}
 
 
