@@ -179,6 +179,7 @@ class TestComputing:
         for expression in [
             "(1 - x * 2.5).half().t().contiguous()",
             "x.long().cumsum(0) / 2",
+            "2**x",
             "x[x > 4]",
             "torch.cat([x, -x]).topk(2).indices",
             "x.clone().index_put_([x[:, 0].long() // 8], x, accumulate=True)",

@@ -15,6 +15,8 @@ from .launches import describe, launch
 # These launch no kernel, or one that the driver emulates without touching a huge pool's pages.
 _LEFT_ALONE = {"fill_", "zero_", "resize_", "set_", "is_set_to", "record_stream"}
 _LEFT_ALONE |= {"_local_scalar_dense", "_efficientzerotensor"}
+# `2 ** x` passes it a number on the device, which torch cannot hand to Python.
+_CALLED_BY_POW = "aten::pow.Tensor_Tensor_out"
 
 _libraries = []  # a registration lasts as long as its library
 
@@ -45,6 +47,8 @@ def _cuda_operators():
         namespace, _, overloaded = qualified.partition("::")
         name, _, overload = overloaded.partition(".")
         if namespace != "aten" or name in _LEFT_ALONE or name.startswith("empty"):
+            continue
+        if qualified == _CALLED_BY_POW:
             continue
         if torch._C._dispatch_has_computed_kernel_for_dispatch_key(qualified, "CPU"):
             operator = getattr(getattr(torch.ops.aten, name), overload or "default")
