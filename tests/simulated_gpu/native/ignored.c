@@ -18,6 +18,7 @@ IGNORED(cuFuncSetCacheConfig)
 IGNORED(cuLogsRegisterCallback)
 IGNORED(cuLogsUnregisterCallback)
 IGNORED(cuModuleUnload)
+IGNORED(cuTensorMapEncodeTiled)
 
 IGNORED(cudaFuncSetAttribute)
 IGNORED(cudaProfilerStart)

@@ -59,6 +59,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **entry_poin
     return 0;
 }
 
+/* A runtime that is linked statically, as cuda.bindings' is, needs the driver's private tables.
+ * Its calls fail, and that is no misuse. */
+CUresult cuGetExportTable(const void **, const CUuuid *)
+{
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 /* The body of the stubs that build.py generates for everything that is not simulated. */
 int not_simulated(const char *function, int error)
 {

@@ -145,10 +145,10 @@ static int get_num_sampled_and_rejected(const struct triton_launch *launch)
     for (unsigned i = 0; i < step.row_count; i++) {
         struct row *row = &step.rows[i];
         LOAD(int32_t, prefill_length, launch->pointers[PREFILL_LENGTHS], row->slot);
-        if (row->computed + row->query_length < prefill_length) {
-            STORE(int32_t, launch->pointers[SAMPLED_COUNTS], i, 0);
+        bool samples = row->computed + row->query_length >= prefill_length;
+        STORE(int32_t, launch->pointers[SAMPLED_COUNTS], i, samples);
+        if (!samples)
             row->sampled_token = NO_TOKEN;
-        }
     }
     return 0;
 }
