@@ -4,14 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "small_engine"
-
-# All but cuDNN's, which builds a plan on first use and would add that to every start.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -42,8 +38,7 @@ def attend(
     grouped = query.reshape(rows, kv_heads, -1, width)
     positions = batch.positions.repeat(1, query.shape[1] // kv_heads)
     visible = torch.arange(context, device=query.device) <= positions[:, None, :, None]
-    with sdpa_kernel(_KERNELS):
-        result = scaled_dot_product_attention(grouped, keys, values, visible, scale=scaling)
+    result = scaled_dot_product_attention(grouped, keys, values, visible, scale=scaling)
     return result.reshape(query.shape).transpose(1, 2), None
 
 

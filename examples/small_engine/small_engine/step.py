@@ -67,6 +67,8 @@ class Step:
         return torch.log_softmax(output.logits[:, 0], -1, dtype=torch.float32)
 
     def _capture(self) -> None:
+        # cuDNN's attention builds a plan on first use, and would add that to every start.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

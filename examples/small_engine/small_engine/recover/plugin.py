@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -65,8 +64,8 @@ class SmallEnginePlugin:
         return {"GLOO_SOCKET_IFNAME": "lo"}  # its process group has no other member
 
     def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
-        device = "cuda" if gpu else "cpu"
-        return [sys.executable, "-m", _MODULE, model, "--port", str(port), "--device", device]
+        drill = f"llm-recover drill -- python -m {_MODULE} seeded:16MiB"
+        raise UsageError(f"the demo is a chat, and the small engine only completes; try `{drill}`")
 
 
 def _arguments_of(command: Sequence[str]) -> Sequence[str] | None:
