@@ -44,9 +44,7 @@ def print_summary(report: Report) -> None:
         "A shadow's device memory": _bytes(report.shadow_device_bytes),
         "A shadow's host memory": _bytes(report.shadow_host_bytes),
         "KV tokens given up": _kv_tokens(report),
-        "Left behind": "nothing"
-        if report.left_behind == []
-        else ", ".join(report.left_behind or []),
+        "Left behind": _left_behind(report.left_behind),
     }
     if report.loader_reason:
         rows["Shadows run the loader"] = report.loader_reason
@@ -65,6 +63,10 @@ def _seconds(seconds: float | None) -> str:
 
 def _bytes(size: int | None) -> str:
     return "" if size is None else format_bytes(size)
+
+
+def _left_behind(things: list[str] | None) -> str:
+    return "" if things is None else ", ".join(things) or "nothing"
 
 
 def _requests(report: Report) -> str:

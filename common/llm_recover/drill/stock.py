@@ -37,14 +37,14 @@ class StockDrill:
         client, memory = self.command.client, measures.DeviceMemory(self.command.gpus)
         with self._server("Starting the stock engine") as server:
             self.report.stock_kv_tokens = measures.kv_tokens(self.command)
-            with step(self.console, "Asking it") as activity:
+            with step(self.console, "Asking the stock engine") as activity:
                 questions = write_questions(client)
                 together = _complete(ask_together(client, questions), server, activity)
             gpus = memory.taken(self.command.gpus)
             killed_at = time.perf_counter()
         memory.not_reclaimed(gpus)  # the next start would find too little
-        with self._server("Restarting it after a kill") as server:
-            with step(self.console, "Asking it again, one question at a time") as activity:
+        with self._server("Restarting the stock engine after a kill") as server:
+            with step(self.console, "Asking it one question at a time") as activity:
                 alone = _complete(list(map(client.stream, questions)), server, activity)
             self.report.restart_seconds = alone[0].times[0] - killed_at
         memory.not_reclaimed(gpus)
@@ -79,7 +79,5 @@ class StockDrill:
 def _complete(answers: list[Answer], server: Background, activity: str) -> list[Answer]:
     for answer in answers:
         if answer.error or not answer.pieces:
-            raise server.failure(
-                f"{activity}, without recovery,", answer.error or "it said nothing"
-            )
+            raise server.failure(activity, answer.error or "it said nothing")
     return answers
