@@ -61,7 +61,15 @@ class SglangPlugin:
         refused["/load_lora_adapter_from_tensors"] = "a shadow needs files; use /load_lora_adapter"
         readiness = frozenset(("/health", "/health_generate", "/ping", "/ready"))
         flags = options.given_flags(args)
-        return Service(endpoint_of(args), flags, readiness, refused, args.engine_arguments)
+        return Service(
+            endpoint_of(args),
+            flags,
+            readiness,
+            refused,
+            args.engine_arguments,
+            takes_api_key=True,
+            kv_tokens=("/server_info", r'"max_total_num_tokens":\s*(\d+)'),
+        )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
         variables = {"PROMETHEUS_MULTIPROC_DIR": str(scratch), "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}

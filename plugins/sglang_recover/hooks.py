@@ -61,11 +61,11 @@ SCHEDULER = {
         "scheduler.size_state"
     ),
     "distributed.bootstrap._check_tp_memory_balance": "scheduler.check_memory_balance",
-    # Its `kv_cache` region also holds tables that must survive parking; these hold raw KV alone.
-    "mem_cache.memory_pool.MHATokenToKVPool._create_buffers_normal": "scheduler.create_kv_buffers",
-    "mem_cache.memory_pool.MLATokenToKVPool._create_buffers": "scheduler.create_kv_buffers",
-    "mem_cache.memory_pool.MambaPool.__init__": "scheduler.create_state",
+    # Every pool allocates in this region, which only torch-memory-saver could otherwise serve.
+    "utils.torch_memory_saver_adapter._TorchMemorySaverAdapterNoop.region": "kv.region",
     "mem_cache.kv_cache_configurator.KVCacheConfigurator.configure": "scheduler.configure_kv",
+    # The first call after graph capture, and the last before the cache's size is read.
+    "mem_cache.kv_cache_builder.agree_on_stage_request_capacity": "scheduler.settle_kv",
 }
 DETOKENIZER = {
     "managers.detokenizer_manager.DetokenizerManager.event_loop": "detokenizer.event_loop",

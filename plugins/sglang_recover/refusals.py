@@ -41,6 +41,7 @@ REFUSED_IF_SET = {
         "enable_flexkv",
         "enable_unified_cache_external_linker",
     ),
+    "SGLang cannot shrink a sharded cache to make room for a shadow": ("enable_kv_cache_sharding",),
     "later engines need the model's configuration files": ("delete_ckpt_after_loading",),
     "a shadow has too little KV cache for them": ("warmups",),
 }

@@ -8,10 +8,10 @@ import msgspec
 from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import control_request_all_gather_object
 
-from llm_recover.engine import launch, progress
+from llm_recover.engine import progress
 from llm_recover.engine.gloo import one_thread_for_lone_groups
 from llm_recover.units import GIB
-from sglang_recover import kv, seeds
+from sglang_recover import seeds
 from sglang_recover.loader import Source
 from sglang_recover.rank import Rank
 
@@ -23,8 +23,9 @@ _rank: Rank
 def start(original: _Original, scheduler: Any, server_args: Any, port_args: Any) -> None:
     global _rank
     _rank = Rank(scheduler, server_args)
-    with one_thread_for_lone_groups():
+    with _rank.lifeline.failures_reported(), one_thread_for_lone_groups():
         original(scheduler, server_args, port_args)
+    _rank.memory.finish_start()
 
 
 def run_event_loop(original: _Original, scheduler: Any) -> None:
@@ -68,8 +69,8 @@ def available_bytes(original: _Original, configurator: Any, free_before_load_gib
         if with_state := _rank.inherited.bytes_with_state:
             configurator._handle_max_mamba_cache(with_state / GIB)
         return _rank.inherited.available_bytes
-    stock = original(configurator, free_before_load_gib)
-    return _rank.settle_kv_bytes(configurator, free_before_load_gib, stock)
+    _rank.memory.stock_kv_bytes = int(original(configurator, free_before_load_gib))
+    return _rank.memory.stock_kv_bytes
 
 
 def check_memory_balance(original: _Original, **free_memory: float) -> None:
@@ -78,36 +79,20 @@ def check_memory_balance(original: _Original, **free_memory: float) -> None:
 
 
 def size_state(original: _Original, configurator: Any, room_gib: float) -> Any:
-    _rank.bytes_with_state = round(room_gib * GIB)
-    return original(configurator, _rank.bytes_with_state / GIB)
-
-
-def create_kv_buffers(original: _Original, pool: Any) -> None:
-    with kv.AllocateIn(_rank.kv):
-        original(pool)
-    kv.back_probe_of(pool, _rank.kv)
-    _rank.parkable_pools.append(pool)
-
-
-def create_state(original: _Original, pool: Any, **kwargs: Any) -> None:
-    launch.refuse(
-        (
-            kwargs.get("speculative_num_draft_tokens"),
-            "--speculative-algorithm on a hybrid model",
-            "graph capture needs its state for every request, which a shadow has no room for",
-        )
-    )
-    with kv.AllocateStateIn(_rank.kv):
-        original(pool, **kwargs)
+    _rank.memory.bytes_with_state = round(room_gib * GIB)
+    return original(configurator, _rank.memory.bytes_with_state / GIB)
 
 
 def configure_kv(original: _Original, configurator: Any, **kwargs: Any) -> Any:
-    pools = original(configurator, **kwargs)
-    kv.require_parkable(pools.token_to_kv_pool, _rank.parkable_pools)
-    return pools
+    return _rank.pools.build(configurator, functools.partial(original, configurator, **kwargs))
 
 
 def init_memory_pools(original: _Original, scheduler: Any) -> None:
-    _rank.models.finish()
+    _rank.finish_load()
     original(scheduler)
-    _rank.back_new_pools(scheduler.tp_worker.model_runner.token_to_kv_pool.size)
+    _rank.memory.finish_pools()
+
+
+def settle_kv(original: _Original, *, tp_worker: Any) -> None:
+    _rank.memory.settle(tp_worker.model_runner)
+    original(tp_worker=tp_worker)

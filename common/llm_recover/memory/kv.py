@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 
 from llm_recover.errors import OutOfMemoryError
 from llm_recover.memory.backend import Access, Backend, Handle, map_and_release
-from llm_recover.units import round_up
+from llm_recover.units import MIB, round_up
 
 # The driver has no event for "a dead process's memory is free again".
 _RECLAIM_RETRY_SECONDS = 0.005
+# Larger pieces would take more memory, and smaller ones more calls to the driver.
+_LARGEST_FILLER_PIECE = 16 * MIB
 
 
 def retry_while_reclaiming(attempt: Callable[[], None], timeout: float) -> None:
@@ -27,6 +29,45 @@ def retry_while_reclaiming(attempt: Callable[[], None], timeout: float) -> None:
         time.sleep(_RECLAIM_RETRY_SECONDS)
 
 
+class Filler:
+    """A few allocations that stand under any number of addresses, all of which then alias.
+
+    After `close` they live for as long as they are mapped.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._pieces: dict[int, Handle] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._pieces)
+
+    def map_piece(self, address: int, room: int) -> int:
+        """Map the largest piece that fits in `room` bytes, and return its size."""
+        size = self._backend.granularity
+        while 2 * size <= min(room, _LARGEST_FILLER_PIECE):
+            size *= 2
+        if size not in self._pieces:
+            self._pieces[size] = self._backend.create(size)
+            self._zero(address, size)
+        self._backend.map(address, size, self._pieces[size])
+        return size
+
+    def close(self) -> None:
+        while self._pieces:
+            self._backend.release(self._pieces.popitem()[1])
+
+    def _zero(self, address: int, size: int) -> None:
+        self._backend.map(address, size, self._pieces[size])
+        try:
+            self._backend.set_access(address, size, Access.READ_WRITE)
+            self._backend.zero(address, size)
+        finally:
+            self._backend.synchronize()
+            self._backend.unmap(address, size)
+
+
 class KvRegion:
     """Unbacked at first: any access faults. Backing is all or nothing, and comes zeroed.
 
@@ -41,6 +82,7 @@ class KvRegion:
         self.size = round_up(size, backend.granularity)
         self.address = backend.reserve(self.size)
         self._backed: list[range] = []
+        self._filled: list[range] = []
 
     @property
     def backed_bytes(self) -> int:
@@ -52,12 +94,26 @@ class KvRegion:
         self.drop()
         retry_while_reclaiming(lambda: self._map(wanted), timeout)
 
+    def fill_gaps(self, filler: Filler) -> None:
+        """Map `filler` wherever `back` has put no pages. Then call `set_gap_access`."""
+        for gap in self._gaps():
+            start = gap.start
+            while start < gap.stop:
+                size = filler.map_piece(self.address + start, gap.stop - start)
+                self._filled.append(range(start, start + size))
+                start += size
+
+    def set_gap_access(self, access: Access) -> None:
+        for gap in self._gaps():
+            self._backend.set_access(self.address + gap.start, len(gap), access)
+
     def drop(self) -> None:
-        if self._backed:
+        if self._backed or self._filled:
             self._backend.synchronize()
-        while self._backed:
-            span = self._backed.pop()
-            self._backend.unmap(self.address + span.start, len(span))
+        for spans in (self._backed, self._filled):
+            while spans:
+                span = spans.pop()
+                self._backend.unmap(self.address + span.start, len(span))
 
     def close(self) -> None:
         self.drop()
@@ -74,6 +130,11 @@ class KvRegion:
         except BaseException:
             self.drop()
             raise
+
+    def _gaps(self) -> list[range]:
+        starts = [0, *(span.stop for span in self._backed)]
+        stops = [*(span.start for span in self._backed), self.size]
+        return [gap for gap in map(range, starts, stops) if gap]
 
     def _granules(self, spans: Iterable[range]) -> list[range]:
         """The fewest aligned spans that cover `spans`."""
