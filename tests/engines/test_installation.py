@@ -55,9 +55,9 @@ def home():
         yield Path(name)
 
 
-def environment_with_engine(kind, home):
+def environment_with_engine(kind, release, home):
     """Ours, without the project."""
-    ours, venv = ROOT / f".venv-{kind.name}", home / "venv"
+    ours, venv = ROOT / f".venv-{release}", home / "venv"
     check(UV, "venv", "--python", python_for_nobody(home), venv)
     packages = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
     shutil.copytree(
@@ -80,14 +80,27 @@ def build_wheel(home):
     return wheel.as_uri()
 
 
-@pytest.mark.parametrize(("engine", "origin"), [("vllm", "wheel"), ("sglang", "git")])
-def test_it_installs_beside_an_engine_and_runs_the_demo_without_root(engine, origin, home):
-    kind = ENGINES[engine]
-    venv = environment_with_engine(kind, home)
+def requirement(origin, home):
+    if origin == "clone":  # as the README has it
+        return ROOT
     url = build_wheel(home) if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    return f"llm-recover[cuda] @ {url}"
+
+
+@pytest.mark.parametrize(
+    ("release", "origin"),
+    [
+        ("vllm-previous", "wheel"),
+        pytest.param("vllm", "clone", marks=pytest.mark.long),
+        pytest.param("sglang", "git", marks=pytest.mark.long),
+    ],
+)
+def test_it_installs_beside_an_engine_and_runs_the_demo_without_root(release, origin, home):
+    engine = release.removesuffix("-previous")
+    venv = environment_with_engine(ENGINES[engine], release, home)
     freeze = UV, "pip", "freeze", "--python", venv
     before = set(check(*freeze).splitlines())
-    check(UV, "pip", "install", "--python", venv, f"llm-recover[cuda] @ {url}")
+    check(UV, "pip", "install", "--python", venv, requirement(origin, home))
     changed = set(check(*freeze).splitlines()) ^ before
     assert {line.split()[0] for line in changed} == {"llm-recover"}
 
