@@ -35,7 +35,9 @@ def endpoint_of(args: argparse.Namespace) -> Endpoint:
     tls = Tls(
         args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers
     )
-    return Endpoint(args.host or "0.0.0.0", args.port, args.uds, tls if tls.certfile else None)
+    return Endpoint(
+        args.host or "0.0.0.0", args.port, args.uds or None, tls if tls.certfile else None
+    )
 
 
 class VllmPlugin:
