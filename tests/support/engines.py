@@ -14,15 +14,17 @@ from huggingface_hub import snapshot_download
 from tests.support.servers import ROOT, Replica, Server, environment, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # a push to the hub must not change a test
 NAME = "test-model"
 API_KEY = "test-key"
 START_TIMEOUT = 600
 
 
 @functools.cache
-def model_path(name=MODEL):
+def model_path():
     patterns = ["*.json", "model.safetensors", "merges.txt"]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    files = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+    return Path(snapshot_download(MODEL, revision=REVISION, **files))
 
 
 @dataclass(frozen=True)
