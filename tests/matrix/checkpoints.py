@@ -1,6 +1,7 @@
 """Tiny seeded checkpoints of each kind. No scale is 1, and no two tensors are alike."""
 
 import json
+import math
 
 import torch
 import transformers
@@ -137,12 +138,12 @@ def _fp8(rows, columns):
     return {"weight": torch.randn(rows, columns).to(torch.float8_e4m3fn), "weight_scale": _scales()}
 
 
-def _block_fp8(rows, columns):
-    scales = _scales(rows // 128, columns // 128)
+def block_fp8(rows, columns):
+    scales = _scales(math.ceil(rows / 128), columns // 128)
     return {"weight": _fp8(rows, columns)["weight"], "weight_scale_inv": scales}
 
 
-def _nvfp4(rows, columns):
+def nvfp4(rows, columns):
     return {
         "weight": torch.randint(256, (rows, columns // 2), dtype=torch.uint8),
         "weight_scale": (1 + torch.rand(rows, columns // 16)).to(torch.float8_e4m3fn),
@@ -178,11 +179,11 @@ KV_SCALES = {
 }
 
 write_fp8 = _quantised(_FP8, _fp8)
-write_block_fp8 = _quantised(_FP8 | {"weight_block_size": [128, 128]}, _block_fp8)
+write_block_fp8 = _quantised(_FP8 | {"weight_block_size": [128, 128]}, block_fp8)
 write_fp8_kv = _quantised(_FP8, _fp8, KV_SCALES)
 write_nvfp4 = _quantised(
     {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]},
-    _nvfp4,
+    nvfp4,
 )
 write_awq = _quantised(
     {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
