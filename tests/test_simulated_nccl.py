@@ -11,6 +11,8 @@ from tests.support.servers import environment, wait_until
 
 pytestmark = pytest.mark.slow
 
+NOT_SUPPORTED = 801
+
 JOIN = """
 import os, torch, torch.distributed as dist
 rank = int(os.environ["RANK"])
@@ -77,6 +79,20 @@ def test_a_captured_collective_runs_at_each_replay(ranks):
     assert ranks("graph.replay(); graph.replay(); x.tolist()") == [[6, 34]] * 2
 
 
+def test_every_rank_samples_one_token_from_the_weights_of_all(ranks):
+    ranks(
+        dedent("""
+        from tests.simulated_gpu.sampler import sample
+        x, weight = own(), torch.full((2, 2), 1.0 + rank, device="cuda")
+        forward = lambda: dist.all_reduce(torch.nn.functional.linear(x[None], weight))
+        """)
+    )
+    (token,) = set(ranks("sample(forward)"))
+    ranks.probes[1]("weight[1, 1] = 5")
+    (changed,) = set(ranks("sample(forward)"))
+    assert changed != token
+
+
 def test_ranks_that_make_different_calls_fail(ranks):
     ranks("group = dist.new_group(); dist.all_reduce(own(), group=group)")
     calls = [
@@ -84,6 +100,12 @@ def test_ranks_that_make_different_calls_fail(ranks):
         for probe in ranks.probes
     ]
     assert all("NCCL error" in str(call.exception()) for call in calls)
+
+
+def test_a_communicator_keeps_a_rank_from_being_checkpointed(ranks):
+    ranks("dist.all_reduce(own()); from tests.simulated_gpu.driver_calls import step")
+    steps = f"[step(name, {ranks.probes[1].pid}) for name in ('Lock', 'Checkpoint', 'Unlock')]"
+    assert ranks.probes[0](steps) == [0, NOT_SUPPORTED, 0]
 
 
 def test_a_rank_whose_peer_died_hangs_and_keeps_its_memory(ranks):

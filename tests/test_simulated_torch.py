@@ -30,31 +30,6 @@ allocator = torch._C._cuda_customAllocator(*callbacks)
 pool = torch.cuda.MemPool(allocator)
 """
 
-# Kernels are recognised by name, so empty ones with vLLM's names stand in for its sampler.
-SAMPLER = """
-import torch, triton
-
-@triton.jit
-def _prepare_pos_seq_lens_kernel(a, b, c, d, e):
-    pass
-
-@triton.jit
-def _gumbel_sample_kernel(vocabulary):
-    pass
-
-@triton.jit
-def _gumbel_combine_kernel(argmax, argmax_stride, maxima, maxima_stride, sampled):
-    pass
-
-def sample(forward):
-    token = torch.zeros(1, dtype=torch.int64, device="cuda")
-    _prepare_pos_seq_lens_kernel[(1,)](*[token] * 5)
-    forward()
-    _gumbel_sample_kernel[(1,)](1 << 20)
-    _gumbel_combine_kernel[(1,)](token, 1, token, 7, token)
-    return token.item()
-"""
-
 
 @pytest.fixture(scope="module")
 def gpu(tmp_path_factory):
@@ -150,9 +125,8 @@ def test_graphs_replay_their_work_at_the_captured_addresses(probe):
         probe("graph.replay(); torch.cuda.synchronize()")
 
 
-def test_the_sampled_token_depends_on_the_steps_weights_alone(probe, tmp_path):
-    (tmp_path / "sampler.py").write_text(SAMPLER)  # Triton reads its kernels from a file.
-    probe(f"import sys; sys.path.append({str(tmp_path)!r}); from sampler import sample")
+def test_the_sampled_token_depends_on_the_steps_weights_alone(probe):
+    probe("from tests.simulated_gpu.sampler import sample")
     probe(
         dedent("""
         x, weight = torch.ones(1, 8, device="cuda"), torch.ones(8, 8, device="cuda")

@@ -116,7 +116,7 @@ def gpu_environment(engine, gpu, **extra):
             "SGLANG_FORCE_FUSED_OP_BACKEND": "torch",
             "SGLANG_SKIP_P2P_CHECK": 1,  # its answer would be kept in the user's own cache
         }
-    offline = {"NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": 1}
+    offline = {"NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": 1, "FLASHINFER_NO_DOWNLOAD": 1}
     return environment(**gpu.env, **offline, OMP_NUM_THREADS=1, **extra)
 
 
