@@ -11,11 +11,17 @@ if release_of(metadata.version("vllm")) == "0.35":
     def finish_profile_run(worker: Any) -> None:
         """This release's profile is the run alone."""
 
+    def shares_model_with_peers(args: Any) -> bool:
+        return False
+
 else:
     from vllm.preload import protocol, utils
 
     def finish_profile_run(worker: Any) -> None:
         worker._reserve_dbo_workspaces()
+
+    def shares_model_with_peers(args: Any) -> bool:
+        return args.model_share_config is not None
 
 
 UnsupportedQuantForIPCError = protocol.UnsupportedQuantForIPCError

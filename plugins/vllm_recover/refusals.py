@@ -9,6 +9,8 @@ from llm_recover.engine import launch
 
 
 def check_arguments(args: argparse.Namespace) -> None:
+    from vllm_recover import compat  # it imports much of vLLM, which is still loading its plugins
+
     data_parallel = args.data_parallel_size > 1 or args.data_parallel_rank is not None
     launch.refuse(
         (args.api_server_count not in (None, 1), "--api-server-count", launch.ONE_SERVER),
@@ -40,6 +42,7 @@ def check_arguments(args: argparse.Namespace) -> None:
         (args.kv_events_config, "--kv-events-config", launch.CONNECTS),
         (args.ec_transfer_config, "--ec-transfer-config", launch.CONNECTS),
         (args.ec_events_config, "--ec-events-config", launch.CONNECTS),
+        (compat.shares_model_with_peers(args), "--model-share-config", launch.CONNECTS),
     )
 
 

@@ -73,6 +73,11 @@ def tokens(server):
     return server.complete("The capital of France is", 6, return_token_ids=True)["token_ids"]
 
 
+def shadow_budget(replica):
+    number, unit = re.search(r"shadow\(s\) of (\S+) (\w+) each", replica.log).groups()
+    return float(number) * {"MiB": MIB, "GiB": GIB}[unit]
+
+
 def worker_pid(engine):
     return engine.pids[1]  # with one GPU the worker lives in the engine core
 
@@ -223,6 +228,20 @@ def test_weights_that_were_already_resident_are_counted_once(tmp_path):
                 source = replica.wait_for("serving").started_from
                 blocks[source] = ask_worker(replica, "describe_memory")["blocks"]
     assert blocks["gms"] == pytest.approx(blocks["cold"], rel=0.05)  # the weights are 20% of it
+
+
+@pytest.mark.long
+def test_on_an_integrated_gpu_the_page_cache_is_not_charged_to_a_shadow(tmp_path):
+    gpu, page_cache = SimulatedGpu(tmp_path / "gpu", DEVICE_BYTES, integrated=True), 3 * GIB
+    flags = "--enforce-eager", "--gpu-memory-utilization", "0.5"
+    with (
+        gpu.hold(page_cache),
+        start(Protected, gpu, tmp_path, *flags, PAGE_CACHE_BYTES=str(page_cache)) as replica,
+    ):
+        replica.gpu = gpu
+        replica.wait_for("serving")
+        assert shadow_budget(replica) < GIB
+        fail_over(replica, tokens(replica))
 
 
 def test_a_shadow_is_held_to_its_budget(tmp_path):

@@ -1,13 +1,12 @@
 """Both supported releases of vLLM with no flag for sizes or graphs, on a simulated H100."""
 
 import json
-import re
 from types import SimpleNamespace
 
 import pytest
 
-from llm_recover.units import GIB, MIB
-from tests.engines.test_vllm_cuda import ask_worker, fail_over, tokens
+from llm_recover.units import MIB
+from tests.engines.test_vllm_cuda import ask_worker, fail_over, shadow_budget, tokens
 from tests.simulated_gpu import H100, SimulatedGpu
 from tests.support import streams
 from tests.support.checkpoints import write_llama
@@ -50,8 +49,7 @@ def started(request, tmp_path_factory):
 
 
 def test_the_budget_is_near_what_a_shadow_uses(started, record_property):
-    number, unit = re.search(r"shadow\(s\) of (\S+) (\w+) each", started.replica.log).groups()
-    budget = float(number) * {"MiB": MIB, "GiB": GIB}[unit]
+    budget = shadow_budget(started.replica)
     record_property(
         "figure",
         f"a vLLM shadow at default sizes: budget {budget / MIB:.0f} MiB, "

@@ -54,6 +54,7 @@ def parse():
         "--kv-events-config {}",
         "--ec-transfer-config {}",
         "--ec-events-config {}",
+        "--model-share-config {}",
     ],
 )
 def test_what_cannot_work_is_refused_by_name(parse, flags):

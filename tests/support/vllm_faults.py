@@ -1,10 +1,12 @@
 """`tests.support.faults` in a vLLM worker. Load it with `--worker-extension-cls`.
 
-With EXIT_AFTER_LOADING set, the worker exits as soon as it has its model.
+With EXIT_AFTER_LOADING set, the worker exits as soon as it has its model. With
+PAGE_CACHE_BYTES, the host's available memory is the device's free memory and that much more.
 """
 
 import os
 
+import psutil
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -36,9 +38,16 @@ def _execute_model(worker, step, execute=Worker.execute_model):
     return execute(worker, step)
 
 
+def _integrated_memory(host_memory=psutil.virtual_memory):
+    available = torch.cuda.mem_get_info()[0] + int(os.environ["PAGE_CACHE_BYTES"])
+    return host_memory()._replace(available=available)
+
+
 Worker.execute_model = _execute_model
 faults.arm_on_signals()
 faults.stall_before_commit()
 faults.corrupt_reader()
 if "EXIT_AFTER_LOADING" in os.environ:
     Worker.get_kv_cache_layer_configs = lambda _: os._exit(0)
+if "PAGE_CACHE_BYTES" in os.environ:
+    psutil.virtual_memory = _integrated_memory
