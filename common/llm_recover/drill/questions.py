@@ -11,11 +11,16 @@ from llm_recover.harness.client import Answer, Client
 
 Question = Mapping[str, Any]
 
-_ANSWER_TOKENS = 48
+# An answer is the shortest of these that leaves time for a kill in its middle. A fast GPU needs a
+# longer one, and so does a server that sends many tokens in each piece.
+_ANSWER_TOKENS = (48, 192, 768)
+_ENOUGH_PIECES = 12
+_ENOUGH_SECONDS = 0.25
 _SPECIAL_TOKENS = 4  # that a tokenizer may add to a prompt, and an engine may keep free
 _SMALLEST_CONTEXT = 24
 _UNSTATED_CONTEXT = 128
 _RIVALS = 5
+_TRIAL_PROMPT = "Hello"
 
 _VOYAGE = "".join(f"On day {day} the ship sailed {day * 7 % 90} miles north. " for day in range(16))
 # A resumed stream meets the prefix cache where two prompts overlap, and where two are equal.
@@ -34,16 +39,26 @@ def write_questions(client: Client) -> list[Question]:
     context = model.get("max_model_len") or _UNSTATED_CONTEXT
     if context < _SMALLEST_CONTEXT:
         raise RecoverError(f"a drill needs a context of {_SMALLEST_CONTEXT} tokens, not {context}")
-    answer_tokens = min(_ANSWER_TOKENS, context // 2)
-    # No tokenizer makes more than one token of an ASCII character.
-    characters = context - answer_tokens - _SPECIAL_TOKENS
     request = {"model": model["id"], "temperature": 0, "ignore_eos": True}
-    request |= {"max_tokens": answer_tokens}
     # Some ways of serving give none, such as --max-logprobs 0.
     scored = request | {"logprobs": _RIVALS}
-    if not client.stream(scored | {"prompt": "Hello", "max_tokens": 1}).error:
+    if not client.stream(scored | {"prompt": _TRIAL_PROMPT, "max_tokens": 1}).error:
         request = scored
+    answer_tokens = _answer_tokens(client, request, most=context // 2)
+    # No tokenizer makes more than one token of an ASCII character.
+    characters = context - answer_tokens - _SPECIAL_TOKENS
+    request |= {"max_tokens": answer_tokens}
     return [request | {"prompt": prompt[-characters:]} for prompt in _PROMPTS]
+
+
+def _answer_tokens(client: Client, request: Question, most: int) -> int:
+    for tokens in _ANSWER_TOKENS[:-1]:
+        if tokens >= most:
+            break
+        times = client.stream({**request, "prompt": _TRIAL_PROMPT, "max_tokens": tokens}).times
+        if len(times) >= _ENOUGH_PIECES and times[-1] - times[0] >= _ENOUGH_SECONDS:
+            return tokens
+    return min(_ANSWER_TOKENS[-1], most)
 
 
 def ask_together(
@@ -51,10 +66,9 @@ def ask_together(
 ) -> list[Answer]:
     """Calls `midway` once, as soon as one answer is well under way."""
     once = threading.Lock()
-    enough = questions[0]["max_tokens"] // 4
 
     def on_piece(answer: Answer) -> None:
-        if max(len(answer.pieces), len(answer.tokens)) >= enough and once.acquire(blocking=False):
+        if _is_under_way(answer, questions[0]["max_tokens"]) and once.acquire(blocking=False):
             midway()
 
     pool = ThreadPoolExecutor(len(questions))
@@ -62,3 +76,9 @@ def ask_together(
         return list(pool.map(lambda question: client.stream(question, on_piece), questions))
     finally:
         pool.shutdown(wait=False)  # after Ctrl-C, the streams end with their server
+
+
+def _is_under_way(answer: Answer, length: int) -> bool:
+    if answer.tokens:
+        return len(answer.tokens) >= length // 4
+    return len(answer.pieces) >= _ENOUGH_PIECES // 4  # only log-probabilities show the tokens
