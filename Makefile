@@ -13,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-gpu check lint bench criu try-programs
+.PHONY: demo test test-long test-gpu gpu-kit check lint bench criu try-programs
 .PHONY: env-vllm env-vllm-previous env-sglang lock
 
 demo: env-$(ENGINE)
@@ -30,6 +30,10 @@ check: lint
 
 test-gpu: .venv-vllm/.dev
 	$(BIN)/python -m pytest -m gpu tests/device
+
+# All that test-gpu and the small engine's drill need on a machine without a network.
+gpu-kit: $(UV)
+	tools/build-gpu-kit build/gpu-kit
 
 lint: .venv-vllm/.dev
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -85,17 +85,21 @@ def test_misuse_is_refused(backend):
     unit = backend.granularity
     handle, address = backend.create(2 * unit), backend.reserve(4 * unit)
     backend.map(address, 2 * unit, handle)
-    for misuse in [
-        lambda: backend.create(unit + 4096),
-        lambda: backend.map(address + 2 * unit + 4096, 2 * unit, handle),
-        lambda: backend.map(address + 3 * unit, 2 * unit, handle),
-        lambda: backend.map(address + unit, 2 * unit, handle),
-        lambda: backend.map(address + 2 * unit, unit, handle),
-        lambda: backend.set_access(address, 4 * unit, Access.READ),
-        lambda: backend.unmap(address, unit),
-    ]:
-        with pytest.raises(DeviceError):
+    misuses = {
+        "an odd size": lambda: backend.create(unit + 4096),
+        "an odd address": lambda: backend.map(address + 2 * unit + 4096, 2 * unit, handle),
+        "mapping past the reservation": lambda: backend.map(address + 3 * unit, 2 * unit, handle),
+        "mapping over a mapping": lambda: backend.map(address + unit, 2 * unit, handle),
+        "mapping a part": lambda: backend.map(address + 2 * unit, unit, handle),
+        "access to what is unmapped": lambda: backend.set_access(address, 4 * unit, Access.READ),
+        "unmapping a part": lambda: backend.unmap(address, unit),
+    }
+    accepted = []  # all of them, since a run on a real GPU is hard to come by
+    for name, misuse in misuses.items():
+        with suppress(DeviceError):
             misuse()
+            accepted.append(name)
+    assert not accepted
     backend.unmap(address, 2 * unit)
     backend.release(handle)
     backend.unreserve(address, 4 * unit)

@@ -6,6 +6,7 @@ import torch
 
 from llm_recover.errors import UsageError
 from llm_recover.memory.host import HOST
+from llm_recover.pytorch import torch_2_11
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
@@ -44,7 +45,10 @@ def repoint(storage: torch.UntypedStorage, target: torch.UntypedStorage) -> None
 
     Assigning to `.data` would miss the views and aliases that we cannot reach.
     """
-    storage._swap_data_ptr_(target)  # type: ignore[attr-defined]
+    if torch.__version__ < "2.12":
+        torch_2_11.swap_memory(storage, target)
+    else:
+        storage._swap_data_ptr_(target)  # type: ignore[attr-defined]
 
 
 def return_idle_memory(device: torch.device) -> None:
