@@ -42,7 +42,10 @@ from pathlib import Path
 import gc, torch
 from llm_recover.gms.client import evict
 from llm_recover.pytorch import SharedWeights
-from tests.device.models import load_wastefully
+from tests.device.models import load_and_repack, load_wastefully
+from llm_recover.memory import open_backend
+from llm_recover.pytorch.staging import staged
+from llm_recover.pytorch.storage import device_name
 socket = Path({str(gms.socket)!r})
 torch.zeros(1, device="cuda").item()
 
@@ -55,6 +58,18 @@ def load_shared(layers):
             model = load_wastefully(layers, "cuda")
         weights.publish(model)
         return weights.nbytes
+
+def repack_shared(before, after):
+    with closing(SharedWeights(socket, {{}}, "cuda", want="write", timeout=5)) as weights:
+        with weights.loading():
+            model = load_and_repack(before, after, "cuda")
+        weights.publish(model)
+
+def repack_pinned(before, after, limit):
+    device = torch.device("cuda", 0)
+    with staged(open_backend(device_name(device)), device, limit) as pool, pool.active():
+        load_and_repack(before, after, device)
+    return pool.peak_bytes
 
 def tidy():
     gc.collect()
@@ -80,6 +95,30 @@ def test_loading_never_holds_a_second_copy(gpu, python, layers):
     assert committed <= 1.05 * sum(sizes) + 32 * MIB
     assert gpu.peak_bytes(1) <= stock_peak + max(sizes) + 64 * MIB
     assert gpu.peak_bytes(0) == 0  # neither an ordinal nor a context of GMS strayed there
+
+
+@pytest.mark.parametrize(("before", "after"), [(64, 72), (64, 32), (16, 18)])
+def test_repacking_strands_little_more_than_a_layer(gpu, python, before, after):
+    settle(gpu, python)
+    python(f"len(load_and_repack({before}, {after}, 'cuda'))")
+    stock_peak = gpu.peak_bytes(1)
+    settle(gpu, python)
+    python(f"repack_shared({before}, {after})")
+    assert gpu.peak_bytes(1) <= stock_peak + (before + 32) * MIB
+
+
+@pytest.mark.parametrize("after", [36, 24])
+def test_a_loader_in_host_memory_pins_little_more_than_its_weights(gpu, python, after):
+    settle(gpu, python)
+    assert python(f"repack_pinned(32, {after}, 1 << 30)") <= 12 * max(32, after) * MIB
+
+
+def test_a_loader_in_host_memory_stops_at_its_limit(gpu, python):
+    settle(gpu, python)
+    tight = (10 * 36 + 32) * MIB  # no idle segment fits
+    assert python(f"repack_pinned(32, 36, {tight})") <= tight
+    with pytest.raises(ProbeError, match=r"pinned 288 MiB of host memory, of 300 MiB at most"):
+        python(f"repack_pinned(32, 36, {300 * MIB})")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from sglang.srt.model_loader import loader as stock
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_model, get_spec
 from sglang.srt.weight_cache.config import build_load_spec
-from sglang.srt.weight_cache.protocol import is_ipc_quant_supported, resolve_cache_quantization
 from torch import nn
 
 from llm_recover.engine import launch
@@ -87,12 +86,6 @@ class Source:
             return self.from_disk()
         finally:
             _on_built.clear()
-
-    def why_no_rebuild(self, model: nn.Module) -> str:
-        method, settings = resolve_cache_quantization(self.model_config)
-        if is_ipc_quant_supported(method, settings):
-            return ""
-        return f"SGLang cannot attach to weights that are processed for {method}"
 
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return {}

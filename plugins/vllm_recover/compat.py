@@ -24,7 +24,5 @@ else:
         return args.model_share_config is not None
 
 
-UnsupportedQuantForIPCError = protocol.UnsupportedQuantForIPCError
 WeightCacheKey = protocol.WeightCacheKey
-check_ipc_quant_support = protocol.check_ipc_quant_support
 export_model_attrs = utils.export_model_attrs

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +13,14 @@ from torch import nn
 from vllm import envs
 from vllm.config.utils import normalize_value
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.model_loader import get_model_loader, register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.utils import (
-    get_draft_load_config,
-    initialize_model,
-    process_weights_after_loading,
-)
+from vllm.model_executor.model_loader.utils import get_draft_load_config, initialize_model
+from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -30,6 +30,8 @@ from llm_recover.errors import UsageError
 from llm_recover.pytorch.reach import Older
 from llm_recover.pytorch.reader import Reader
 from vllm_recover import compat
+
+logger = init_logger("vllm.recover")
 
 _PREFIX = "recover-"  # before the user's load format
 
@@ -88,6 +90,8 @@ def _find_files(loads: list[tuple[Any, Any]]) -> list[str]:
 @contextmanager
 def loading_through(models: Models, config: Any) -> Iterator[None]:
     """Route every load through GMS: the main model's, and then a draft model's."""
+    # Shared weights are never loaded again, and the records for doing that in place cannot travel.
+    os.environ["VLLM_RELOAD_MODE"] = "layerwise"
     draft_config = config.speculative_config and config.speculative_config.draft_load_config
     users = [(load, load.load_format) for load in (config.load_config, draft_config) if load]
 
@@ -139,13 +143,6 @@ class _Source:
         finally:
             del self.stock.create_model
 
-    def why_no_rebuild(self, model: nn.Module) -> str:
-        try:
-            compat.check_ipc_quant_support(model)
-        except compat.UnsupportedQuantForIPCError as error:
-            return str(error)
-        return ""
-
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return dict(compat.export_model_attrs(model))
 
@@ -162,11 +159,38 @@ class _Source:
                     self.config, model_config=self.model_config, prefix=self.prefix
                 )
             reader.require_built_alike(model)
-            reader.attach_parameters(model)
-            for name, flag in reader.metadata["engine"].items():  # which post-processing reads
-                if getattr(model, name, None) != flag:
-                    setattr(model, name, flag)
-            with weights_already_processed(), reader.ignoring_writes():
-                process_weights_after_loading(model, self.model_config, reader.device)
+            with reader.processing_again(model, older):
+                for name, flag in reader.metadata["engine"].items():  # which processing reads
+                    if getattr(model, name, None) != flag:
+                        setattr(model, name, flag)
+                _process_again(model, reader.device)
             reader.attach(model, older, keep_built=True)
         return model.eval()
+
+
+def _process_again(model: nn.Module, device: torch.device) -> None:
+    """Let vLLM set up what it can for processed weights, as that may reach beyond the model.
+
+    What it cannot set up comes from the first engine, when the model is attached.
+    """
+    with weights_already_processed():
+        left = [name for name, layer in model.named_modules() if not _process_layer(layer)]
+        if left:  # the model's own steps may launch those layers' kernels
+            logger.info("Taking the first engine's state for %d layer(s)", len(left))
+        else:
+            finalize_model_weights(model, device)
+
+
+def _process_layer(layer: nn.Module) -> bool:
+    """Whether nothing is left to do for it."""
+    method = getattr(layer, "quant_method", None)
+    if not isinstance(method, QuantizeMethodBase):
+        return True
+    if not method.supports_pre_processed_weights:
+        return False
+    try:
+        method.process_weights_after_loading(layer)
+    except RuntimeError:  # how it refuses for some of its kernels
+        logger.debug("vLLM refuses processed weights", exc_info=True)
+        return False
+    return True

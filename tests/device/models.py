@@ -43,6 +43,42 @@ class Awkward(nn.Module):
         thread.join()
 
 
+class Fused(nn.Module):
+    """Keeps addresses for a kernel, as a fused all-reduce does."""
+
+    def __init__(self, device, peer):
+        """Its flags and tables are on the device of `peer`, even when it is built on "meta"."""
+        super().__init__()
+        self.weight = parameter(4096, 1, device)
+        self.flags = torch.zeros(64, dtype=torch.uint8, device=peer.device)
+        self.register_buffer("own_table", table_of(peer.device, self.flags, peer))
+        self.weight_table = table_of(device, self.weight.data[512:], self.flags)
+        self.flags_address = self.flags.data_ptr()
+
+    def assert_points_at(self, peer):
+        flags = self.flags.data_ptr()
+        assert self.flags_address == flags
+        assert self.own_table.tolist() == [flags, peer.data_ptr()]
+        assert self.weight_table.tolist() == [self.weight.data_ptr() + 512, flags]
+
+
+def table_of(device, *tensors):
+    return torch.tensor([tensor.data_ptr() for tensor in tensors], device="cpu").to(device)
+
+
+def load_and_repack(before, after, device):
+    """Ten layers, whose weights change their size one after another. Sizes are in MiB."""
+
+    def new(size):
+        return nn.Parameter(torch.empty(size * MIB, dtype=torch.uint8, device=device), False)
+
+    model = nn.ParameterList([new(before) for _ in range(10)])
+    for layer in range(10):
+        model[layer] = new(after)
+        torch.cuda.empty_cache()
+    return model
+
+
 def load_wastefully(layers, device):
     """Sizes that round badly, buffers between the weights, and weights inside dead temporaries."""
     model = nn.Module()

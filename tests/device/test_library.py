@@ -11,7 +11,7 @@ from torch import nn
 
 from llm_recover.pytorch import ParkableBuffer, RecoverError, SharedWeights
 from tests.device import models
-from tests.device.models import MIB, Awkward
+from tests.device.models import MIB, Awkward, Fused
 from tests.support.servers import ROOT, environment, run
 
 
@@ -62,6 +62,34 @@ def test_what_engines_write_stays_private_and_writable_in_writer_and_reader(gms,
             assert_same_tensors(read, Awkward("cpu"))
             read.scale.data.fill_(4)
             assert (read.scale.item(), written.scale.item()) == (4, 3)
+
+
+def test_tables_of_addresses_are_right_in_the_writer_and_in_a_reader(gms, device):
+    writers_peer, readers_peer = (torch.zeros(8, device=device) for _ in range(2))
+    with closing(SharedWeights(gms.socket, {}, device)) as writer:
+        with writer.loading():
+            written = Fused(device, writers_peer)
+            written.flags.fill_(5)
+        writer.publish(written)
+        written.assert_points_at(writers_peer)
+        with closing(SharedWeights(gms.socket, {}, device)) as reader:
+            read = Fused("meta", readers_peer)
+            reader.attach(read)
+            read.assert_points_at(readers_peer)
+            assert read.flags.cpu().eq(5).all()
+            assert "own_table" not in reader.tensors()
+            with pytest.raises(RecoverError, match="own_table holds addresses"):
+                reader.attach(Fused("meta", torch.empty(8, device="meta")))
+
+
+def test_numbers_that_are_large_are_not_taken_for_addresses(gms, device):
+    numbers = [1 << 33, 12_000_000_000, (1 << 62) + 3, -5]
+    with closing(SharedWeights(gms.socket, {}, device)) as weights:
+        with weights.loading():
+            model = nn.Module()
+            model.multipliers = torch.tensor(numbers).to(device)
+        weights.publish(model)
+        assert weights.tensors()["multipliers"][1].tolist() == numbers
 
 
 def test_little_more_than_the_weights_is_committed(gms, device):

@@ -3,7 +3,9 @@
 import enum
 import functools
 import logging
-from contextlib import ExitStack, closing
+import threading
+from collections import namedtuple
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -11,10 +13,11 @@ import pytest
 import torch
 from torch import nn
 
-from llm_recover.engine import host_memory
+from llm_recover.engine import control, host_memory
 from llm_recover.engine.models import Models, undone_on_failure
+from llm_recover.errors import RebuildError
 from llm_recover.pytorch import RecoverError, SharedWeights
-from tests.device.models import MIB, parameter, random_bytes
+from tests.device.models import MIB, Fused, parameter, random_bytes, table_of
 
 TABLES = {}
 
@@ -60,20 +63,18 @@ class Quantised(nn.Module):
 class Source:
     """An engine's side of `Models`."""
 
-    def __init__(self, device, process=Quantised.process, seed=0, batch=8, objection=""):
-        self.device, self.process, self.objection = device, process, objection
+    def __init__(self, device, process=Quantised.process, seed=0, batch=8, shows_built=True):
+        self.device, self.process, self.shows_built = device, process, shows_built
         self.build = functools.partial(Quantised, seed=seed, batch=batch)
         self.loads = 0
 
     def load(self, on_built):
         self.loads += 1
         model = self.build(self.device)
-        on_built(model)
+        if self.shows_built:
+            on_built(model)
         self.process(model)
         return model
-
-    def why_no_rebuild(self, model):
-        return self.objection
 
     def metadata(self, model):
         return {}
@@ -91,7 +92,13 @@ def forget_globals():
 
 
 @pytest.fixture
-def start(gms, device):
+def sent():
+    """To the supervisor."""
+    return []
+
+
+@pytest.fixture
+def start(gms, device, sent):
     """One engine after another. Each gives a model for each source."""
 
     def engine(*sources, run_loader=False):
@@ -99,6 +106,7 @@ def start(gms, device):
         shared = leases.enter_context(closing(SharedWeights(gms.socket, {}, device)))
         rank = SimpleNamespace(shared=shared, region=shared._region, device=shared._device)
         rank.commit, rank.gather = lambda commit: commit(), lambda value: [value]
+        rank.lifeline = SimpleNamespace(send=sent.append, failures_reported=nullcontext)
         models = Models(rank, run_loader, logging.getLogger(__name__))
         made = [models.next(source) for source in sources]
         models.finish()
@@ -156,6 +164,112 @@ def test_a_draft_model_is_shared_beside_its_target(start, device):
         start(*[Source(device)] * 3)
 
 
+ENGINE_CONFIG = SimpleNamespace()  # older than any model
+
+
+class Settings:
+    def __init__(self, batch):
+        self.batch, self.padded, self.engine = batch, False, ENGINE_CONFIG
+
+
+class Blocks(namedtuple("Blocks", "rows scales")):
+    pass
+
+
+Blocks.WHOLE = Blocks(-1, None)
+
+
+class Kernel:
+    """No constructor runs in a reader."""
+
+    def __init__(self, layer):
+        self.layer, self.settings, self.engine = layer, layer.settings, ENGINE_CONFIG
+        self.scales = SimpleNamespace(weight=layer.weight, own=layer.weight[:64].clone())
+        self.layout_class, self.launch = Layout, functools.partial(holds, layer.weight, seed=0)
+        self.blocks = Blocks(128, layer.weight), Blocks.WHOLE
+        self.describe = layer.extra_repr
+
+
+class WithKernel(Quantised):
+    def __init__(self, device, seed, batch, flag=1):
+        super().__init__(device, seed, batch)
+        self.settings, self.fallback = Settings(flag), Settings(flag + 1)
+
+    def process(self):
+        self.settings.padded = True
+        self.kernel = Kernel(self)
+        self.kernel.fallback, self.fallback = self.fallback, Settings(7)
+        self.norm = nn.Sequential(nn.Identity())
+        self.norm[0].kernel = self.kernel
+
+
+def source_of(build, device, process, **options):
+    source = Source(device, process, **options)
+    source.build = build
+    return source
+
+
+def test_objects_that_loading_made_travel_and_refer_to_the_readers_own(start, device, caplog):
+    for flag in (1, 3):
+        build = functools.partial(WithKernel, seed=0, batch=8, flag=flag)
+        source = source_of(build, device, WithKernel.process)
+        model = start(source)
+    kernel = model.kernel
+    assert (source.loads, caplog.messages) == (0, [])
+    assert (type(kernel), kernel.layer, kernel.layout_class) == (Kernel, model, Layout)
+    assert kernel.settings is model.settings
+    assert kernel.engine is ENGINE_CONFIG
+    assert (model.settings.batch, model.settings.padded) == (3, True)
+    assert (kernel.fallback.batch, model.fallback.batch) == (4, 7)
+    assert kernel.scales.weight is model.weight
+    assert holds(kernel.scales.own, 0)
+    assert kernel.launch()
+    assert (kernel.blocks[0].rows, kernel.blocks[1] is Blocks.WHOLE) == (128, True)
+    assert kernel.describe == model.extra_repr
+    assert [*model.modules()][-1].kernel is kernel
+
+
+def test_a_rebuild_that_changes_what_loading_did_not_is_not_used(start, device, caplog):
+    class Meddling(Source):
+        def rebuild(self, reader, older):
+            model = self.build("meta")
+            with reader.processing_again(model, older):
+                model.batch += 1
+            reader.attach(model, older, keep_built=True)
+            return model
+
+    caplog.set_level(logging.INFO)
+    start(Source(device))
+    assert start(Meddling(device)).batch == 8
+    assert "rebuilding changed batch, and loading did not" in caplog.messages[-2]
+
+
+@pytest.mark.parametrize("run_loader", [False, True], ids=["rebuilt", "loaded again"])
+def test_no_address_of_the_writers_reaches_a_reader(start, device, run_loader):
+    def process(model):
+        model.late_table = table_of(device, model.weight)
+
+    for _ in range(2):
+        peer = torch.zeros(8, device=device)
+        source = source_of(functools.partial(Fused, peer=peer), device, process)
+        model = start(source, run_loader=run_loader)
+        if run_loader:  # a plain number cannot follow a tensor out of host memory
+            model.flags_address = model.flags.data_ptr()
+        model.assert_points_at(peer)
+        assert model.late_table.tolist() == [model.weight.data_ptr()]
+    assert source.loads == run_loader
+
+
+def process_into_an_address(model):
+    Quantised.process(model)
+    model.handle = model.workspace.data_ptr()
+
+
+def process_into_a_lock(model):
+    Quantised.process(model)
+    model.lock = threading.Lock()
+
+
 def process_into_a_closure(model):
     Quantised.process(model)
     packed = model.weight.clone()
@@ -165,21 +279,26 @@ def process_into_a_closure(model):
 @pytest.mark.parametrize(
     ("both", "reader", "reason"),
     [
-        ({"objection": "its kernels repack"}, {}, "its kernels repack"),
+        ({"shows_built": False}, {}, "does not show the model as built"),
         ({}, {"batch": 16}, "its mask is built differently"),
         ({"process": process_into_a_closure}, {}, "loading makes kernel a "),
+        ({"process": process_into_a_lock}, {}, "loading makes lock a lock"),
+        ({"process": process_into_an_address}, {}, "loading puts an address in handle"),
     ],
-    ids=["the engine objects", "other flags", "a new object"],
+    ids=["an unusual loader", "other flags", "a closure", "a native object", "an address"],
 )
 def test_what_cannot_be_rebuilt_is_loaded_again_and_swapped(
-    start, device, caplog, both, reader, reason
+    start, device, caplog, sent, both, reader, reason
 ):
     caplog.set_level(logging.INFO)
     start(Source(device, **both))
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [reason in warning for warning in warnings] == ([True] if both else [])
     source = Source(device, **both, **reader)
     model = start(source)
     assert (source.loads, model.batch) == (1, reader.get("batch", 8))
     assert reason in caplog.messages[-2]
+    assert isinstance(sent[-1], control.RunsLoader)
     assert_processed(model)
     assert not hasattr(model, "kernel") or is_shared(model, model.kernel())
 
@@ -194,11 +313,23 @@ def test_a_load_that_gives_other_bytes_is_refused(start, device):
         start(Source(device, change_one_byte), run_loader=True)
 
 
-def test_a_load_that_the_host_has_no_room_for_is_not_begun(start, device, monkeypatch):
-    start(Source(device, objection="its kernels repack"))
+def test_a_loader_that_fails_after_a_rebuild_blames_the_rebuild(start, device):
+    def refuse(model):
+        raise ValueError("this layer is registered already")
+
+    start(Source(device))
+    with pytest.raises(RebuildError, match="mask is built differently"):
+        start(Source(device, refuse, batch=16))
+
+
+def test_a_load_that_the_host_has_no_room_for_is_foretold_and_not_begun(
+    start, device, monkeypatch, caplog
+):
     monkeypatch.setattr(host_memory, "available_bytes", lambda: MIB)
+    start(Source(device, shows_built=False))
+    assert "so a shadow that loads it again cannot start" in caplog.messages[-1]
     source = Source(device)
-    with pytest.raises(RecoverError, match=r"of host memory .* are free.*: its kernels repack"):
+    with pytest.raises(RecoverError, match=r"of host memory .* are free.*: its loader does not"):
         start(source)
     assert source.loads == 0
 

@@ -1,12 +1,14 @@
 """The rows of the matrix, and how a test says which cell it fills."""
 
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import pytest
 
-from tests.matrix import checkpoints
+from tests.matrix import checkpoints, large_models
+from tests.simulated_gpu.cards import B200, H100, SMALL, Card
 from tests.support.checkpoints import write_llama, write_moe
 
 TITLES = {
@@ -39,14 +41,13 @@ class Row:
     write: Callable
     vllm: tuple[str, ...] = ()
     sglang: tuple[str, ...] = ()
-    run_loader: tuple[str, ...] = ()  # the engines whose shadows cannot rebuild it
+    card: Card = SMALL
 
     def flags(self, engine, model):
         return [flag.replace("MODEL", str(model)) for flag in getattr(self, engine)]
 
 
 _DRAFT = {"method": "draft_model", "model": "MODEL/draft", "num_speculative_tokens": 2}
-_SGLANG = ("sglang",)
 
 # Those that are checked at the loader.
 ROWS = {
@@ -54,17 +55,16 @@ ROWS = {
     "moe": Row(write_moe, ("--dtype", "bfloat16"), ("--dtype", "bfloat16")),
     "mla": Row(checkpoints.write_mla),
     "hybrid": Row(checkpoints.write_hybrid, sglang=("--max-mamba-cache-size", "64")),
-    "fp8": Row(checkpoints.write_fp8, run_loader=_SGLANG),
+    "fp8": Row(checkpoints.write_fp8),
     "block-fp8": Row(checkpoints.write_block_fp8),
-    "nvfp4": Row(checkpoints.write_nvfp4, run_loader=_SGLANG),
-    "awq": Row(checkpoints.write_awq, run_loader=_SGLANG),
-    "gptq": Row(checkpoints.write_gptq, run_loader=_SGLANG),
-    "int8": Row(checkpoints.write_int8, run_loader=_SGLANG),
+    "nvfp4": Row(checkpoints.write_nvfp4),
+    "awq": Row(checkpoints.write_awq),
+    "gptq": Row(checkpoints.write_gptq),
+    "int8": Row(checkpoints.write_int8),
     "fp8-kv": Row(
         checkpoints.write_fp8_kv,
         ("--kv-cache-dtype", "fp8"),
         ("--kv-cache-dtype", "fp8_e4m3"),
-        run_loader=_SGLANG,
     ),
     "draft": Row(
         checkpoints.write_with_draft,
@@ -75,4 +75,23 @@ ROWS = {
         ),
     ),
     "vision": Row(checkpoints.write_vision),
+}
+
+_MTP = (
+    ("--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3})),
+    (
+        *("--speculative-algorithm", "NEXTN", "--speculative-num-steps", "3"),
+        *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
+    ),
+)
+_ARCHITECTURES = {
+    "qwen3_next": (large_models.write_qwen3_next, *_MTP),
+    "deepseek_v4": (large_models.write_deepseek_v4, ("--kv-cache-dtype", "fp8"), ()),
+    "glm": (large_models.write_glm, (), ()),
+}
+# Each precision on the first card that computes in it.
+LARGE_ROWS = {
+    f"{name}_{precision}": Row(functools.partial(write, precision=precision), *flags, card)
+    for name, (write, *flags) in _ARCHITECTURES.items()
+    for precision, card in (("fp8", H100), ("nvfp4", B200))
 }

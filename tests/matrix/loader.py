@@ -10,18 +10,25 @@ from types import SimpleNamespace
 
 from llm_recover.units import GIB
 from tests.simulated_gpu import SimulatedGpu
+from tests.simulated_gpu.cards import SMALL
 from tests.support.engines import gpu_environment
 from tests.support.servers import ROOT, GmsServer
 
 _TIMEOUT = 600
+_MEMORY = 6 * GIB
 
 
 class Loader:
-    def __init__(self, engine, directory):
+    def __init__(self, engine, directory, card=SMALL):
         self.engine, self.directory, self.numbers = engine, directory, count()
-        self.gpu = SimulatedGpu(directory / "gpu", 6 * GIB)
+        self.gpu = SimulatedGpu(directory / "gpu", _MEMORY, card=card)
+        major, minor = card.capability
+        properties = {"name": card.name, "major": major, "minor": minor, "total_memory": _MEMORY}
+        properties["multi_processor_count"] = card.multiprocessors
         # Without the variable, importing FlashInfer would start the driver before the fork.
-        env = gpu_environment(engine, self.gpu, CUTE_DSL_ARCH="sm_80")
+        architecture = f"sm_{major}{minor}" + ("a" if major >= 9 else "")
+        env = gpu_environment(engine, self.gpu, CUTE_DSL_ARCH=architecture)
+        env["SIMULATED_CARD"] = json.dumps(properties)  # for `forking`
         self.gms = GmsServer(directory / "gms", env=env)
         self.process = subprocess.Popen(
             [ROOT / f".venv-{engine}" / "bin" / "python", "-m", "tests.matrix.loads", engine],

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +45,8 @@ def _assign(job):
         assignment=assignment,
         offer_in_thread=_ignore,
         report_leftover=_ignore,
+        send=_ignore,
+        failures_reported=nullcontext,
         before_suspend=[],
         after_resume=[],
     )

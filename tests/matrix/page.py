@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.matrix.cells import RESULTS, ROWS, TITLES
+from tests.matrix.cells import RESULTS, TITLES
 from tests.support.engines import ENGINES
 from tests.support.servers import ROOT
 
@@ -27,9 +27,7 @@ class Marks:
 
     def describe(self, engine, row):
         found = [text for name, text in RESULTS.items() if (engine, row, name) in self.proven]
-        text = "; ".join([*found[:1], *map(str.lower, found[1:])]) or "Not verified"
-        runs_loader = row in ROWS and engine in ROWS[row].run_loader
-        return text + ("; shadows run the loader" if runs_loader else "")
+        return "; ".join([*found[:1], *map(str.lower, found[1:])]) or "Not verified"
 
 
 def table():

@@ -3,11 +3,10 @@
 import argparse
 from contextlib import suppress
 from itertools import compress
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import torch
 
+from tests.matrix.forking import driver_left_alone
 from tests.simulated_gpu.torch_on_host import bytes_of, make_up
 
 
@@ -23,17 +22,7 @@ class JitKernels:
         return kernel
 
 
-# Importing SGLang asks about the device, and a process that has used CUDA cannot be forked.
-_DEVICE = SimpleNamespace(
-    name="simulated", major=8, minor=0, multi_processor_count=108, total_memory=6 << 30
-)
-with patch.multiple(
-    torch.cuda,
-    current_device=lambda: 0,
-    get_device_properties=lambda *_: _DEVICE,
-    is_available=lambda: True,
-    device_count=lambda: 1,
-):
+with driver_left_alone():
     from sglang.kernels.jit import utils
 
     utils.load_jit = lambda *args, **kwargs: JitKernels()

@@ -5,6 +5,7 @@ import pytest
 from llm_recover.units import MIB
 from tests.matrix.cells import ROWS, cell
 from tests.matrix.checkpoints import KV_SCALES
+from tests.matrix.comparison import assert_alike, load, shared_bytes
 from tests.matrix.loader import Loader
 from tests.support.checkpoints import checkpoint_sizes, write_llama
 from tests.support.engines import ENGINES
@@ -29,41 +30,6 @@ def checkpoint(tmp_path_factory):
     return written
 
 
-def load(loader, model, flags=(), verb="Attached", **options):
-    found = loader.load(model, flags, **options)
-    assert found.status == 0, found.log[-8000:]
-    assert f"{verb} " in found.log
-    assert "simulated GPU:" not in found.log
-    return found
-
-
-def structure(found):
-    """By path: the layout, the bytes, the first path with the same storage, and the access."""
-    owners, described = {}, {}
-    for path, tensor in sorted(found.tensors.items()):
-        address = tensor["address"]
-        access = [m.access for m in found.mappings if 0 <= address - m.address < m.size]
-        owner = owners.setdefault(address, path) if address else None
-        described[path] = tensor["layout"], tensor["bytes"], owner, access == ["read"]
-    return described
-
-
-def assert_alike(reader, writer):
-    assert structure(reader) == structure(writer)
-    assert reader.values == writer.values
-    for path, (*_, is_read_only) in structure(reader).items():
-        tensor = reader.tensors[path]
-        if tensor["is_parameter"] and tensor["size"] > 8 and "cuda" in tensor["layout"]:
-            assert is_read_only, path
-
-
-def shared_bytes(found, prefix=""):
-    paths = {
-        o for p, (_, _, o, shared) in structure(found).items() if shared and p.startswith(prefix)
-    }
-    return sum(found.tensors[path]["size"] for path in paths)
-
-
 @pytest.mark.parametrize("name", [pytest.param(n, marks=cell(n, "structure")) for n in ROWS])
 def test_a_reader_has_the_writers_bytes_aliases_access_and_state(loader, checkpoint, name):
     model = checkpoint(name)
@@ -71,8 +37,7 @@ def test_a_reader_has_the_writers_bytes_aliases_access_and_state(loader, checkpo
     writer, reader = load(loader, model, flags, "Published"), load(loader, model, flags)
     assert_alike(reader, writer)
     assert shared_bytes(reader) > 0.4 * sum(checkpoint_sizes(model))  # some are stored in float32
-    ran_loader = "Loading in host memory" in reader.log
-    assert ran_loader == (loader.engine in ROWS[name].run_loader)
+    assert "Loading in host memory" not in reader.log
     if name == "fp8-kv":
         assert {repr(scale) for scale in KV_SCALES.values()} <= set(reader.values.values())
     if name == "draft":
@@ -95,11 +60,3 @@ def test_running_the_loader_again_takes_no_more_of_the_device(loader, tmp_path, 
         "above a rebuild",
     )
     assert more < size / 10
-
-
-def test_sglang_refuses_speculation_on_a_hybrid_model(loader, checkpoint):
-    if loader.engine != "sglang":
-        pytest.skip("vLLM keeps that state in its KV cache")
-    draft = ROWS["draft"].flags("sglang", checkpoint("draft"))
-    found = loader.load(checkpoint("hybrid"), [*ROWS["hybrid"].sglang, *draft])
-    assert "--speculative-algorithm on a hybrid model" in found.log

@@ -10,6 +10,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+from tests.matrix.forking import driver_left_alone
 from vllm_recover.config import create_engine_config
 from vllm_recover.cuda_worker import CudaWorker
 
@@ -22,7 +23,9 @@ def prepare(arguments):
     (name,) = json.loads(Path(arguments[0], "config.json").read_text())["architectures"]
     if module := getattr(ModelRegistry.models[name], "module_name", None):
         class_name = ModelRegistry.models[name].class_name
-        ModelRegistry.register_model(name, getattr(importlib.import_module(module), class_name))
+        with driver_left_alone():
+            model_class = getattr(importlib.import_module(module), class_name)
+        ModelRegistry.register_model(name, model_class)
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
 
 

@@ -12,16 +12,18 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from llm_recover.engine import host_memory
+from llm_recover.engine import control, host_memory
 from llm_recover.engine.weights import RankWeights
-from llm_recover.errors import RecoverError
+from llm_recover.errors import RebuildError, RecoverError
+from llm_recover.pytorch import restore
 from llm_recover.pytorch.reach import Older
 from llm_recover.pytorch.reader import Reader
 from llm_recover.pytorch.writer import Writer
-from llm_recover.units import format_bytes
+from llm_recover.units import MIB, format_bytes
 
-# Post-processing holds a layer in two formats, and the allocator rounds up.
+# Beyond the most that the first engine's load held: the allocator need not repeat its choices.
 _STAGING_MARGIN = 1.15
+_STAGING_SLACK = 64 * MIB
 
 
 class Source(Protocol):
@@ -29,9 +31,6 @@ class Source(Protocol):
 
     def load(self, on_built: Callable[[nn.Module], None]) -> nn.Module:
         """The ordinary way. `on_built` is for the model before its weights are loaded."""
-
-    def why_no_rebuild(self, model: nn.Module) -> str:
-        """Of a loaded model. Empty if the engine's makers vouch for `rebuild`."""
 
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         """What `rebuild` will find in the reader's metadata."""
@@ -63,21 +62,8 @@ class Models:
         self._count += 1
         if self._writer:
             return self._write(self._writer, source)
-        reader = Reader(self._weights.region, self._weights.device, self._count - 1)
-        reason = reader.metadata["why_no_rebuild"]
-        if self._run_loader:
-            reason = reason or "shadows that were rebuilt have failed"
-        if reason := self._agree(reason):
-            return self._load_again(reader, source, reason)
-        try:
-            model = source.rebuild(reader, Older())
-        except Exception as error:  # the engine's code may do anything with a meta tensor
-            reason = f"{type(error).__name__}: {error}"
-        if not (agreed := self._agree(reason)):
-            return model
-        if not reason:
-            raise RecoverError(f"another rank could not rebuild the model: {agreed}")
-        return self._load_again(reader, source, reason)
+        with self._weights.lifeline.failures_reported():
+            return self._read(source)
 
     def finish(self) -> None:
         """After the last model."""
@@ -92,26 +78,76 @@ class Models:
     def _write(self, writer: Writer, source: Source) -> nn.Module:
         with writer.loading():
             model = source.load(writer.note_built)
-        reason = source.why_no_rebuild(model) if writer.saw_it_built else "its loader is unusual"
-        if reason:
-            self._logger.info(
-                "Each shadow will load this model in host memory, and then swap in the shared "
-                "weights: %s",
-                reason,
-            )
-        writer.add(model, {"why_no_rebuild": reason, "engine": source.metadata(model)})
+        reason = "" if writer.saw_it_built else "its loader does not show the model as built"
+        record = writer.add(model, {"why_no_rebuild": reason, "engine": source.metadata(model)})
+        obstacle = next(filter(None, map(restore.obstacle, record.entries)), "")
+        if reason := self._agree(reason):
+            self._weights.lifeline.send(control.RunsLoader(reason))
+            self._warn_of_loader("will", reason, record.peak_bytes)
+        elif obstacle := self._agree(obstacle):  # unless the engine's own code makes it again
+            self._warn_of_loader("may have to", obstacle, record.peak_bytes)
         return model
 
+    def _warn_of_loader(self, certainty: str, reason: str, peak_bytes: int) -> None:
+        needed, available = self._host_memory(peak_bytes)
+        self._logger.warning(
+            "Each shadow %s load this model again, in %s of host memory, and then swap in the "
+            "shared weights: %s",
+            certainty,
+            format_bytes(needed),
+            reason,
+        )
+        if needed > available:
+            self._logger.error(
+                "Only %s of host memory are free, so a shadow that loads it again cannot start",
+                format_bytes(available),
+            )
+
+    def _read(self, source: Source) -> nn.Module:
+        reader = Reader(self._weights.region, self._weights.device, self._count - 1)
+        reason = reader.metadata["why_no_rebuild"]
+        if self._run_loader:
+            reason = reason or "shadows that were rebuilt have failed"
+        if reason := self._agree(reason):
+            return self._load_again(reader, source, reason)
+        try:
+            model = source.rebuild(reader, Older())
+        except Exception as error:  # the engine's code may do anything with a meta tensor
+            self._logger.debug("The rebuild failed", exc_info=True)
+            reason = f"{type(error).__name__}: {error}"
+        reasons = self._weights.gather(reason)
+        if not any(reasons):
+            return model
+        if not all(reasons):
+            raise RebuildError(f"only some ranks could rebuild the model: {max(reasons)}")
+        try:
+            return self._load_again(reader, source, reason)
+        except RecoverError:
+            raise
+        except Exception as error:  # a new process would have none of the rebuild's remains
+            raise RebuildError(f"the loader failed after the rebuild had ({reason})") from error
+
     def _load_again(self, reader: Reader, source: Source, reason: str) -> nn.Module:
-        needed = int(_STAGING_MARGIN * sum(self._weights.gather(reader.nbytes)))
-        if needed > (available := min(self._weights.gather(host_memory.available_bytes()))):
+        self._weights.lifeline.send(control.RunsLoader(reason))
+        needed, available = self._host_memory(reader.peak_bytes)
+        if needed > available:
             raise RecoverError(
                 f"attaching to these weights takes {format_bytes(needed)} of host memory for a "
                 f"while, and {format_bytes(available)} are free; they cannot be rebuilt: {reason}"
             )
         self._logger.info("Loading in host memory, to swap in the shared weights: %s", reason)
-        return reader.load_and_swap(lambda: source.load(lambda _: None))
+        limit = _staging_bytes(reader.peak_bytes)
+        return reader.load_and_swap(lambda: source.load(lambda _: None), limit)
+
+    def _host_memory(self, peak_bytes: int) -> tuple[int, int]:
+        """What all ranks need to run the loader at once, and what is free."""
+        needed = sum(self._weights.gather(_staging_bytes(peak_bytes)))
+        return needed, min(self._weights.gather(host_memory.available_bytes()))
 
     def _agree(self, reason: str) -> str:
         """Loaders hold collective calls, so all ranks must take the same way."""
         return next(filter(None, self._weights.gather(reason)), "")
+
+
+def _staging_bytes(peak_bytes: int) -> int:
+    return int(_STAGING_MARGIN * peak_bytes) + _STAGING_SLACK

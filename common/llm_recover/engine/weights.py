@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from llm_recover.engine.control import Values, WeightsPlan
+from llm_recover.engine.devices import claim_device
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.errors import GmsError, RecoverError
 from llm_recover.gms.client import Lease, server_for
@@ -52,8 +53,9 @@ class RankWeights:
         device: torch.device,
         group: dist.ProcessGroup,
     ) -> None:
+        claim_device(lifeline, device_name(device))
         self._checkpoint, self.device, self._group = checkpoint, device, group
-        self._lifeline, assignment = lifeline, lifeline.assignment
+        self.lifeline, assignment = lifeline, lifeline.assignment
         self._rank = dist.get_rank(group)
         self._socket = server_for(map(Path, assignment.gms_sockets), device_name(device))
         attach_only = assignment.is_shadow and not assignment.reload_weights
@@ -103,7 +105,7 @@ class RankWeights:
 
     def _reattach(self) -> None:
         """In a clone the plan may name another GMS, and another GPU under the same ordinal."""
-        self.plan = self._lifeline.assignment.plans[self._rank].weights
+        self.plan = self.lifeline.assignment.plans[self._rank].weights
         self.region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
 
     def _agree(self, timeout: float) -> SharedWeights:

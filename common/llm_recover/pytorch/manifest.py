@@ -1,6 +1,5 @@
 """The description of a set's models that is committed with their bytes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +7,17 @@ from msgspec import Struct
 from torch import nn
 
 from llm_recover.errors import UsageError
+from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import outline, reach
-from llm_recover.pytorch.outline import Entry, Line, Outline
+from llm_recover.pytorch.addresses import AddressSpace, Link
+from llm_recover.pytorch.outline import Built, Entry, Line
+from llm_recover.pytorch.provenance import Provenance
 from llm_recover.pytorch.reach import Older, Path
+from llm_recover.pytorch.storage import bytes_of
 from llm_recover.units import MIB
 
 # Part of every fingerprint, so that no reader ever meets a manifest of another version.
-VERSION = 2
+VERSION = 3
 
 # Below this, a tensor that is no parameter is cheap to copy and may be a scale that is updated.
 _SMALLEST_DERIVED_WEIGHT = MIB
@@ -26,6 +29,12 @@ class StorageRecord(Struct):
     slab: int | None = None
     offset: int = 0
     host_bytes: bytes | None = None  # for what a model on a GPU keeps on the CPU
+    links: list[Link] = []  # to other storages of the manifest
+    has_foreign_addresses: bool = False  # then a reader cannot use a copy
+
+    def address_in(self, region: WeightRegion) -> int:
+        assert self.slab is not None
+        return region.slabs[self.slab].address + self.offset
 
 
 class TensorRecord(Struct):
@@ -48,6 +57,7 @@ class ModelRecord(Struct):
     never_loaded: list[Path]  # on the meta device even in the writer
     built: list[Entry]  # the tensors before loading, to compare with a reader's
     metadata: dict[str, Any] = {}
+    peak_bytes: int = 0  # the most memory that loading it held at once
 
 
 class Manifest(Struct):
@@ -62,10 +72,10 @@ def describe(
     device: torch.device,
     *,
     older: Older | None,
-    built: Outline | None,
-    is_derived: Callable[[torch.UntypedStorage], bool],
-) -> list[tuple[StorageRecord, torch.UntypedStorage]]:
-    """Add the model to the manifest. Returns its storages, which are yet to be placed.
+    built: Built | None,
+    provenance: Provenance,
+) -> dict[int, torch.UntypedStorage]:
+    """Add the model to the manifest. Returns its storages by index; they are yet to be placed.
 
     Weights are shared: parameters, and large tensors that were computed from them. Engines write
     to the others after loading (KV scales, workspaces), so those stay private.
@@ -75,7 +85,8 @@ def describe(
     for entry, edge in found:
         if entry.what == "tensor" and not edge.value.is_meta:
             _check_plain(reach.name_of(entry.path), edge.value, device)
-    record = ModelRecord([], [], [e for e in (built or {}).values() if e.what == "tensor"])
+    as_built = built.entries.values() if built else []
+    record = ModelRecord([], [], [entry for entry in as_built if entry.what == "tensor"])
     storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
     tensors: dict[int, int] = {}
     for entry, edge in found:
@@ -87,22 +98,43 @@ def describe(
             storage = tensor.untyped_storage()
             if id(storage) not in storages:
                 storages[id(storage)] = len(manifest.storages), storage
-                host_bytes = None if tensor.device == device else _bytes_of(storage)
+                host_bytes = (
+                    None if tensor.device == device else bytes_of(storage).numpy().tobytes()
+                )
                 manifest.storages.append(StorageRecord(storage.nbytes(), host_bytes=host_bytes))
             index = storages[id(storage)][0]
             is_weight = entry.kind == "parameter" and tensor.numel() > 1
-            is_weight |= storage.nbytes() >= _SMALLEST_DERIVED_WEIGHT and is_derived(storage)
+            is_large = storage.nbytes() >= _SMALLEST_DERIVED_WEIGHT
+            is_weight |= is_large and provenance.is_derived(storage)
             manifest.storages[index].shared |= is_weight and tensor.device == device
             entry.data = tensors.setdefault(id(tensor), len(manifest.tensors))
             if entry.data == len(manifest.tensors):
                 manifest.tensors.append(TensorRecord.of(tensor, index))
         record.entries.append(entry)
     manifest.models.append(record)
-    return [(manifest.storages[index], storage) for index, storage in storages.values()]
+    by_index = dict(storages.values())
+    _mark_addresses(manifest, found, by_index, provenance)
+    return by_index
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> bytes:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().tobytes()
+def _mark_addresses(
+    manifest: Manifest,
+    found: list[Line],
+    storages: dict[int, torch.UntypedStorage],
+    provenance: Provenance,
+) -> None:
+    space, indices = AddressSpace(provenance.taken_addresses, storages.values()), list(storages)
+    unread = {index for index in storages if not manifest.storages[index].shared}
+    for entry, edge in found:
+        if entry.what == "value" and space.is_in_value(edge.value):
+            entry.what, entry.data = "address", None
+        elif entry.what == "tensor" and not edge.value.is_meta:
+            index = manifest.tensors[entry.data].storage
+            if index in unread and (table := space.read_table(edge.value)):
+                unread.remove(index)
+                record = manifest.storages[index]
+                record.links = [link._replace(target=indices[link.target]) for link in table.links]
+                record.has_foreign_addresses = table.has_foreign
 
 
 def _check_plain(name: str, tensor: torch.Tensor, device: torch.device) -> None:

@@ -1,35 +1,46 @@
-"""What a model holds at each path, and how a reader makes its own model hold the same.
+"""What a model holds at each path, and what of that must travel to a reader.
 
 The writer outlines its model twice: as built, and as loaded. Tensors travel, and so does what
-loading changed. All else stays the reader's own, because its flags may differ from the writer's.
+loading changed or made, such as the object that drives a kernel. All else stays the reader's own,
+because its flags may differ from the writer's.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import is_dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-import torch
 from msgspec import Struct
 from torch import nn
 
-from llm_recover.errors import RecoverError
-from llm_recover.pytorch import reach, values
+from llm_recover.pytorch import names, reach, values
 from llm_recover.pytorch.reach import Edge, Kind, Older, Path
 
-What = Literal["tensor", "value", "list", "tuple", "dict", "alias", "record", "object", "nothing"]
-
-
-class MismatchError(RecoverError):
-    """This model cannot be made like the published one."""
+What = Literal[
+    "tensor",  # its data is an index among the manifest's tensors; before that, dtype and shape
+    "value",  # its bytes
+    "list",  # its length
+    "tuple",  # its length, and its class's name
+    "dict",
+    "alias",  # the path at which the loaded model holds it first
+    "built",  # an object that was there before loading, by its path at that time
+    "global",  # the name of a class, function, module or constant
+    "object",  # its class's name; its fields are all that there is to it
+    "method",  # its function's name
+    "opaque",  # its type's name; only the reader's own code can make one
+    "address",  # a value with an address in it, which likewise must be the reader's own
+    "nothing",
+]
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 class Entry(Struct, array_like=True):
     path: Path
     kind: Kind
     what: What
-    data: Any = None  # a tensor's index, a value's bytes, a length, a path or a type's name
+    data: Any = None
 
 
 class Line(NamedTuple):
@@ -37,130 +48,142 @@ class Line(NamedTuple):
     edge: Edge
 
 
-Outline = Mapping[Path, Entry]
+class Built:
+    """A model before loading. It keeps none of the model's tensors alive."""
+
+    def __init__(self, model: nn.Module, older: Older | None) -> None:
+        self._objects: dict[int, tuple[Callable[[], object], Path]] = {}
+        self._note(model, reach.MODEL, older)
+        for edge in reach.walk(model, older):
+            self._note(edge.value, edge.first_path, older)
+        self.entries = {entry.path: entry for entry, _ in lines(model, older, self)}
+
+    def path_of(self, value: object) -> Path | None:
+        reference, path = self._objects.get(id(value), (None, None))
+        return path if reference and reference() is value else None
+
+    def _note(self, value: object, path: Path, older: Older | None) -> None:
+        if older and value in older:
+            self._objects.setdefault(id(value), (lambda: value, path))
+        elif not reach.is_dense(value):
+            with suppress(TypeError):  # such as a list, which is known by its place alone
+                self._objects.setdefault(id(value), (weakref.ref(value), path))
 
 
-def lines(model: nn.Module, older: Older | None) -> Iterator[Line]:
-    """A tensor's data is its dtype and shape here."""
+def lines(model: nn.Module, older: Older | None, built: Built | None) -> Iterator[Line]:
     whole: set[Path] = set()  # described with all that they hold
     for edge in reach.walk(model, older):
-        is_inside = edge.path[:-1] in whole
-        entry = None if is_inside else Entry(edge.path, edge.kind, *_describe(edge, older))
-        if entry is None or entry.what == "value":
+        if edge.path[:-1] in whole:
             whole.add(edge.path)
-        if entry is not None:
-            yield Line(entry, edge)
+            continue
+        entry = Entry(edge.path, edge.kind, *_describe(edge, older, built))
+        if entry.what == "value":
+            whole.add(edge.path)
+        yield Line(entry, edge)
 
 
-def outline(model: nn.Module, older: Older | None) -> Outline:
-    """Keeps no tensor alive. A reader's tensors are new objects, with none of these attributes."""
-    found = lines(model, older)
-    return {entry.path: entry for entry, edge in found if not reach.is_dense(edge.holder)}
-
-
-def what_travels(model: nn.Module, older: Older | None, built: Outline | None) -> list[Line]:
+def what_travels(model: nn.Module, older: Older | None, built: Built | None) -> list[Line]:
     """Without `built`, only the tensors and the containers that lead to them."""
-    found = list(lines(model, older))
+    found = list(lines(model, older, built))
     if built is None:
         tensors = [line.entry.path for line in found if line.entry.what == "tensor"]
         leading = {path[:length] for path in tensors for length in range(len(path) + 1)}
         return [line for line in found if _serves_a_tensor(line, leading)]
-    loaded = {line.entry.path: line for line in found}
-    kept = {
-        path for path, (entry, _) in loaded.items() if entry.what in ("object", "record", "dict")
-    }
-    changed = [
-        line
-        for line in found
-        if line.entry.what == "tensor" or line.entry != built.get(line.entry.path)
-        if line.entry.what in ("tensor", "value") or not reach.is_dense(line.edge.holder)
-    ]
-    removed = [
-        Line(Entry(path, entry.kind, "nothing"), Edge(path, entry.kind, None, None, path))
-        for path, entry in built.items()
-        if path not in loaded and (path[:-1] in kept or path[:-1] == reach.MODEL)
-    ]
-    return changed + removed
+    origins = {reach.MODEL: reach.MODEL}  # of the holders that a reader has: their paths as built
+    changed, present = [], set()
+    for line in found:
+        entry, edge = line
+        origin, before = origins.get(entry.path[:-1]), None
+        if origin is not None:
+            origin = (*origin, entry.path[-1])
+            before = built.entries.get(origin)
+            present.add(origin)
+        is_same = before is not None and _meaning(before) == _meaning(entry)
+        if entry.what == "built" and edge.first_path == edge.path:
+            origins[entry.path] = entry.data
+        elif origin and before and _is_same_holder(before, entry):
+            origins[entry.path] = origin
+        if entry.what == "tensor" or not is_same:
+            changed.append(line)
+    return changed + _removed(built, origins, present)
 
 
-def restore(
-    model: nn.Module,
-    entries: list[Entry],
-    device: torch.device,
-    choose_tensor: Callable[[Entry, object], torch.Tensor],
-) -> None:
-    """`choose_tensor` is given a tensor's entry and what the model has in its place."""
-    for entry in entries:
-        try:
-            _restore(model, entry, device, choose_tensor)
-        except LookupError as error:
-            # A cache among the globals fills itself when it is first used.
-            if entry.path[:1] == reach.MODEL:
-                name = reach.name_of(entry.path)
-                raise MismatchError(f"it has no place for the published {name}") from error
+def type_name(value: object) -> str:
+    is_code = isinstance(value, type | FunctionType | BuiltinFunctionType | MethodType)
+    return str(getattr(value, "__qualname__", "") if is_code else type(value).__qualname__)
 
 
-def _restore(
-    model: nn.Module,
-    entry: Entry,
-    device: torch.device,
-    choose_tensor: Callable[[Entry, object], torch.Tensor],
-) -> None:
-    current: Any = None
-    with suppress(LookupError):
-        current = reach.get(model, entry.path)
-    match entry.what:
-        case "nothing":
-            return reach.remove(model, entry.path)
-        case "record" if current is None:  # its fields follow
-            wanted: Any = object.__new__(reach.find_root(entry.data))
-        case "object" | "record":
-            if _type_name(current) != entry.data.rpartition(":")[2]:
-                name = reach.name_of(entry.path)
-                raise MismatchError(f"loading makes {name} a {entry.data}, which cannot travel")
-            return None
-        case "tensor":
-            wanted = choose_tensor(entry, current)
-        case "value":
-            wanted = values.decode(entry.data, device)
-        case "alias":
-            wanted = reach.get(model, tuple(entry.data))
-        case "dict":
-            wanted = current if isinstance(current, dict) else {}
-        case "list" | "tuple":
-            items = list(current) if isinstance(current, list | tuple) else []
-            items = (items + [None] * entry.data)[: entry.data]
-            wanted = tuple(items) if entry.what == "tuple" else items
-            if entry.what == "list" and isinstance(current, list):
-                current[:], wanted = items, current
-    if wanted is not current or wanted is None:
-        reach.put(model, entry.path, entry.kind, wanted)
-    return None
+def _meaning(entry: Entry) -> tuple[Kind, What, object]:
+    return entry.kind, entry.what, entry.data
 
 
-def _describe(edge: Edge, older: Older | None) -> tuple[What, object]:
+def _is_same_holder(before: Entry, now: Entry) -> bool:
+    if now.what in ("list", "tuple", "dict"):
+        return before.what == now.what
+    return now.what in ("object", "opaque") and _meaning(before) == _meaning(now)
+
+
+def _removed(built: Built, origins: dict[Path, Path], present: set[Path]) -> list[Line]:
+    holders = {origin: path for path, origin in origins.items()}
+    removed = []
+    for origin, entry in built.entries.items():
+        holder = built.entries.get(origin[:-1])
+        is_item = holder is not None and holder.what in ("list", "tuple")  # its length travels
+        if origin not in present and origin[:-1] in holders and not is_item:
+            path = (*holders[origin[:-1]], origin[-1])
+            edge = Edge(path, entry.kind, None, None, path)
+            removed.append(Line(Entry(path, entry.kind, "nothing"), edge))
+    return removed
+
+
+def _describe(edge: Edge, older: Older | None, built: Built | None) -> tuple[What, object]:
     value = edge.value
+    cls: type = type(value)
+    is_older = older is not None and value in older and edge.kind != "parameter"
     if (encoded := values.encode(value)) is not None:
         return "value", encoded
-    if older and value in older and edge.kind != "parameter":
-        return "object", _type_name(value)
-    if reach.is_dense(value):
+    if reach.is_dense(value) and not is_older:
         return "tensor", (str(value.dtype), *value.shape)
+    if name := names.name_of(value):
+        return "global", name
+    if built and (path := built.path_of(value)):
+        return "built", path
+    if is_older:
+        name = names.constant_name_of(value)
+        return ("global", name) if name else ("opaque", type_name(value))
     if edge.first_path != edge.path:
         return "alias", edge.first_path
-    if type(value) is dict:
+    if cls is dict:
         return "dict", None
-    if type(value) in (list, tuple):
-        return "list" if type(value) is list else "tuple", len(value)
-    cls: Any = type(value)
-    if cls.__new__ is object.__new__ and _is_record(cls):
-        return "record", f"{cls.__module__}:{cls.__qualname__}"
-    return "object", _type_name(value)
+    if cls is list:
+        return "list", len(value)
+    if isinstance(value, tuple) and _is_from_python(cls, tuple) and (name := names.name_of(cls)):
+        return "tuple", (len(value), name)
+    if cls is MethodType and (name := names.name_of(value.__func__)):
+        return "method", name
+    if _has_only_fields(value) and (name := names.name_of(cls)):
+        return "object", name
+    return "opaque", type_name(value)
 
 
-def _is_record(cls: type) -> bool:
-    """Its fields are all that there is to it."""
-    return is_dataclass(cls) and not issubclass(cls, nn.Module)
+def _has_only_fields(value: object) -> bool:
+    """Then a copy of those is as good as the object."""
+    cls: type = type(value)
+    if cls in (SimpleNamespace, functools.partial):
+        return True
+    if isinstance(value, nn.Module) and any(vars(value)[hooks] for hooks in _HOOKS):
+        return False
+    return _is_from_python(cls, object)
+
+
+def _is_from_python(cls: type, root: type) -> bool:
+    """All that it adds to `root` is written in Python, and none of that is a finaliser."""
+    for base in set(cls.__mro__) - set(root.__mro__):
+        members = vars(base)
+        is_native = isinstance(members.get("__new__"), BuiltinFunctionType)
+        if is_native or "__module__" not in members or "__del__" in members:
+            return False
+    return True
 
 
 def _serves_a_tensor(line: Line, leading: set[Path]) -> bool:
@@ -170,9 +193,4 @@ def _serves_a_tensor(line: Line, leading: set[Path]) -> bool:
     if entry.what == "value":
         is_in_container = type(edge.holder) in reach.CONTAINERS and entry.path[:-1] in leading
         return is_in_container or reach.is_dense(edge.holder)
-    return entry.path in leading and entry.what not in ("object", "record")
-
-
-def _type_name(value: object) -> str:
-    is_code = isinstance(value, type | FunctionType | BuiltinFunctionType | MethodType)
-    return str(getattr(value, "__qualname__", "") if is_code else type(value).__qualname__)
+    return entry.path in leading and entry.what in ("tensor", "list", "tuple", "dict")

@@ -41,6 +41,8 @@ class Placement:
             self._pack(batch)
             return_idle_memory(self._device)
         return_idle_memory(self._device)
+        if pool is not None:
+            pool.make_rest_private()
 
     def _adopt_segments(self, items: list[Item], pool: WeightPool) -> None:
         """Keep the segments that are full of weights. The others leave the set, to be emptied."""
@@ -55,11 +57,9 @@ class Placement:
                 for item in weights:
                     self._settle(item, slab, item.storage.data_ptr() - slab.address)
             else:
-                # A block that we cannot reach, such as a cuBLAS workspace, stays writable.
+                # Its other blocks stay where they are, and writable: something may have their
+                # addresses. They are private tensors, or such as a cuBLAS workspace.
                 self._region.disown(slab)
-                for item in items[first:last]:
-                    if not item.record.shared:
-                        repoint(item.storage, item.storage.clone())
 
     def _pack(self, batch: list[Item]) -> None:
         offsets = [0]

@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from llm_recover.pytorch.reach import is_dense
+from llm_recover.pytorch.storage import bytes_of
 
 _UNINITIALISED = frozenset(
     ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -28,6 +29,7 @@ class Provenance(TorchFunctionMode):
         self._device = device
         self._derived: weakref.WeakValueDictionary[int, torch.UntypedStorage]
         self._derived = weakref.WeakValueDictionary()
+        self.taken_addresses: set[int] = set()
 
     def is_derived(self, storage: torch.UntypedStorage) -> bool:
         return id(storage) in self._derived
@@ -43,6 +45,8 @@ class Provenance(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return result
         name = getattr(function, "__name__", "")
+        if name == "data_ptr":
+            self.taken_addresses.add(result)
         outputs = args[0] if name == "__setitem__" else result
         if isinstance(outputs, torch.Tensor | list | tuple):
             with torch._C.DisableTorchFunction():
@@ -58,7 +62,7 @@ class Provenance(TorchFunctionMode):
     ) -> None:
         if name in _UNINITIALISED:
             for _, storage in outputs:
-                torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage).zero_()
+                bytes_of(storage).zero_()
         elif outputs and not name.endswith("_like") and not name.startswith("new_"):
             inputs = args[:1] if name in _FROM_FIRST_ARGUMENT else [*args, *kwargs.values()]
             sources = self._storages(inputs)

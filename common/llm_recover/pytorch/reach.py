@@ -6,7 +6,6 @@ Each step is an attribute's name, a key or an index, as the holder's type decide
 
 import functools
 import gc
-import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +16,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+
+from llm_recover.pytorch import names
 
 Step = str | int
 Path = tuple[Step, ...]
@@ -79,9 +80,9 @@ def walk(model: nn.Module, older: Older | None = None) -> Iterator[Edge]:
                 continue  # how to load it
             here = (*path, step)
             is_ours = not (isinstance(value, _NEVER_ENTERED) or (older and value in older))
-            if is_ours and id(value) not in entered:
+            if is_ours and id(value) not in entered and not names.name_of(value):
                 pending.append((here, value))
-                if not isinstance(value, tuple):  # each holder of a tuple needs a new one
+                if not isinstance(value, tuple | MethodType):  # each holder needs a new one
                     entered[id(value)] = here
             yield Edge(here, kind, holder, value, entered.get(id(value), here))
 
@@ -94,7 +95,7 @@ def global_tensors(model: nn.Module, older: Older | None) -> Iterator[Edge]:
     pending = deque[tuple[Path, object]]()
     for root in ours:
         with suppress(LookupError):  # a class that was defined in a function
-            pending.append(((root,), find_root(root)))
+            pending.append(((root,), names.find(root)))
     seen: set[int] = set()
     while pending and older:
         path, holder = pending.popleft()
@@ -106,15 +107,16 @@ def global_tensors(model: nn.Module, older: Older | None) -> Iterator[Edge]:
                 pending.append(((*path, step), value))
 
 
-def find_root(name: str) -> Any:
-    """`module` or `module:Class`. It imports nothing."""
-    module, _, inner = name.partition(":")
-    return functools.reduce(_get, filter(None, inner.split(".")), sys.modules[module])
-
-
 def get(model: nn.Module, path: Path) -> Any:
     """Raises `LookupError` if there is no such place."""
-    return functools.reduce(_get, path[1:], find_root(str(path[0])) if path[0] else model)
+    return functools.reduce(_get, path[1:], names.find(str(path[0])) if path[0] else model)
+
+
+def get_or_none(model: nn.Module, path: Path) -> Any:
+    try:
+        return get(model, path)
+    except LookupError:
+        return None
 
 
 def put(model: nn.Module, path: Path, kind: Kind, value: object) -> None:
@@ -129,8 +131,11 @@ def put(model: nn.Module, path: Path, kind: Kind, value: object) -> None:
         items = list(holder)
         items[int(step)] = value
         put(model, path[:-1], "attribute", tuple.__new__(type(holder), items))
-    elif isinstance(holder, functools.partial) and step == "args":
-        holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+    elif isinstance(holder, MethodType):
+        put(model, path[:-1], "attribute", MethodType(holder.__func__, value))
+    elif isinstance(holder, functools.partial) and step in _slots(functools.partial):
+        parts = {"func": holder.func, "args": holder.args, "keywords": holder.keywords, step: value}
+        holder.__setstate__((*parts.values(), vars(holder)))  # type: ignore[attr-defined]
     elif isinstance(holder, list | dict):
         holder[_key(holder, step)] = value
     elif isinstance(holder, FunctionType) and isinstance(step, int):

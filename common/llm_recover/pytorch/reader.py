@@ -1,162 +1,160 @@
 """Gives one committed model's weights to a model of this process, in either of two ways."""
 
-import ctypes
-import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 import torch
 from torch import nn
 
 from llm_recover.memory.weights import WeightRegion
-from llm_recover.pytorch import outline, reach
+from llm_recover.pytorch import reach
+from llm_recover.pytorch.addresses import write_links
 from llm_recover.pytorch.ignore_writes import IgnoreWrites
 from llm_recover.pytorch.manifest import Manifest, StorageRecord, TensorRecord
-from llm_recover.pytorch.outline import Entry, MismatchError
-from llm_recover.pytorch.provenance import Provenance
+from llm_recover.pytorch.outline import Entry
 from llm_recover.pytorch.reach import Kind, Older
-from llm_recover.pytorch.storage import repoint, return_idle_memory, storage_at
-from llm_recover.units import MIB
-
-_COMPARED_AT_ONCE = 16 * MIB
+from llm_recover.pytorch.restore import MismatchError, Restoration
+from llm_recover.pytorch.storage import bytes_of, storage_at
+from llm_recover.pytorch.swap import Swap
 
 
 class Reader:
+    """For one model. A private tensor that it has made on the device stays, and never moves."""
+
     def __init__(self, region: WeightRegion, device: torch.device, index: int) -> None:
         self._region, self.device = region, device
         self._manifest = msgspec.msgpack.decode(region.manifest, type=Manifest)
         if index >= len(self._manifest.models):
             raise MismatchError(f"only {index} model(s) were published")
         self._model = self._manifest.models[index]
-        self.metadata = self._model.metadata
-        self._storage = functools.cache(self._open_storage)
-        self._tensor = functools.cache(self._open_tensor)
-
-    @property
-    def nbytes(self) -> int:
-        tensors = (
-            self._manifest.tensors[e.data] for e in self._model.entries if e.what == "tensor"
-        )
-        return sum(self._manifest.storages[index].size for index in {t.storage for t in tensors})
+        self.metadata, self.peak_bytes = self._model.metadata, self._model.peak_bytes
+        self._entries = [entry for entry in self._model.entries if entry.what == "tensor"]
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._own: set[int] = set()  # the indices of those that this process made
+        self._tensors: dict[int, torch.Tensor] = {}
+        self._restoration: Restoration | None = None
 
     def tensors(self) -> dict[str, tuple[Kind, torch.Tensor]]:
-        return {
+        """Without those that hold addresses of the writer's."""
+        found = {
             reach.name_of(entry.path): (entry.kind, self._tensor(entry.data))
-            for entry in self._model.entries
-            if entry.what == "tensor" and entry.path[:1] == reach.MODEL
+            for entry in self._entries
+            if entry.path[:1] == reach.MODEL and self._can_supply(entry)
         }
+        self._write_links()
+        return found
 
     def require_built_alike(self, model: nn.Module) -> None:
         """Flags outside the fingerprint may size a buffer, and then the writer's would not do."""
         for entry in self._model.built:
-            with suppress(LookupError):
-                own = reach.get(model, entry.path)
-                if reach.is_dense(own) and [str(own.dtype), *own.shape] != entry.data:
-                    raise MismatchError(f"its {reach.name_of(entry.path)} is built differently")
+            own = reach.get_or_none(model, entry.path)
+            if reach.is_dense(own) and [str(own.dtype), *own.shape] != entry.data:
+                raise MismatchError(f"its {reach.name_of(entry.path)} is built differently")
 
-    def attach_parameters(self, model: nn.Module) -> None:
-        """And buffers, for an engine that derives the rest from them before `attach`."""
-        for entry in self._model.entries:
-            if entry.what == "tensor" and entry.kind in ("parameter", "buffer"):
+    @contextmanager
+    def processing_again(self, model: nn.Module, older: Older) -> Iterator[None]:
+        """Before `attach`, for an engine's code that derives the rest from the final weights.
+
+        The model has its parameters and buffers. Copies over the shared ones are dropped.
+        """
+        self._begin(model, keep_built=False).watch_values(older)
+        for entry in self._entries:
+            if entry.kind in ("parameter", "buffer") and self._can_supply(entry):
                 with suppress(LookupError):  # its module may be yet to come
                     reach.put(model, entry.path, entry.kind, self._tensor(entry.data))
-
-    def ignoring_writes(self) -> AbstractContextManager[object]:
-        """For post-processing that runs again, and copies its results over the final ones."""
-        spans = [range(s.address, s.address + s.size) for s in self._region.slabs.values()]
-        return IgnoreWrites(spans)
+        slabs = self._region.slabs.values()
+        with IgnoreWrites([range(slab.address, slab.address + slab.size) for slab in slabs]):
+            yield
 
     def attach(self, model: nn.Module, older: Older | None, keep_built: bool) -> None:
         """To a model that was built on the meta device.
 
-        With `keep_built`, private tensors that it has made since then stay its own.
+        With `keep_built`, private tensors that it has made since then keep their contents.
         """
         from_the_start = {entry.path for entry in self._model.built}
 
         def choose(entry: Entry, own: object) -> torch.Tensor:
-            is_shared = self._manifest.storages[self._manifest.tensors[entry.data].storage].shared
-            may_stay = keep_built and not is_shared and entry.path not in from_the_start
-            if may_stay and isinstance(own, torch.Tensor) and not own.is_meta:
+            may_stay = keep_built and entry.path not in from_the_start
+            self._adopt(entry, own, keep_contents=may_stay)
+            is_private = not self._stored(entry).shared
+            if may_stay and is_private and isinstance(own, torch.Tensor) and not own.is_meta:
                 return own
+            if not self._can_supply(entry):
+                name = reach.name_of(entry.path)
+                raise MismatchError(f"the published {name} holds addresses, which cannot travel")
             return self._tensor(entry.data)
 
-        outline.restore(model, self._model.entries, self.device, choose)
+        self._begin(model, keep_built).apply(choose)
+        self._write_links()
         edges = reach.walk(model, older)
         empty = {edge.path for edge in edges if reach.is_dense(edge.value) and edge.value.is_meta}
         if missing := sorted(map(reach.name_of, empty - set(self._model.never_loaded))):
             raise MismatchError(f"the published model has no data for {', '.join(missing)}")
 
-    def load_and_swap(self, load: Callable[[], nn.Module]) -> nn.Module:
-        """Load in host memory, and exchange each weight for the committed one, which must be equal.
+    def load_and_swap(self, load: Callable[[], nn.Module], most_pinned: int) -> nn.Module:
+        return Swap(self._region, self.device, self._manifest, self._model).run(load, most_pinned)
 
-        Tensors that are not shared stay the loader's own.
-        """
-        if self.device.type != "cuda":
-            return self._swap(self._load(load))
-        from llm_recover.memory.cuda import CudaBackend
-        from llm_recover.pytorch.staging import staged
+    def _begin(self, model: nn.Module, keep_built: bool) -> Restoration:
+        """Takes note of the model as it was built."""
+        if self._restoration is None:
+            self._restoration = Restoration(model, self._model.entries, self.device)
+            for entry in self._entries:
+                self._adopt(entry, reach.get_or_none(model, entry.path), keep_built)
+        return self._restoration
 
-        assert isinstance(self._region.backend, CudaBackend)
-        with staged(self._region.backend, self.device) as pool:
-            with pool.active():
-                model = self._load(load)
-            return self._swap(model)
-
-    def _load(self, load: Callable[[], nn.Module]) -> nn.Module:
-        with Provenance(self.device):  # as in the writer, for equal padding
-            return load()
-
-    def _swap(self, model: nn.Module) -> nn.Module:
-        self._region.backend.synchronize()
-        for entry in self._model.entries:
-            record = self._manifest.tensors[entry.data] if entry.what == "tensor" else None
-            if record is None or not self._manifest.storages[record.storage].shared:
-                continue
-            name, own = reach.name_of(entry.path), None
-            with suppress(LookupError):
-                own = reach.get(model, entry.path)
-            if not isinstance(own, torch.Tensor) or TensorRecord.of(own, record.storage) != record:
-                raise MismatchError(f"this load laid out {name} unlike the published one")
-            self._swap_storage(name, own.untyped_storage(), self._manifest.storages[record.storage])
-        return_idle_memory(self.device)
-        return model
-
-    def _swap_storage(self, name: str, own: torch.UntypedStorage, record: StorageRecord) -> None:
-        if not record.size or own.data_ptr() == (address := self._address(record)):
+    def _adopt(self, entry: Entry, own: object, keep_contents: bool) -> None:
+        """Use the memory of `own` for a private storage: something may have its address."""
+        record, stored = self._manifest.tensors[entry.data], self._stored(entry)
+        if stored.shared or record.storage in self._storages or not reach.is_dense(own):
             return
-        if own.nbytes() != record.size or not self._equal(own.data_ptr(), address, record.size):
-            raise MismatchError(f"this load gave {name} other bytes than the published ones")
-        repoint(own, storage_at(address, record.size, self.device))
+        assert isinstance(own, torch.Tensor)
+        device = self.device if stored.host_bytes is None else torch.device("cpu")
+        if own.device != device or TensorRecord.of(own, record.storage) != record:
+            return
+        storage = own.untyped_storage()
+        is_taken = any(storage is self._storages[index] for index in self._own)
+        if is_taken or storage.nbytes() != stored.size:
+            return
+        if stored.size and not keep_contents and not stored.has_foreign_addresses:
+            bytes_of(storage).copy_(bytes_of(self._published(stored)))  # loading may have set it
+        self._storages[record.storage], self._tensors[entry.data] = storage, own
+        self._own.add(record.storage)
 
-    def _equal(self, first: int, second: int, size: int) -> bool:
-        for offset in range(0, size, _COMPARED_AT_ONCE):
-            copies = [bytearray(min(_COMPARED_AT_ONCE, size - offset)) for _ in range(2)]
-            for copy, address in zip(copies, (first, second), strict=True):
-                target = ctypes.addressof(ctypes.c_char.from_buffer(copy))
-                self._region.backend.copy(target, address + offset, len(copy))
-            if copies[0] != copies[1]:
-                return False
-        return True
+    def _can_supply(self, entry: Entry) -> bool:
+        is_own = self._manifest.tensors[entry.data].storage in self._own
+        return is_own or not self._stored(entry).has_foreign_addresses
 
-    def _open_tensor(self, index: int) -> torch.Tensor:
-        record = self._manifest.tensors[index]
-        storage = self._storage(record.storage)
-        tensor = torch.empty(0, dtype=getattr(torch, record.dtype), device=storage.device)
-        tensor.set_(storage, record.offset, record.shape, record.stride)
-        return nn.Parameter(tensor, requires_grad=False) if record.is_parameter else tensor
+    def _write_links(self) -> None:
+        for index, table in list(self._storages.items()):
+            if links := self._manifest.storages[index].links:
+                write_links(table, links, self._storage)
 
-    def _open_storage(self, index: int) -> torch.UntypedStorage:
-        record = self._manifest.storages[index]
-        if record.host_bytes is not None:
-            data = torch.empty(record.size, dtype=torch.uint8, device="cpu")
-            data.numpy().data[:] = record.host_bytes
+    def _stored(self, entry: Entry) -> StorageRecord:
+        return self._manifest.storages[self._manifest.tensors[entry.data].storage]
+
+    def _tensor(self, index: int) -> torch.Tensor:
+        if index not in self._tensors:
+            record = self._manifest.tensors[index]
+            storage = self._storage(record.storage)
+            tensor = torch.empty(0, dtype=getattr(torch, record.dtype), device=storage.device)
+            tensor.set_(storage, record.offset, record.shape, record.stride)
+            is_parameter = record.is_parameter
+            self._tensors[index] = nn.Parameter(tensor, False) if is_parameter else tensor
+        return self._tensors[index]
+
+    def _storage(self, index: int) -> torch.UntypedStorage:
+        if index not in self._storages:
+            stored = self._manifest.storages[index]
+            storage = self._published(stored)
+            self._storages[index] = storage if stored.shared else storage.clone()
+        return self._storages[index]
+
+    def _published(self, stored: StorageRecord) -> torch.UntypedStorage:
+        if stored.host_bytes is not None:
+            data = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
+            data.numpy().data[:] = stored.host_bytes
             return data.untyped_storage()
-        if record.slab is None:
+        if stored.slab is None:
             return torch.UntypedStorage(0, device=self.device)
-        storage = storage_at(self._address(record), record.size, self.device)
-        return storage if record.shared else storage.clone()
-
-    def _address(self, record: StorageRecord) -> int:
-        assert record.slab is not None
-        return self._region.slabs[record.slab].address + record.offset
+        return storage_at(stored.address_in(self._region), stored.size, self.device)

@@ -51,7 +51,6 @@ class SharedWeights:
         self.is_writer = lease.writable
         self._region = WeightRegion(self._backend, lease)
         self._writer = Writer(self._region, self._device)
-        self._reader: Reader | None = None
         _open.add(self)
 
     @property
@@ -80,7 +79,8 @@ class SharedWeights:
     def attach(self, model: nn.Module, *, keep_built: bool = False) -> None:
         """Give the published tensors to a model that was built on the meta device.
 
-        With `keep_built`, tensors that are not shared and already have data stay.
+        A private tensor that already has data stays where it is, and takes the published
+        contents. With `keep_built` it keeps its own.
         """
         self._committed().attach(model, None, keep_built)
 
@@ -92,8 +92,7 @@ class SharedWeights:
     def _committed(self) -> Reader:
         if not self._region.manifest:
             raise UsageError("nothing is published yet: this process is the writer")
-        self._reader = self._reader or Reader(self._region, self._device, 0)
-        return self._reader
+        return Reader(self._region, self._device, 0)
 
     def _writing(self) -> Writer:
         if self._region.manifest:

@@ -15,21 +15,20 @@ import torch
 from llm_recover.errors import OutOfMemoryError, RecoverError
 from llm_recover.memory.cuda import CudaBackend
 from llm_recover.pytorch.pool import Pool
-from llm_recover.pytorch.reach import is_dense
-from llm_recover.pytorch.storage import repoint
+from llm_recover.pytorch.storage import live_tensors, repoint
 from llm_recover.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def staged(backend: CudaBackend, device: torch.device) -> Iterator["StagingPool"]:
+def staged(backend: CudaBackend, device: torch.device, limit: int) -> Iterator["StagingPool"]:
     """On exit, whatever still lies in the pool moves to the GPU."""
     # Torch would count the host memory against a shadow's cap on device memory.
     cap = torch.cuda.get_per_process_memory_fraction(device)
     torch.cuda.set_per_process_memory_fraction(1.0, device)
     try:
-        pool = StagingPool(backend, device)
+        pool = StagingPool(backend, device, limit)
         yield pool
         pool.evacuate()
     finally:
@@ -37,35 +36,37 @@ def staged(backend: CudaBackend, device: torch.device) -> Iterator["StagingPool"
 
 
 class StagingPool(Pool):
-    def __init__(self, backend: CudaBackend, device: torch.device) -> None:
+    """It pins `limit` bytes at most: in a container, the kernel would kill the primary too."""
+
+    def __init__(self, backend: CudaBackend, device: torch.device, limit: int) -> None:
         super().__init__(device)
-        self._backend = backend
-        self._sizes: dict[int, int] = {}
+        self._backend, self._limit = backend, limit
 
     def evacuate(self) -> None:
         torch._C._cuda_clearCublasWorkspaces()
         gc.collect()
         starts = sorted(self._sizes)
-        for value in gc.get_objects():  # also those that the model does not hold
-            if is_dense(value) and value.is_cuda and value.layout == torch.strided:
-                storage = value.untyped_storage()
-                index = bisect_right(starts, storage.data_ptr()) - 1
-                if index >= 0 and storage.data_ptr() < starts[index] + self._sizes[starts[index]]:
-                    repoint(storage, storage.clone())
+        for tensor in live_tensors(self._device):  # also those that the model does not hold
+            storage = tensor.untyped_storage()
+            index = bisect_right(starts, storage.data_ptr()) - 1
+            if index >= 0 and storage.data_ptr() < starts[index] + self._sizes[starts[index]]:
+                repoint(storage, storage.clone())
         self._backend.synchronize()
         torch.cuda.empty_cache()
-        if left := sum(self._sizes.values()):
-            logger.warning("native code keeps %s in host memory, which is slow", format_bytes(left))
+        if self.held_bytes:
+            left = format_bytes(self.held_bytes)
+            logger.warning("native code keeps %s in host memory, which is slow", left)
 
     def _take(self, size: int) -> int:
-        try:
-            address = self._backend.allocate_pinned(size)
-        except OutOfMemoryError as error:
-            pinned = format_bytes(sum(self._sizes.values()))
-            raise RecoverError(f"no more than {pinned} of host memory can be pinned") from error
-        self._sizes[address] = size
-        return address
+        if self.held_bytes + size > self._limit:
+            raise OutOfMemoryError("this is more than the host was found to have room for")
+        return self._backend.allocate_pinned(size)
 
     def _give_back(self, address: int) -> None:
-        del self._sizes[address]
         self._backend.free_pinned(address)
+
+    def _explain_shortage(self) -> BaseException:
+        pinned, limit = format_bytes(self.peak_bytes), format_bytes(self._limit)
+        return RecoverError(
+            f"the loader has pinned {pinned} of host memory, of {limit} at most, and gets no more"
+        )

@@ -1,12 +1,14 @@
 """Between torch's devices and storages and the backends' names and addresses."""
 
 import ctypes
+import gc
 
 import torch
 
 from llm_recover.errors import UsageError
 from llm_recover.memory.host import HOST
 from llm_recover.pytorch import torch_2_11
+from llm_recover.pytorch.reach import is_dense
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
@@ -38,6 +40,18 @@ def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedSt
         address, device, size
     )
     return storage
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def live_tensors(device: torch.device) -> list[torch.Tensor]:
+    """All that Python knows of on the device."""
+    tensors = filter(is_dense, gc.get_objects())
+    return [
+        tensor for tensor in tensors if tensor.device == device and tensor.layout == torch.strided
+    ]
 
 
 def repoint(storage: torch.UntypedStorage, target: torch.UntypedStorage) -> None:

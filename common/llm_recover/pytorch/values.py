@@ -1,4 +1,4 @@
-"""Plain Python values as bytes. Decoding imports nothing and runs none of an engine's code."""
+"""Plain Python values as bytes."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
-from llm_recover.pytorch.reach import find_root
+from llm_recover.pytorch import names
 
 _COLLECTIONS: dict[str, Callable[..., Any]] = {
     cls.__name__: cls for cls in (list, tuple, set, frozenset, torch.Size)
@@ -36,7 +36,7 @@ def decode(encoded: bytes, device: torch.device) -> Any:
             case ["dict", items]:
                 return {untag(key): untag(value) for key, value in items}
             case ["enum", cls, value]:
-                return find_root(cls)(untag(value))
+                return names.load(cls)(untag(value))
             case ["dtype", name]:
                 return getattr(torch, name)
             case ["device", name]:

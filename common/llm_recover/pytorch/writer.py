@@ -8,7 +8,10 @@ import torch
 from torch import nn
 
 from llm_recover.memory.weights import WeightRegion
-from llm_recover.pytorch import manifest, outline
+from llm_recover.pytorch import manifest
+from llm_recover.pytorch.addresses import write_links
+from llm_recover.pytorch.manifest import ModelRecord
+from llm_recover.pytorch.outline import Built
 from llm_recover.pytorch.placement import Item, Placement
 from llm_recover.pytorch.pool import WeightPool
 from llm_recover.pytorch.provenance import Provenance
@@ -17,7 +20,7 @@ from llm_recover.pytorch.reach import Older
 
 class Writer:
     _older: Older | None
-    _built: outline.Outline | None
+    _built: Built | None
 
     def __init__(self, region: WeightRegion, device: torch.device) -> None:
         self._region, self._device = region, device
@@ -32,13 +35,13 @@ class Writer:
 
     def note_built(self, model: nn.Module) -> None:
         """Between building and loading. With this, the Python state that loading sets travels."""
-        self._built = outline.outline(model, self._older)
+        self._built = Built(model, self._older)
 
     @property
     def saw_it_built(self) -> bool:
         return self._built is not None
 
-    def add(self, model: nn.Module, metadata: Mapping[str, object]) -> None:
+    def add(self, model: nn.Module, metadata: Mapping[str, object]) -> ModelRecord:
         older = self._older if self._older and model not in self._older else None
         storages = manifest.describe(
             self._manifest,
@@ -46,12 +49,20 @@ class Writer:
             self._device,
             older=older,
             built=self._built,
-            is_derived=self._provenance.is_derived,
+            provenance=self._provenance,
         )
-        self._manifest.models[-1].metadata = dict(metadata)
-        items = [Item(*pair) for pair in storages if pair[0].size and pair[0].host_bytes is None]
-        Placement(self._region.backend, self._region, self._device).place(items, self._pool)
+        record = self._manifest.models[-1]
+        record.metadata = dict(metadata)
+        items = [Item(self._manifest.storages[index], own) for index, own in storages.items()]
+        on_device = [item for item in items if item.record.size and item.record.host_bytes is None]
+        Placement(self._region.backend, self._region, self._device).place(on_device, self._pool)
+        for stored, table in items:
+            if stored.links:
+                write_links(table, stored.links, storages.__getitem__)
+        loaded_bytes = sum(item.record.size for item in items)
+        record.peak_bytes = max(loaded_bytes, self._pool.peak_bytes if self._pool else 0)
         self._begin_model()
+        return record
 
     def commit(self) -> None:
         self._region.commit(msgspec.msgpack.encode(self._manifest))

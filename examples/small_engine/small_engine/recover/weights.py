@@ -28,9 +28,6 @@ class RecipeSource:
         on_built(model)  # it may as well come last: loading sets nothing but tensors
         return model
 
-    def why_no_rebuild(self, model: nn.Module) -> str:
-        return ""
-
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return {}
 

@@ -1,0 +1,95 @@
+"""Runs a loader in host memory, and exchanges its weights for the committed ones."""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from llm_recover.memory.weights import WeightRegion
+from llm_recover.pytorch import reach
+from llm_recover.pytorch.addresses import AddressSpace, write_links
+from llm_recover.pytorch.manifest import Manifest, ModelRecord, StorageRecord, TensorRecord
+from llm_recover.pytorch.provenance import Provenance
+from llm_recover.pytorch.reach import Older
+from llm_recover.pytorch.restore import MismatchError
+from llm_recover.pytorch.storage import live_tensors, repoint, return_idle_memory, storage_at
+from llm_recover.units import MIB
+
+_COMPARED_AT_ONCE = 16 * MIB
+
+
+class Swap:
+    """Each weight must equal the committed one. Tensors that are not shared stay the loader's."""
+
+    def __init__(
+        self, region: WeightRegion, device: torch.device, manifest: Manifest, record: ModelRecord
+    ) -> None:
+        self._region, self._device = region, device
+        self._manifest, self._record = manifest, record
+
+    def run(self, load: Callable[[], nn.Module], most_pinned: int) -> nn.Module:
+        provenance = Provenance(self._device)  # as in the writer, for equal padding
+        older = Older()
+        if self._device.type != "cuda":
+            with provenance:
+                model = load()
+            relink = self._note_links(provenance, older)
+            self._swap(model)
+        else:
+            from llm_recover.memory.cuda import CudaBackend
+            from llm_recover.pytorch.staging import staged
+
+            assert isinstance(self._region.backend, CudaBackend)
+            with staged(self._region.backend, self._device, most_pinned) as pool:
+                with pool.active(), provenance:
+                    model = load()
+                relink = self._note_links(provenance, older)
+                self._swap(model)
+        relink()
+        return model
+
+    def _note_links(self, provenance: Provenance, older: Older) -> Callable[[], None]:
+        """The result makes tables of addresses point to where the tensors have moved since."""
+        # Only these: older ones, such as a parked cache, may have no pages to read.
+        tensors = [t for t in live_tensors(self._device) if t not in older]
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        space = AddressSpace(provenance.taken_addresses, storages)
+        private = [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]
+        found = [(tensor.untyped_storage(), space.read_table(tensor)) for tensor in private]
+
+        def relink() -> None:
+            for storage, table in found:
+                if table and table.links:
+                    write_links(storage, table.links, storages.__getitem__)
+
+        return relink
+
+    def _swap(self, model: nn.Module) -> None:
+        self._region.backend.synchronize()
+        for entry in self._record.entries:
+            record = self._manifest.tensors[entry.data] if entry.what == "tensor" else None
+            if record is None or not self._manifest.storages[record.storage].shared:
+                continue
+            name, own = reach.name_of(entry.path), reach.get_or_none(model, entry.path)
+            if not isinstance(own, torch.Tensor) or TensorRecord.of(own, record.storage) != record:
+                raise MismatchError(f"this load laid out {name} unlike the published one")
+            self._swap_storage(name, own.untyped_storage(), self._manifest.storages[record.storage])
+        return_idle_memory(self._device)
+
+    def _swap_storage(self, name: str, own: torch.UntypedStorage, record: StorageRecord) -> None:
+        if not record.size or own.data_ptr() == (address := record.address_in(self._region)):
+            return
+        if own.nbytes() != record.size or not self._equal(own.data_ptr(), address, record.size):
+            raise MismatchError(f"this load gave {name} other bytes than the published ones")
+        repoint(own, storage_at(address, record.size, self._device))
+
+    def _equal(self, first: int, second: int, size: int) -> bool:
+        for offset in range(0, size, _COMPARED_AT_ONCE):
+            copies = [bytearray(min(_COMPARED_AT_ONCE, size - offset)) for _ in range(2)]
+            for copy, address in zip(copies, (first, second), strict=True):
+                target = ctypes.addressof(ctypes.c_char.from_buffer(copy))
+                self._region.backend.copy(target, address + offset, len(copy))
+            if copies[0] != copies[1]:
+                return False
+        return True
