@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_recover.cli.main import _parse_command
+from llm_recover.cli import engine_command
 from llm_recover.engine.canary import Canary, canary_tokens
 from llm_recover.engine.plugin import Endpoint, Tls, plugin_for
 from llm_recover.errors import UsageError
@@ -130,7 +130,8 @@ def test_yaml_as_people_write_it(tmp_path, line, expected):
     ],
 )
 def test_a_switch_may_have_a_value_and_never_takes_the_command_for_one(words, value):
-    parsed = _parse_command("serve", None, [*words.split(), "vllm", "serve", "m"])
+    parser = engine_command.parser_for("serve", None)
+    parsed = engine_command.parse(parser, [*words.split(), "vllm", "serve", "m"])
     assert parsed.command == ["vllm", "serve", "m"]
     assert resolve(given_flags(parsed), {}) == Options(wait_for_shadow=value)
 

@@ -1,6 +1,7 @@
 """SGLang's unmodified CUDA path with recovery, on the simulated GPU.
 
-Its sampler's kernels are not simulated, so this checks memory and weights, not output.
+No kernel computes here, so this checks memory, weights and snapshots with a real model. The output
+is compared in `test_parallel_cuda.py`.
 """
 
 import json

@@ -60,9 +60,13 @@ def logged_budget(log):
     return float(number) * {"MiB": MIB, "GiB": GIB}[unit]
 
 
-def test_a_shadows_budget_is_near_what_it_uses(seen):
+def test_a_shadows_budget_is_near_what_it_uses(seen, record_property):
     budget = logged_budget(seen.log)
-    print(f"MiB: budget {budget / MIB}, peak {seen.peak / MIB}, parked {seen.parked / MIB}")
+    record_property(
+        "figure",
+        f"an SGLang shadow at default sizes: budget {budget / MIB:.0f} MiB, "
+        f"peak {seen.peak / MIB:.0f} MiB, parked {seen.parked / MIB:.0f} MiB",
+    )
     assert seen.parked <= seen.peak <= budget <= 1.25 * seen.peak
 
 

@@ -45,7 +45,6 @@ def test_each_pool_parks_and_comes_back_with_a_stock_pools_bytes(tmp_path, subte
 
     for name, found in pools.items():
         with subtests.test(name):
-            print(name, found)
             assert "error" not in found, found["error"]
             stock = found["stock"]
             near = {"abs": stock / 16 + 16 * MIB}

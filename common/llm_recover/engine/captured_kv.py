@@ -176,7 +176,8 @@ class CapturedKv:
             return factory(*args, **kwargs)
         region = KvRegion(self._backend, like.nbytes)
         storage = storage_at(region.address, like.nbytes, self._device)
-        tensor = torch.empty(0, dtype=like.dtype, device=self._device).set_(storage, 0, like.shape)
+        tensor = torch.empty(0, dtype=like.dtype, device=self._device)
+        tensor.set_(storage, 0, like.shape, like.stride())
         # The engine may reshape its tensor in place, so we keep an alias.
         buffer = self._buffers[len(self.shapes) - 1] = _Buffer(region, tensor.detach())
         value = {_aten.ones.default: 1, _aten.full.default: args[-1]}.get(factory, 0)
@@ -200,7 +201,7 @@ class CapturedKv:
 
 class _Watcher(TorchDispatchMode):
     def __init__(self, dispatch: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._dispatch = dispatch
 
     def __torch_dispatch__(

@@ -30,14 +30,14 @@ def constant_name_of(value: object) -> str | None:
         with suppress(LookupError):
             for name, held in list(vars(find(holder_name)).items()):
                 if held is value:
-                    return holder_name + separator + name
+                    return f"{holder_name}{separator}{name}"
     return None
 
 
 def find(name: str) -> Any:
     """It imports nothing, and raises `LookupError`."""
     module, _, inner = name.partition(":")
-    found = sys.modules[module]
+    found: Any = sys.modules[module]
     for step in filter(None, inner.split(".")):
         found = vars(found)[step]
         if isinstance(found, staticmethod | classmethod):

@@ -131,7 +131,8 @@ class Reader:
                 write_links(table, links, self._storage)
 
     def _stored(self, entry: Entry) -> StorageRecord:
-        return self._manifest.storages[self._manifest.tensors[entry.data].storage]
+        index: int = entry.data
+        return self._manifest.storages[self._manifest.tensors[index].storage]
 
     def _tensor(self, index: int) -> torch.Tensor:
         if index not in self._tensors:

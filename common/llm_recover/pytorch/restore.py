@@ -138,7 +138,7 @@ def _needing_place_of(entry: Entry) -> Iterator[None]:
 def _is_as_wanted(entry: Entry, found: object, wanted: object) -> bool:
     """Not so if one place in this model stands for two in the writer's."""
     if entry.what == "value":
-        return values.encode(found) == entry.data
+        return bool(values.encode(found) == entry.data)
     if isinstance(wanted, tuple | MethodType):  # each change to these makes a new one
         return type(found) is type(wanted)
     return found is wanted

@@ -39,7 +39,8 @@ class RecipeSource:
 
 def share_model(recipe: Recipe, line: Lifeline) -> tuple[nn.Module, RankWeights]:
     # Ranks agree through a process group. Here there is only one.
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     group = dist.group.WORLD
     assert group is not None
     facts = {"small engine on": transformers.__version__, "dtype": recipe.dtype_name}
