@@ -165,6 +165,7 @@ class _Source:
                         setattr(model, name, flag)
                 _process_again(model, reader.device)
             reader.attach(model, older, keep_built=True)
+            reader.take_published_contents(model)
         return model.eval()
 
 

@@ -26,6 +26,12 @@ TITLES = {
     "lora": "LoRA, loaded at run time",
     "draft": "Speculative decoding with a draft model",
     "vision": "Vision and language",
+    "qwen3_next_fp8": "Qwen3-Next, a hybrid, with three MTP drafts: FP8 on sm_90",
+    "qwen3_next_nvfp4": "The same in NVFP4, on sm_100",
+    "deepseek_v4_fp8": "DeepSeek-V4: FP8 on sm_90",
+    "deepseek_v4_nvfp4": "The same in NVFP4, on sm_100",
+    "glm_fp8": "GLM-5.2: FP8 on sm_90",
+    "glm_nvfp4": "The same in NVFP4, on sm_100",
 }
 # From the strongest.
 RESULTS = {"equal": "Equal to stock", "structure": "Structure checked"}

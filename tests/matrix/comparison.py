@@ -20,9 +20,14 @@ def structure(found):
     return described
 
 
+def _differences(ours, theirs):
+    pairs = {key: (ours.get(key, "absent"), theirs.get(key, "absent")) for key in {*ours, *theirs}}
+    return {key: pair for key, pair in sorted(pairs.items()) if pair[0] != pair[1]}
+
+
 def assert_alike(reader, writer):
-    assert structure(reader) == structure(writer)
-    assert reader.values == writer.values
+    assert not _differences(structure(reader), structure(writer))
+    assert not _differences(reader.values, writer.values)
     for path, (*_, is_read_only) in structure(reader).items():
         tensor = reader.tensors[path]
         if tensor["is_parameter"] and tensor["size"] > 8 and "cuda" in tensor["layout"]:

@@ -28,6 +28,8 @@ class Loader:
         # Without the variable, importing FlashInfer would start the driver before the fork.
         architecture = f"sm_{major}{minor}" + ("a" if major >= 9 else "")
         env = gpu_environment(engine, self.gpu, CUTE_DSL_ARCH=architecture)
+        if engine == "sglang":
+            env["TORCH_DIST_USE_NCCL2"] = "0"  # as its API server sets for the scheduler
         env["SIMULATED_CARD"] = json.dumps(properties)  # for `forking`
         self.gms = GmsServer(directory / "gms", env=env)
         self.process = subprocess.Popen(

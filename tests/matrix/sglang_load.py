@@ -2,30 +2,15 @@
 
 import argparse
 from contextlib import suppress
-from itertools import compress
-
-import torch
 
 from tests.matrix.forking import driver_left_alone
-from tests.simulated_gpu.torch_on_host import bytes_of, make_up
-
-
-class JitKernels:
-    """Compiling one takes 13 s, and it would do nothing here. Its outputs are still all zeros."""
-
-    def __getattr__(self, name):
-        def kernel(*args):
-            tensors = [arg for arg in args if torch.is_tensor(arg) and arg.numel()]
-            is_input = [bool(bytes_of(t.untyped_storage()).cpu().any()) for t in tensors]
-            make_up(tensors, list(compress(tensors, is_input)))
-
-        return kernel
-
+from tests.matrix.jit_kernels import JitKernels, skip_flashinfers_compiler
 
 with driver_left_alone():
     from sglang.kernels.jit import utils
 
     utils.load_jit = lambda *args, **kwargs: JitKernels()
+    skip_flashinfers_compiler()
 
     from sglang.srt.managers import scheduler
     from sglang.srt.models import registry  # noqa: F401

@@ -11,6 +11,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from tests.matrix.forking import driver_left_alone
+from tests.matrix.jit_kernels import skip_flashinfers_compiler
 from vllm_recover.config import create_engine_config
 from vllm_recover.cuda_worker import CudaWorker
 
@@ -30,6 +31,7 @@ def prepare(arguments):
 
 
 def load(arguments, computing):
+    skip_flashinfers_compiler()
     args = EngineArgs.from_cli_args(_PARSER.parse_args(["--model", *arguments, *_FLAGS]))
     config = create_engine_config(EngineArgs.create_engine_config, args)
     load_model = CudaWorker.load_model

@@ -117,6 +117,7 @@ def gpu_environment(engine, gpu, **extra):
             "SGLANG_SKIP_P2P_CHECK": 1,  # its answer would be kept in the user's own cache
         }
     offline = {"NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": 1, "FLASHINFER_NO_DOWNLOAD": 1}
+    offline["VLLM_HAS_FLASHINFER_CUBIN"] = 1  # or vLLM asks whether NVIDIA's server answers
     return environment(**gpu.env, **offline, OMP_NUM_THREADS=1, **extra)
 
 

@@ -63,8 +63,7 @@ class Reader:
             if entry.kind in ("parameter", "buffer") and self._can_supply(entry):
                 with suppress(LookupError):  # its module may be yet to come
                     reach.put(model, entry.path, entry.kind, self._tensor(entry.data))
-        slabs = self._region.slabs.values()
-        with IgnoreWrites([range(slab.address, slab.address + slab.size) for slab in slabs]):
+        with IgnoreWrites(self._shared_spans()):
             yield
 
     def attach(self, model: nn.Module, older: Older | None, keep_built: bool) -> None:
@@ -92,8 +91,30 @@ class Reader:
         if missing := sorted(map(reach.name_of, empty - set(self._model.never_loaded))):
             raise MismatchError(f"the published model has no data for {', '.join(missing)}")
 
+    def take_published_contents(self, model: nn.Module) -> None:
+        """After `attach`. What an engine derives from final weights need not be what loading gave.
+
+        A tensor keeps its own contents only if they are addresses, or if its layout is its own.
+        """
+        spans = self._shared_spans()
+        for entry in self._entries:
+            record, stored = self._manifest.tensors[entry.data], self._stored(entry)
+            own = reach.get_or_none(model, entry.path)
+            has_addresses = stored.links or stored.has_foreign_addresses
+            if stored.shared or has_addresses or not stored.size or not reach.is_dense(own):
+                continue
+            storage = own.untyped_storage()
+            is_alike = TensorRecord.of(own, record.storage) == record
+            is_writable = not any(storage.data_ptr() in span for span in spans)
+            if is_alike and is_writable and storage.nbytes() == stored.size:
+                bytes_of(storage).copy_(bytes_of(self._published(stored)))
+
     def load_and_swap(self, load: Callable[[], nn.Module], most_pinned: int) -> nn.Module:
         return Swap(self._region, self.device, self._manifest, self._model).run(load, most_pinned)
+
+    def _shared_spans(self) -> list[range]:
+        slabs = self._region.slabs.values()
+        return [range(slab.address, slab.address + slab.size) for slab in slabs]
 
     def _begin(self, model: nn.Module, keep_built: bool) -> Restoration:
         """Takes note of the model as it was built."""

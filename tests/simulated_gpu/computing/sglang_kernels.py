@@ -58,7 +58,37 @@ def _positions(
         start += length
 
 
+def _gather_logit_bias(
+    requests, entries_ptr, offsets_ptr, counts_ptr, rows_ptr, token_ids_ptr, value_bits_ptr, **_
+):
+    start = 0
+    for request in range(requests):
+        offset, count = offsets_ptr[request].item(), counts_ptr[request].item()
+        gathered = slice(start, start + count)
+        rows_ptr[gathered] = request
+        token_ids_ptr[gathered] = entries_ptr[0, offset : offset + count]
+        value_bits_ptr[gathered] = entries_ptr[1, offset : offset + count].view(
+            value_bits_ptr.dtype
+        )
+        start += count
+
+
+def _add_logit_bias(_programs, logits_ptr, rows_ptr, token_ids_ptr, values_ptr, **_):
+    for row, token, value in zip(
+        rows_ptr.tolist(), token_ids_ptr.tolist(), values_ptr.tolist(), strict=True
+    ):
+        logits_ptr[row, token] += value
+
+
+def _row_logsumexp(_rows, x_ptr, out_max_ptr, out_log_sum_ptr, **_):
+    out_max_ptr[:] = x_ptr.amax(1)
+    out_log_sum_ptr[:] = (x_ptr - out_max_ptr[:, None]).exp().sum(1).log()
+
+
 TRITON_STAND_INS = {
+    "_gather_logit_bias_kernel": _gather_logit_bias,
+    "_add_logit_bias_kernel": _add_logit_bias,
+    "_row_logsumexp_kernel": _row_logsumexp,
     "create_flashinfer_kv_indices_triton": _kv_indices,
     "write_req_to_token_pool_triton": _write_req_to_token,
     "compute_position_kernel": _positions,

@@ -70,6 +70,36 @@ CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name)
     return 0;
 }
 
+/* DeepGEMM loads each of its kernels as a library. None of them is emulated. */
+static struct CUfunc_st kernel_of_any_library;
+
+CUresult cuLibraryLoadData(CUlibrary *library, const void *, CUjit_option *, void **, unsigned,
+                           CUlibraryOption *, void **, unsigned)
+{
+    ENTER(NEEDS_NOTHING);
+    *library = (CUlibrary)&kernel_of_any_library;
+    return 0;
+}
+
+CUresult cuLibraryGetKernelCount(unsigned *count, CUlibrary)
+{
+    *count = 1;
+    return 0;
+}
+
+CUresult cuLibraryEnumerateKernels(CUkernel *kernels, unsigned, CUlibrary library)
+{
+    kernels[0] = (CUkernel)library;
+    return 0;
+}
+
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel)
+{
+    ENTER(NEEDS_CONTEXT);
+    *function = (CUfunction)kernel;
+    return 0;
+}
+
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction)
 {
     ENTER(NEEDS_CONTEXT);
