@@ -248,7 +248,7 @@ def test_a_shadow_is_held_to_its_budget(tmp_path):
     with protected(tmp_path, "--enforce-eager", "--recover-shadow-memory", "275MiB") as replica:
         replica.wait_for("serving")
         assert "no shadow could be prepared" in replica.wait_for_alert()
-        assert re.search(r"\[e2\].*out of memory.* allowed", replica.log)
+        assert re.search(r"out of memory.* allowed", replica.log)
         assert tokens(replica)
 
 

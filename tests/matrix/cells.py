@@ -1,5 +1,6 @@
 """The rows of the matrix, and how a test says which cell it fills."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable
@@ -92,7 +93,11 @@ _MTP = (
 )
 _ARCHITECTURES = {
     "qwen3_next": (large_models.write_qwen3_next, *_MTP),
-    "deepseek_v4": (large_models.write_deepseek_v4, ("--kv-cache-dtype", "fp8"), ()),
+    "deepseek_v4": (
+        large_models.write_deepseek_v4,
+        ("--kv-cache-dtype", "fp8"),
+        ("--swa-full-tokens-ratio", "0.5"),
+    ),
     "glm": (large_models.write_glm, (), ()),
 }
 # Each precision on the first card that computes in it.
@@ -101,3 +106,8 @@ LARGE_ROWS = {
     for name, (write, *flags) in _ARCHITECTURES.items()
     for precision, card in (("fp8", H100), ("nvfp4", B200))
 }
+# Its layer for drafts is not quantised, which SGLang must be told.
+LARGE_ROWS["qwen3_next_nvfp4"] = dataclasses.replace(
+    LARGE_ROWS["qwen3_next_nvfp4"],
+    sglang=(*_MTP[1], "--speculative-draft-model-quantization", "unquant"),
+)

@@ -10,13 +10,13 @@ from tests.simulated_gpu.torch_on_host import bytes_of, make_up
 class JitKernels:
     """A kernel's outputs are those of its tensors that are still all zeros."""
 
-    def __getattr__(self, name):
-        def kernel(*args):
-            tensors = [arg for arg in args if torch.is_tensor(arg) and arg.numel()]
-            is_input = [bool(bytes_of(t.untyped_storage()).cpu().any()) for t in tensors]
-            make_up(tensors, list(compress(tensors, is_input)))
+    def __call__(self, *args):
+        tensors = [arg for arg in args if torch.is_tensor(arg) and arg.numel()]
+        is_input = [bool(bytes_of(t.untyped_storage()).cpu().any()) for t in tensors]
+        make_up(tensors, list(compress(tensors, is_input)))
 
-        return kernel
+    def __getattr__(self, name):
+        return self
 
 
 def skip_flashinfers_compiler():

@@ -30,6 +30,7 @@ class Loader:
         env = gpu_environment(engine, self.gpu, CUTE_DSL_ARCH=architecture)
         if engine == "sglang":
             env["TORCH_DIST_USE_NCCL2"] = "0"  # as its API server sets for the scheduler
+            env["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"  # or loading would compile that kernel
         env["SIMULATED_CARD"] = json.dumps(properties)  # for `forking`
         self.gms = GmsServer(directory / "gms", env=env)
         self.process = subprocess.Popen(

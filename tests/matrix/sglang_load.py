@@ -3,9 +3,11 @@
 import argparse
 from contextlib import suppress
 
+from tests.matrix import deep_gemm_layouts
 from tests.matrix.forking import driver_left_alone
 from tests.matrix.jit_kernels import JitKernels, skip_flashinfers_compiler
 
+deep_gemm_layouts.install()
 with driver_left_alone():
     from sglang.kernels.jit import utils
 
