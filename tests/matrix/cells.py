@@ -35,7 +35,7 @@ TITLES = {
     "glm_nvfp4": "The same in NVFP4, on sm_100",
 }
 # From the strongest.
-RESULTS = {"equal": "Equal to stock", "structure": "Structure checked"}
+RESULTS = {"equal": "Equal to stock", "structure": "Structure checked", "cache": "Cache parks"}
 
 
 def cell(row, result):

@@ -51,12 +51,12 @@ class Loader:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.gms.__exit__(*error)
 
-    def load(self, model, flags, run_loader=False):
+    def load(self, model, flags, run_loader=False, cache=False):
         """What the fork found in its models, and in `status` how it ended."""
         stem = self.directory / f"load{next(self.numbers)}"
         log, result = stem.with_suffix(".log"), stem.with_suffix(".json")
         job = {"arguments": [str(model), *flags], "gms": str(self.gms.socket)}
-        job |= {"log": str(log), "result": str(result), "run_loader": run_loader}
+        job |= {"log": str(log), "result": str(result), "run_loader": run_loader, "cache": cache}
         self.gpu.reset_peak()
         before = self.gpu.used_bytes()
         self.process.stdin.write(json.dumps(job).encode() + b"\n")

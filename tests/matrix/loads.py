@@ -15,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
+import torch
 
 from llm_recover.engine import control, lifeline
 from llm_recover.engine.plugin import Endpoint
@@ -52,6 +53,16 @@ def _assign(job):
     )
 
 
+def _park_and_promote(park, promote, planned_bytes):
+    """The device memory that parking gives back, and that promotion takes."""
+    warming_up = torch.cuda.mem_get_info()[0]
+    park()
+    parked = torch.cuda.mem_get_info()[0]
+    promote()
+    taken = parked - torch.cuda.mem_get_info()[0]
+    return {"given_back": parked - warming_up, "taken": taken, "planned": planned_bytes}
+
+
 def _run(engine, job):
     log = os.open(job["log"], os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
@@ -59,7 +70,10 @@ def _run(engine, job):
     try:
         _assign(job)
         models = engine.load(job["arguments"], TorchOnHost)
-        Path(job["result"]).write_bytes(msgspec.json.encode(describe(models)))
+        found = describe(models)
+        if job["cache"]:
+            found["cache"] = _park_and_promote(*engine.cache_calls())
+        Path(job["result"]).write_bytes(msgspec.json.encode(found))
     except BaseException:
         traceback.print_exc()
         return 1

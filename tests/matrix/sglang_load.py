@@ -1,6 +1,7 @@
 """SGLang's real scheduler, as far as its models and their caches."""
 
 import argparse
+import sys
 from contextlib import suppress
 
 from tests.matrix import deep_gemm_layouts
@@ -58,3 +59,9 @@ def load(arguments, computing):
     with suppress(LoadedError), computing():
         scheduler.run_scheduler_process(args, PortArgs.init_new(args), 0, 0, 0, None, None)
     return models
+
+
+def cache_calls():
+    """How a shadow parks the pools that SGLang built for these models, and is promoted."""
+    pools = sys.modules["sglang_recover.scheduler"]._rank.pools
+    return pools.park, pools.back, pools.stock_bytes

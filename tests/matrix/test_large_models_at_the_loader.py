@@ -1,4 +1,7 @@
-"""The architectures that people serve on several GPUs, with the kernels' layouts of their cards."""
+"""The architectures that people serve on several GPUs, with the kernels' layouts of their cards.
+
+Neither stock engine starts with them on the simulated GPU, so this takes the loader and the cache.
+"""
 
 import pytest
 
@@ -9,9 +12,14 @@ from tests.simulated_gpu import B200, H100
 from tests.support.checkpoints import checkpoint_sizes
 from tests.support.engines import ENGINES
 
-pytestmark = [pytest.mark.engine, pytest.mark.long]
+pytestmark = pytest.mark.engine
 
-CARDS = {"fp8": H100, "nvfp4": B200}
+SHORT = "vllm", "qwen3_next_nvfp4"
+
+
+def marks(engine, name):
+    cells = [cell(name, "structure"), cell(name, "cache")]
+    return cells if (engine, name) == SHORT else [*cells, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
@@ -24,21 +32,24 @@ def loader(request, tmp_path_factory):
 @pytest.mark.parametrize(
     ("loader", "name"),
     [
-        pytest.param((engine, card), name, id=f"{engine}-{name}", marks=cell(name, "structure"))
+        pytest.param((engine, card), name, id=f"{engine}-{name}", marks=marks(engine, name))
         for engine in ENGINES
-        for card in CARDS.values()
+        for card in (H100, B200)
         for name, row in LARGE_ROWS.items()
         if row.card is card
     ],
     indirect=["loader"],
 )
-def test_a_reader_is_rebuilt_with_the_writers_bytes_and_state(loader, name, tmp_path):
+def test_a_reader_is_rebuilt_as_the_writer_and_its_cache_parks(loader, name, tmp_path):
     row = LARGE_ROWS[name]
     row.write(tmp_path)
     flags = row.flags(loader.engine, tmp_path)
-    writer, reader = load(loader, tmp_path, flags, "Published"), load(loader, tmp_path, flags)
+    writer = load(loader, tmp_path, flags, "Published")
+    reader = load(loader, tmp_path, flags, cache=True)
     assert "load this model again" not in writer.log
     assert "Loading in host memory" not in reader.log
     assert_alike(reader, writer)
     # GLM's layer for drafts is not loaded.
     assert shared_bytes(reader) > 0.8 * sum(checkpoint_sizes(tmp_path))
+    assert reader.cache["given_back"] > 0
+    assert reader.cache["taken"] >= reader.cache["planned"] > 0
