@@ -18,7 +18,7 @@ LONG = pytest.mark.long
 GPU_FLAGS = {
     "vllm": ("--enforce-eager", "--max-model-len", "1024", "--max-num-seqs", "8"),
     "sglang": (
-        *("--attention-backend", "triton", "--sampling-backend", "pytorch"),
+        *("--attention-backend", "triton", "--sampling-backend", "pytorch", "--dtype", "float32"),
         *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
         *("--grammar-backend", "none", "--context-length", "1024", "--max-running-requests", "8"),
         *("--chunked-prefill-size", "256", "--mem-fraction-static", "0.85", "--sleep-on-idle"),
@@ -73,7 +73,10 @@ def test_a_trained_model_passes_on_a_cpu(kind, taken_port, record_property):
     report = run_drill(kind, model_path(), taken_port, *kind.cpu_flags, env=cpu_environment())
     assert_passed(report)
     assert report.tolerance < 0.01
-    record_property("figure", f"{kind.name}: {vars(report) | {'log': ''}}")
+    pause, restart = report.pause_seconds[0], report.restart_seconds
+    record_property(
+        "figure", f"{kind.name}'s drill: a pause of {pause:.1f} s, a restart {restart:.0f} s"
+    )
 
 
 @LONG
@@ -86,7 +89,7 @@ def test_a_shadow_with_a_wrong_weight_fails(kind, tiny_model, taken_port):
 
 @LONG
 def test_it_passes_on_the_simulated_gpu(kind, tiny_model, taken_port, tmp_path):
-    gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB)
+    gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB, computes=kind.name == "sglang")
     env = gpu_environment(kind.name, gpu)
     report = run_drill(kind, tiny_model, taken_port, *GPU_FLAGS[kind.name], env=env)
     assert_passed(report)

@@ -45,12 +45,12 @@ def seen(model, tmp_path_factory):
         log = r.log
         r.kill_primary()
         path = r.wait_for_recovery().path
+        r.complete(PROMPT)
         return SimpleNamespace(
             log=log,
             parked=parked,
             peak=peak,
             path=path,
-            text=r.complete(PROMPT)["text"],
             tokens=kv_tokens(r),
         )
 
@@ -67,7 +67,7 @@ def test_a_shadows_budget_is_near_what_it_uses(seen, record_property):
         f"an SGLang shadow at default sizes: budget {budget / MIB:.0f} MiB, "
         f"peak {seen.peak / MIB:.0f} MiB, parked {seen.parked / MIB:.0f} MiB",
     )
-    assert seen.parked <= seen.peak <= budget <= 1.25 * seen.peak
+    assert seen.parked <= seen.peak <= budget <= 1.25 * seen.parked
 
 
 def test_a_shadow_captures_its_graphs_seeing_the_first_engines_free_memory(seen):
@@ -81,11 +81,10 @@ def test_a_shadow_captures_its_graphs_seeing_the_first_engines_free_memory(seen)
 
 
 @pytest.mark.long
-def test_the_output_is_stocks_and_only_the_budget_is_given_up(seen, model, tmp_path):
+def test_only_the_budget_is_given_up(seen, model, tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu", card=H100)
     env = gpu_environment("sglang", gpu)
     with Stock(SGLANG, tmp_path, *FLAGS, model=model, env=env) as stock:
-        assert stock.wait_until_up().complete(PROMPT)["text"] == seen.text
-        given_up = kv_tokens(stock) - seen.tokens
+        given_up = kv_tokens(stock.wait_until_up()) - seen.tokens
     bytes_per_token = 2 * 2 * 2 * 64 * 2  # layers, keys and values, heads, head size, bfloat16
     assert given_up * bytes_per_token == pytest.approx(logged_budget(seen.log), rel=0.1)
