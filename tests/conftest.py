@@ -27,6 +27,14 @@ def scripted(tmp_path):
         )
 
 
+@pytest.fixture
+def hub(tmp_path):
+    from tests.support.hub import Hub
+
+    with Hub(tmp_path / "hub-cache") as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def criu():
     """The program. A machine that cannot run it skips the test, except in CI."""

@@ -149,11 +149,15 @@ def test_a_mig_instance_hears_of_its_own_faults_and_its_gpus(scripted, tmp_path)
     assert "not watched" not in replica.log
 
 
-def test_a_device_that_is_not_watched_is_named(start, gpu):
-    gpu.fail("nvmlDeviceGetUUID", error=999)
-    replica = start("--shadows", "0", gpus=2)
-    replica.wait_for("serving")
-    assert [f"{uuid} is not watched" in replica.log for uuid in gpu.uuids] == [True, False]
+@pytest.mark.parametrize("call", ["nvmlInitWithFlags", "nvmlDeviceRegisterEvents"])
+def test_on_a_device_that_is_not_watched_every_failure_costs_a_verification(start, gpu, call):
+    gpu.fail(call, error=999)
+    replica = start()
+    replica.wait_for("parked")
+    assert f"{gpu.uuids[0]} is not watched for errors" in replica.wait_for_alert()
+    replica.kill_primary()
+    assert replica.wait_for_recovery().path == "shadow"
+    assert replica.log.index("e2 has verified the weights") < replica.log.index("recovered by")
 
 
 def test_an_xid_while_the_first_engine_loads_counts(start, gpu):

@@ -82,17 +82,14 @@ def test_a_promotion_that_drags_on_loses_the_grace(scripted):
 
 
 @pytest.mark.slow
-def test_the_engine_guards_our_metrics_but_cannot_hold_them_up(scripted):
-    replica = scripted("--shadows", "0", script=["e1.guarded-metrics"])
+def test_a_slow_engine_cannot_hold_our_metrics_up(scripted):
+    replica = scripted("--shadows", "0", script=["e1.slow-metrics"])
     replica.wait_for("serving")
-    refused = replica.http.get("/metrics")
-    assert (refused.status_code, "llm_recover" in refused.text) == (401, False)
-    replica.script("e1.slow-metrics")
     assert ours(replica, "serving") == [1]
 
 
 @pytest.mark.slow
-def test_watch_prints_each_change_and_the_kept_output_is_bounded(scripted):
+def test_watch_prints_each_change_and_no_output_of_a_serving_engine_is_kept(scripted):
     replica = scripted()
     replica.wait_for("parked")
     command = [BIN / "llm-recover", "status", "--watch", "--json", "--dir", replica.run_dir]
@@ -107,5 +104,5 @@ def test_watch_prints_each_change_and_the_kept_output_is_bounded(scripted):
             replica.stop()
         assert watch.wait(20) == 0
     kept = (replica.run_dir / "last-failure.log").read_text().splitlines()
-    assert (len(kept), kept[-2][:5]) == (501, "1999 ")
+    assert [line.partition(" (pid")[0] for line in kept] == ["e1 failed: the worker"]
     assert "[e1] 1999 x" in replica.log

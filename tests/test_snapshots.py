@@ -133,14 +133,14 @@ def test_a_damaged_snapshot_never_serves_and_is_replaced(start, stored, store, n
 
 
 def test_a_stale_snapshot_says_why(start, stored, store, script_dir):
-    with start("--shadows", "0", env={"VLLM_ANYTHING": "1"}) as other:
-        assert other.wait_for("serving").started_from == "cold"
-        assert "the variable VLLM_ANYTHING differed" in other.log
     (script_dir / "model.bin").write_text("a fine-tune")
     assert "model.bin has changed" in json.loads(cli(store, "list", "--json").stdout)[-1]["problem"]
     replica = start()
     assert replica.wait_for("serving").started_from == "cold"
     assert "model.bin has changed" in replica.log
+    with start("--shadows", "0", env={"ANYTHING": "1"}) as other:
+        other.wait_for("serving")
+        assert "the variable ANYTHING differed" in other.log
 
 
 def test_a_library_that_changes_under_a_running_replica_stops_its_restores(start, tmp_path):

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 from collections import deque
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,6 +79,7 @@ class Child:
         tethered: bool = True,
         stdout: int | None = None,
         stderr: int | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         stdin, self._tether = os.pipe()
         self._output, their_output = os.pipe()
@@ -89,6 +90,7 @@ class Child:
                 stdout=their_output if stdout is None else stdout,
                 stderr=their_output if stderr is None else stderr,
                 pass_fds=pass_fds,
+                env=environment,
                 start_new_session=True,  # Ctrl-C is for us alone
                 restore_signals=False,  # a broken pipe is then an error that it can clean up after
             )

@@ -8,6 +8,8 @@ from pathlib import Path
 from llm_recover import options
 from llm_recover.engine import launch
 from llm_recover.engine.plugin import Endpoint, Service, Tls
+from llm_recover.engine.routes import always_refused
+from sglang_recover import routes
 
 LAUNCHER = launch.Launcher(
     name="SGLang",
@@ -18,29 +20,11 @@ LAUNCHER = launch.Launcher(
     allow_list="SGLANG_PLUGINS",
 )
 
-_MEMORY_ROUTES = (
-    "/release_memory_occupation",
-    "/resume_memory_occupation",
-    "/checkpoint/prepare",
-    "/checkpoint/restore",
-)
-_WEIGHT_ROUTES = (
-    "/update_weights_from_disk",
-    "/update_weights_from_distributed",
-    "/update_weights_from_ipc",
-    "/update_weights_from_tensor",
-    "/init_weights_update_group",
-    "/begin_weight_update",
-    "/end_weight_update",
-    "/plugin_weight_update",
-    "/weights_checker",
-)
-
 
 def endpoint_of(args: argparse.Namespace) -> Endpoint:
     """From SGLang's parsed arguments, or from ours."""
     tls = Tls(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)
-    return Endpoint(args.host, args.port, tls=tls if tls.certfile else None)
+    return Endpoint(args.host, args.port, tls=tls if tls.certfile else None, ipv6_only=True)
 
 
 class SglangPlugin:
@@ -56,17 +40,15 @@ class SglangPlugin:
         parser.add_argument("--port", type=int, default=30000)
         parser.add_argument(LAUNCHER.switch, action="store_true")
         args = LAUNCHER.read(command, parser)
-        refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
-        refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
-        refused["/load_lora_adapter_from_tensors"] = "a shadow needs files; use /load_lora_adapter"
         readiness = frozenset(("/health", "/health_generate", "/ping", "/ready"))
         flags = options.given_flags(args)
         return Service(
             endpoint_of(args),
             flags,
             readiness,
-            refused,
+            always_refused(routes.CLASSES),
             args.engine_arguments,
+            config_file=args.config,
             takes_api_key=True,
             kv_tokens=("/server_info", r'"max_total_num_tokens":\s*(\d+)'),
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_recover import options
 from llm_recover.console import exit_on_error
-from sglang_recover import hooks, refusals
+from sglang_recover import hooks, inputs, refusals
 from sglang_recover.command import LAUNCHER, endpoint_of
 
 _api_server_is_prepared = False
@@ -23,7 +23,8 @@ def add_flags(original: Callable[..., None], parser: argparse.ArgumentParser) ->
 
 def act_on_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     with exit_on_error("llm-recover"):
-        LAUNCHER.activate(args, args.enable_recover, refusals.check_arguments, endpoint_of)
+        if LAUNCHER.activate(args, args.enable_recover, refusals.check_arguments, endpoint_of):
+            inputs.use_pinned(args)
     return original(cls, args)
 
 

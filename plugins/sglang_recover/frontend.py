@@ -20,8 +20,11 @@ from llm_recover.engine import lifeline
 from llm_recover.engine.asgi import AgentMiddleware
 from llm_recover.engine.canary import DECODED_TOKENS, Canary, canary_tokens
 from llm_recover.engine.control import SERVER, RankPlan
+from llm_recover.engine.loaded import describe_tokenizer
+from llm_recover.engine.route_keeper import RouteKeeper
 from llm_recover.engine.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
+from sglang_recover import routes
 from sglang_recover.lora import LoraHost
 
 
@@ -46,14 +49,26 @@ def report_leftovers(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 class SglangEngine:
     def __init__(self, application: Any, line: lifeline.Lifeline) -> None:
-        self._line = line
+        self._state, self._line = application.state, line
         self._manager = http_server.get_global_state().tokenizer_manager
         self._manager.auto_create_handle_loop()  # now, because it installs signal handlers
         self.adapter_host = LoraHost(self._manager)
+        RouteKeeper(application, routes.CLASSES, line)
         # SIGQUIT is how SGLang's watchdogs say that the engine is lost.
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGQUIT, line.report_fatal, "got SIGQUIT"
         )
+
+    def describe_inputs(self) -> dict[str, object]:
+        serving, tokenizer = get_serving(), self._manager.tokenizer
+        template_name = http_server.get_global_state().template_manager.chat_template_name
+        return {
+            "names and keys": [serving.served_model_name, serving.api_key, serving.admin_api_key],
+            "configuration": self._manager.model_config.hf_config.to_json_string(),
+            "tokenizer": describe_tokenizer(tokenizer),
+            "chat template": [template_name, getattr(tokenizer, "chat_template", None)],
+            "sampling defaults": self._state.openai_serving_chat.default_sampling_params,
+        }
 
     async def warm_up(self) -> None:
         model = {"model": self._manager.served_model_name}

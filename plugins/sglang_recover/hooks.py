@@ -33,6 +33,10 @@ API_SERVER = {
     # All routes' generations pass these two, where a stream is recorded and replayed.
     "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": "resume.dispatch",
     "managers.tokenizer_manager.TokenizerManager._stream_one_response": "resume.stream_outputs",
+    # A stream's media are compared when it resumes, and only the scheduler would hash them.
+    "managers.tokenizer_manager.TokenizerManager._prepare_mm_features_for_dispatch": (
+        "prompts.identify_media"
+    ),
 }
 SCHEDULER = {
     "managers.scheduler.Scheduler.__init__": "scheduler.start",

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,10 +13,12 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_model, get_spec
 from sglang.srt.weight_cache.config import build_load_spec
 from torch import nn
+from transformers import PreTrainedConfig
 
 from llm_recover.engine import launch
 from llm_recover.engine.models import undone_on_failure
 from llm_recover.engine.weights import Checkpoint
+from llm_recover.inputs.pins import name_in
 from llm_recover.pytorch.reach import Older
 from llm_recover.pytorch.reader import Reader
 
@@ -46,8 +47,10 @@ def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkp
         "kernels": [get_exec().kernel.attention_backend, get_model().kv_cache_dtype],
         "context": model.context_len,
         "draft": [str(getattr(get_spec(), flag)) for flag in _DRAFT_FLAGS],
+        "draft's configuration": _draft_configuration(),
     }
-    return Checkpoint(f"sglang {model.model_path}", facts, lambda: _find_files(loader, model))
+    label = f"sglang {name_in(model.model_path)}"
+    return Checkpoint(label, facts, lambda: _find_files(loader, model))
 
 
 def skip_weight_files(original: object, model: Any) -> str:
@@ -70,8 +73,18 @@ def _find_files(loader: Any, model: Any) -> list[str]:
         found = loader._prepare_weights(
             draft, spec.speculative_draft_model_revision, True, **unchecked
         )
-        files += [*found[1], *map(str, Path(found[0]).glob("config.json"))]
+        files += found[1]
     return files
+
+
+def _draft_configuration() -> dict[str, Any] | None:
+    spec = get_spec()
+    if not spec.speculative_draft_model_path:
+        return None
+    configuration, _ = PreTrainedConfig.get_config_dict(
+        spec.speculative_draft_model_path, revision=spec.speculative_draft_model_revision
+    )
+    return {name: value for name, value in configuration.items() if name != "_commit_hash"}
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,15 @@
 
 from typing import Any
 
-from sglang.srt.managers.io_struct import LoadLoRAAdapterReqInput, UnloadLoRAAdapterReqInput
+from sglang.srt.managers.io_struct import (
+    LoadLoRAAdapterReqInput,
+    LoadLoRAAdapterReqOutput,
+    UnloadLoRAAdapterReqInput,
+)
 
 from llm_recover.engine.adapters import Adapters
 from llm_recover.errors import RecoverError
+from sglang_recover.inputs import on_hub
 
 
 class LoraHost:
@@ -18,6 +23,10 @@ class LoraHost:
 
     def watch(self, adapters: Adapters) -> None:
         async def load(request: Any, *args: Any) -> Any:
+            try:
+                request.lora_path = await adapters.pin(request.lora_path, on_hub())
+            except RecoverError as error:
+                return LoadLoRAAdapterReqOutput(success=False, error_message=str(error))
             if (answer := await self._load(request, *args)).success:
                 adapters.loaded(*_describe(request))
             return answer

@@ -12,26 +12,29 @@ from sglang.srt.managers.io_struct import (
 )
 
 from llm_recover.resume.journal import Journal, Track, current_journal, paced
+from sglang_recover import prompts, sessions
 from sglang_recover.answer import Answer, Output, Step
 from sglang_recover.seeds import SEED_METHOD
 
 
 def dispatch(original: Callable[[Any, Any], Any], manager: Any, message: Any) -> Any:
-    if journal := current_journal.get():
-        is_batch = isinstance(message, BatchTokenizedGenerateReqInput)
-        for request in message.batch if is_batch else [message]:
-            if isinstance(request, TokenizedGenerateReqInput) and request.stream:
-                for seed in _prepare(journal, request):
-                    original(manager, seed)
+    journal = current_journal.get()
+    is_batch = isinstance(message, BatchTokenizedGenerateReqInput)
+    for request in message.batch if is_batch else [message]:
+        sessions.notice(request)
+        if journal and isinstance(request, TokenizedGenerateReqInput) and request.stream:
+            for seed in _prepare(journal, manager, request):
+                original(manager, seed)
     return original(manager, message)
 
 
-def _prepare(journal: Journal, request: Any) -> list[RpcReqInput]:
+def _prepare(journal: Journal, manager: Any, request: Any) -> list[RpcReqInput]:
     """Returns what the scheduler must hear before the request."""
     if _needs_more_than_tokens(request):
         journal.give_up("it needs more than its tokens to go on")
         return []
     track = journal.named_tracks[request.rid] = journal.open_track(Step)
+    prompts.keep(track, manager, request)
     if track.past and track.past[-1].is_last:
         # Nothing is left to do, but only an answer from the scheduler clears a request's state.
         request.sampling_params = copy.copy(request.sampling_params)

@@ -17,6 +17,8 @@ def register() -> None:
     serving = PLUGIN.recognises(sys.orig_argv)
     if serving:
         hooks.install_in_launcher()
+    if is_supervised():
+        hooks.install_everywhere()
     # Not in short-lived helpers. A forked core inherits the hooks and does not come here.
     if is_supervised() and (serving or "vllm.v1.engine.core" in sys.modules):
         hooks.install_in_core()

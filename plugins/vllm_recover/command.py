@@ -8,6 +8,8 @@ from pathlib import Path
 from llm_recover import options
 from llm_recover.engine import launch
 from llm_recover.engine.plugin import Endpoint, Service, Tls
+from llm_recover.engine.routes import always_refused
+from vllm_recover import routes
 
 LAUNCHER = launch.Launcher(
     name="vLLM",
@@ -16,17 +18,6 @@ LAUNCHER = launch.Launcher(
     server_module="vllm.entrypoints.openai.api_server",
     cli_module="vllm.entrypoints.cli.main",
     allow_list="VLLM_PLUGINS",
-)
-
-# These exist only with VLLM_SERVER_DEV_MODE=1.
-_MEMORY_ROUTES = ("/sleep", "/wake_up", "/release_kv_cache_memory")
-_WEIGHT_ROUTES = (
-    "/init_weight_transfer_engine",
-    "/start_weight_update",
-    "/start_draft_weight_update",
-    "/update_weights",
-    "/finish_weight_update",
-    "/weight_checker",
 )
 
 
@@ -56,15 +47,16 @@ class VllmPlugin:
         flags = options.given_flags(args)
         if args.shutdown_timeout:
             flags.setdefault("drain_timeout", str(args.shutdown_timeout))
-        refused = dict.fromkeys(_MEMORY_ROUTES, launch.OWN_MEMORY)
-        refused |= dict.fromkeys(_WEIGHT_ROUTES, launch.WRITES_WEIGHTS)
         readiness = frozenset(("/health", "/health_generate", "/ping"))
         return Service(
             endpoint_of(args),
             flags,
             readiness,
-            refused,
+            always_refused(routes.classes()),
             args.engine_arguments,
+            config_file=args.config,
+            hub_token=launch.peek("--hf-token", args.engine_arguments),
+            may_guard_metrics=bool(launch.peek("--middleware", args.engine_arguments)),
             takes_api_key=True,
             kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
         )

@@ -14,6 +14,9 @@ if release_of(metadata.version("vllm")) == "0.35":
     def shares_model_with_peers(args: Any) -> bool:
         return False
 
+    def chat_template_of(state: Any) -> Any:
+        return state.online_renderer.chat_template
+
 else:
     from vllm.preload import protocol, utils
 
@@ -22,6 +25,9 @@ else:
 
     def shares_model_with_peers(args: Any) -> bool:
         return args.model_share_config is not None
+
+    def chat_template_of(state: Any) -> Any:
+        return state.engine_client.renderer.chat_template_config.chat_template
 
 
 WeightCacheKey = protocol.WeightCacheKey

@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_recover import options
 from llm_recover.console import exit_on_error
-from vllm_recover import hooks, refusals
+from vllm_recover import hooks, inputs, refusals
 from vllm_recover.command import LAUNCHER, endpoint_of
 
 _parsed = False
@@ -46,6 +46,7 @@ def _act_on(args: argparse.Namespace) -> None:
     if assignment := LAUNCHER.activate(
         args, "plugin" in args, refusals.check_arguments, endpoint_of
     ):
+        inputs.use_pinned(args)
         args.uds = assignment.http_socket
         # Last means outermost, so that the user's middleware sees the real client.
         args.middleware = [*args.middleware, "vllm_recover.frontend.Middleware"]

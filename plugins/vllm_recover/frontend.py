@@ -10,9 +10,11 @@ from llm_recover.engine import lifeline
 from llm_recover.engine.asgi import AgentMiddleware
 from llm_recover.engine.canary import DECODED_TOKENS, Canary, canary_tokens
 from llm_recover.engine.control import RankPlan
+from llm_recover.engine.loaded import describe_tokenizer
+from llm_recover.engine.route_keeper import RouteKeeper
 from llm_recover.engine.warm_up import send_warm_up_requests
 from llm_recover.resume.middleware import App
-from vllm_recover import hooks
+from vllm_recover import compat, hooks, routes
 from vllm_recover.lora import LoraHost
 
 
@@ -28,7 +30,22 @@ class VllmEngine:
         self._state, self._line = application.state, line
         self._llm = self._state.engine_client
         self.adapter_host = LoraHost(self._state.openai_serving_models)
+        RouteKeeper(application, routes.classes(self._state.args.worker_extension_cls), line)
         hooks.install_in_api_server()
+
+    def describe_inputs(self) -> dict[str, object]:
+        args, chat = self._state.args, self._state.openai_serving_chat
+        tokenizer = self._llm.renderer.tokenizer
+        return {
+            "names and keys": [args.served_model_name, args.api_key],
+            "configuration": self._llm.model_config.hf_config.to_json_string(),
+            "tokenizer": describe_tokenizer(tokenizer),
+            "chat template": [
+                compat.chat_template_of(self._state),
+                getattr(tokenizer, "chat_template", None),
+            ],
+            "sampling defaults": chat.default_sampling_params,
+        }
 
     async def warm_up(self) -> None:
         keys = self._state.args.api_key or [envs.VLLM_API_KEY]

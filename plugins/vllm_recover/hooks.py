@@ -1,8 +1,8 @@
 """Every patch that the plugin makes to vLLM, and why no extension point serves.
 
 All else goes through official ones: `--middleware`, `worker_cls` and `register_model_loader`.
-`lora.py` wraps two methods of one object, which all routes for adapters call. Others last only for
-a part of the start: a loader's `create_model`, the CPU worker's KV allocation, and those in
+`lora.py` wraps the methods of one object, through which every adapter is loaded. Others last only
+for a part of the start: a loader's `create_model`, the CPU worker's KV allocation, and those in
 `probe.py`, `same_start.py` and `llm_recover.engine.gloo`.
 A missing target raises, so that an engine never runs half protected.
 """
@@ -25,6 +25,15 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any], static: bool = F
     setattr(owner, name, staticmethod(wrapped) if static else wrapped)
 
 
+def install_everywhere() -> None:
+    from vllm.config import ModelConfig
+
+    from vllm_recover import inputs
+
+    # The model's path is in the key of every cache of compiled code.
+    wrap(ModelConfig, "compile_factors", inputs.compile_factors)
+
+
 def install_in_launcher() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
@@ -38,14 +47,20 @@ def install_in_launcher() -> None:
 
 
 def install_in_api_server() -> None:
+    from vllm.multimodal.media.connector import MediaConnector
     from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.engine.output_processor import OutputProcessor
 
-    from vllm_recover import resume
+    from vllm_recover import prompts, resume
 
     # All routes' generations pass these two, where a stream is recorded and replayed.
     wrap(AsyncLLM, "add_request", resume.add_request)
     wrap(OutputProcessor, "add_request", resume.register_choice)
+    # By now a request has its prompt, and has not yet been divided into its choices.
+    wrap(InputProcessor, "assign_request_id", resume.keep_prompt, static=True)
+    # A connector of ours would displace the user's.
+    wrap(MediaConnector, "load_from_url_async", prompts.load_from_url)
 
 
 def install_in_core() -> None:

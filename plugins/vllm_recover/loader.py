@@ -27,6 +27,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from llm_recover.engine.models import Models, undone_on_failure
 from llm_recover.engine.weights import Checkpoint
 from llm_recover.errors import UsageError
+from llm_recover.inputs.pins import name_in
 from llm_recover.pytorch.reach import Older
 from llm_recover.pytorch.reader import Reader
 from vllm_recover import compat
@@ -74,7 +75,7 @@ def describe_checkpoint(config: Any) -> Checkpoint:
             ],
             "kernels": normalize_value([speculation.moe_backend, speculation.attention_backend]),
         }
-    return Checkpoint(f"vllm {model.model}", facts, lambda: _find_files(loads))
+    return Checkpoint(f"vllm {name_in(model.model)}", facts, lambda: _find_files(loads))
 
 
 def _find_files(loads: list[tuple[Any, Any]]) -> list[str]:

@@ -11,6 +11,7 @@ from vllm.outputs import WeightVersionSpan
 from vllm.sampling_params import RequestOutputKind
 
 from llm_recover.resume.journal import Track, current_journal, paced
+from vllm_recover import prompts
 from vllm_recover.core import SEED_KEY
 
 _Position = list[tuple[int, float, int | None, str | None]] | None
@@ -38,7 +39,7 @@ class _Collector:
     """Stands in for a request's `RequestOutputCollector`: first the past, then the engine."""
 
     def __init__(self, track: Track[_Step]) -> None:
-        self._track = track
+        self.track = track
         self._replay = paced(track.past)
         self._steps_to_replay = len(track.past)
         self._cached_tokens = track.past[0].cached_tokens if track.past else None
@@ -46,7 +47,7 @@ class _Collector:
         self.state: Any = None
 
     def past_of(self, index: int) -> list[_Choice]:
-        return [c for step in self._track.past for c in step.choices if c.index == index]
+        return [c for step in self.track.past for c in step.choices if c.index == index]
 
     @property
     def request_id(self) -> str:
@@ -80,7 +81,7 @@ class _Collector:
         extras = [output.prompt_token_id_logprobs, output.kv_transfer_params]
         extras += [x for c in output.outputs for x in (c.sampling_mask, c.routed_experts)]
         if any(extra is not None for extra in extras):
-            self._track.journal.give_up("it asks for more than text and log-probabilities")
+            self.track.journal.give_up("it asks for more than text and log-probabilities")
         for choice in output.outputs:
             if choice.weight_versions:  # the seeded tokens came from the same weights
                 choice.weight_versions[0].start = 0
@@ -89,9 +90,9 @@ class _Collector:
         if self._cached_tokens is None:
             step.cached_tokens = output.num_cached_tokens, output.num_cache_creation_tokens
             self._cached_tokens = step.cached_tokens
-        elif self._track.past:  # usage must not tell of the second prefill
+        elif self.track.past:  # usage must not tell of the second prefill
             output.num_cached_tokens, output.num_cache_creation_tokens = self._cached_tokens
-        self._track.add(step, output.finished)
+        self.track.add(step, output.finished)
         return output
 
 
@@ -120,6 +121,12 @@ async def add_request(
     finally:
         _adding.reset(token)
     return collector
+
+
+def keep_prompt(original: Callable[[Any], None], request: Any) -> None:
+    if collector := _adding.get():
+        prompts.keep(collector.track, request)
+    original(request)
 
 
 def register_choice(

@@ -11,11 +11,13 @@ import psutil
 import pytest
 
 from llm_recover.engine import launch
+from sglang_recover import routes as sglang_routes
 from tests.engines.answers import PROMPTS, assert_answers_like, assert_transformers_agrees
 from tests.matrix.cells import cell
 from tests.support import engines
 from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
 from tests.support.metrics import scrape
+from vllm_recover import routes as vllm_routes
 
 pytestmark = pytest.mark.engine
 
@@ -78,9 +80,11 @@ def test_the_primary_answers_as_the_stock_engine(replica, stock):
     assert replica.wait_for("serving").started_from == "cold"
 
 
-def test_the_api_key_protects_the_port_and_no_route_is_added(replica, stock):
+def test_the_api_key_protects_the_port_and_no_route_is_added(kind, replica, stock):
     assert httpx.get(f"{replica.url}/v1/models", trust_env=False).status_code == 401
     assert replica.http.get("/openapi.json").json()["paths"].keys() == stock.routes
+    classes = sglang_routes.CLASSES if kind is SGLANG else vllm_routes.classes()
+    assert stock.routes <= {path.replace(":path", "") for path in classes}
     assert replica.http.post("/checkpoint/prepare").status_code in (403, 404)
 
 

@@ -96,6 +96,19 @@ def test_usage_does_not_tell_of_the_second_prefill(engine):
     assert resumed == first != again
 
 
+def test_a_prompt_that_renders_differently_goes_on_from_its_recorded_tokens(engine):
+    """Another text in the request stands for a template that holds the date."""
+    body = GREEDY | {"max_tokens": 8, "n": 2, "stream_options": {"include_usage": True}}
+    body |= {"temperature": 1.0, "top_k": 1, "logprobs": True}
+    monday, later = (
+        body | {"messages": stream_cases.user(f"Today is {day}. {COUNTING}")}
+        for day in ("Monday", "the first Tuesday of the year")
+    )
+    unbroken = streams.frames(engine, CHAT, monday)
+    streams.assert_same_meaning(streams.resumed(engine, CHAT, later, unbroken[:4]), unbroken)
+    assert streams.meaning(streams.frames(engine, CHAT, later)) != streams.meaning(unbroken)
+
+
 def test_several_chat_choices_keep_one_role_and_one_ending_each(engine, background):
     body = GREEDY | {"messages": stream_cases.user(COUNTING), "n": 3, "temperature": 1.0}
     body |= {"max_tokens": 5, "ignore_eos": True, "stream_options": {"include_usage": True}}

@@ -3,14 +3,18 @@
 import base64
 import io
 import random
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from PIL import Image
 
 from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
+from tests.engines.stream_cases import CHAT
 from tests.matrix.cells import ROWS, cell
+from tests.support import streams
 from tests.support.engines import ENGINES, NAME, Protected, Stock, cpu_environment
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, free_port
 
 pytestmark = pytest.mark.engine
 
@@ -22,14 +26,45 @@ CELLS = [
 CORRUPTED = "vision"  # that row's first shadow attaches wrongly
 
 
-def describe_picture(server, seed):
+def picture(seed):
     file = io.BytesIO()
     Image.frombytes("RGB", (56, 56), random.Random(seed).randbytes(3 * 56 * 56)).save(file, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return file.getvalue()
+
+
+class Camera(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(picture(self.server.seed))
+
+
+def assert_a_stream_goes_on_only_with_the_same_picture(replica):
+    with (
+        ThreadingHTTPServer(("127.0.0.1", free_port()), Camera) as camera,
+        streams.serving_engine(replica) as engine,
+    ):
+        threading.Thread(target=camera.serve_forever, daemon=True).start()
+        body = chat_about(f"http://127.0.0.1:{camera.server_port}/") | {"stream": True}
+        camera.seed = 1
+        unbroken = streams.frames(engine, CHAT, body)
+        streams.assert_same_meaning(streams.resumed(engine, CHAT, body, unbroken[:2]), unbroken)
+        camera.seed = 2
+        assert "medium in its prompt has changed" in streams.refusal(
+            engine, CHAT, body, unbroken[:2]
+        )
+        camera.shutdown()
+
+
+def chat_about(url):
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "It is"}]
     body = {"model": NAME, "messages": [{"role": "user", "content": content}], "max_tokens": 8}
-    body |= {"temperature": 0, "logprobs": True, "top_logprobs": 1, "ignore_eos": True}
-    response = server.http.post("/v1/chat/completions", json=body)
+    return body | {"temperature": 0, "logprobs": True, "top_logprobs": 1, "ignore_eos": True}
+
+
+def describe_picture(server, seed):
+    url = "data:image/png;base64," + base64.b64encode(picture(seed)).decode()
+    response = server.http.post(CHAT, json=chat_about(url))
     assert response.status_code == 200, response.text
     scored = response.json()["choices"][0]["logprobs"]["content"]
     return [token["token"] for token in scored], [token["logprob"] for token in scored]
@@ -45,6 +80,7 @@ def test_the_writer_and_a_promoted_reader_answer_as_stock(engine, name, tmp_path
     pictures = range(2 if name == "vision" else 0)
     if pictures:
         flags += "--chat-template", ROOT / "tests/matrix/picture_chat.jinja"
+        flags += "--allowed-media-domains", "127.0.0.1"  # the test's camera
 
     def ask(server):
         return answers(server) + [describe_picture(server, seed) for seed in pictures]
@@ -70,3 +106,5 @@ def test_the_writer_and_a_promoted_reader_answer_as_stock(engine, name, tmp_path
         replica.kill_primary()
         assert_same_answers(ask(replica), expected)
         assert replica.wait_for("serving").id == shadow.id
+        if pictures:
+            assert_a_stream_goes_on_only_with_the_same_picture(replica)

@@ -69,9 +69,9 @@ def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def write_adapter(directory, seed=0):
-    """A LoRA adapter for the test model, strong enough to change what it says."""
-    model = transformers.AutoConfig.from_pretrained(model_path())
+def write_adapter(directory, seed=0, base=None):
+    """A LoRA adapter, by default for the test model, strong enough to change its answers."""
+    model = transformers.AutoConfig.from_pretrained(base or model_path())
     rank, generator = 8, torch.Generator().manual_seed(seed)
     kv_size = model.hidden_size // model.num_attention_heads * model.num_key_value_heads
     outputs = {"q_proj": model.hidden_size, "k_proj": kv_size, "v_proj": kv_size}

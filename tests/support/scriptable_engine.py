@@ -26,7 +26,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from llm_recover.engine import lifeline, progress
+from llm_recover.engine import inputs, lifeline, progress
 from llm_recover.engine.agent import Agent
 from llm_recover.engine.canary import Canary
 from llm_recover.engine.control import SERVER, KvPlan, RankPlan, RunsLoader, WeightsPlan
@@ -35,12 +35,14 @@ from llm_recover.engine.plugin import Endpoint, Service, Tls
 from llm_recover.gms.client import Lease
 from llm_recover.gms.fingerprint import files_identity
 from llm_recover.gms.protocol import SetKey, Want
+from llm_recover.inputs.pins import Hub
 from llm_recover.memory import open_backend
 from llm_recover.memory.host import HOST
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.snapshot.weights import save
 from tests.support import scripted_completions
 from tests.support.scripted_adapters import ScriptedAdapters
+from tests.support.scripted_settings import ScriptedSettings
 from tests.support.scripted_stream import stream_tokens
 
 MODULE = "tests.support.scriptable_engine"
@@ -53,6 +55,9 @@ def parse(arguments):
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--script", type=Path)
+    parser.add_argument("--model", help="a folder or a repository, with a template.txt")
+    parser.add_argument("--config")
+    parser.add_argument("--api-key")
     parser.add_argument("--uds")
     parser.add_argument("--certfile")
     parser.add_argument("--gpus", type=int, default=0)
@@ -71,7 +76,16 @@ class Plugin:
         args = parse(command[command.index(MODULE) + 1 :])
         endpoint = Endpoint(args.host, args.port, args.uds, args.certfile and Tls(args.certfile))
         refused = {"/sleep": "it would lose memory"}
-        return Service(endpoint, {}, frozenset(["/health"]), refused, [f"--gpus={args.gpus}"])
+        shaping = [f"--gpus={args.gpus}", f"--model={args.model}", f"--api-key={args.api_key}"]
+        return Service(
+            endpoint,
+            {},
+            frozenset(["/health"]),
+            refused,
+            shaping,
+            config_file=args.config,
+            may_guard_metrics=any(args.script.glob("*.guarded-metrics")),
+        )
 
     def environment(self, scratch, own_network):
         return {}
@@ -124,6 +138,8 @@ class Engine:
         self.running = self.scorings = 0
         self.noise = random.Random(self.id)
         self.adapter_host = ScriptedAdapters()
+        self.settings = ScriptedSettings(self)
+        self.texts = {}
 
     @property
     def id(self):
@@ -137,6 +153,21 @@ class Engine:
             if not self.scripted(behaviour):
                 return
             await asyncio.sleep(0.01)
+
+    def read_inputs(self, args):
+        if args.config:
+            self.texts["config"] = Path(args.config).read_text()
+        if args.model:
+            model = inputs.pin(args.model, "model", Hub())
+            self.model = Path(model.path)
+            if not self.model.exists():
+                from huggingface_hub import snapshot_download
+
+                self.model = Path(snapshot_download(model.path, revision=model.revision))
+            self.texts["template"] = (self.model / "template.txt").read_text()
+
+    def describe_inputs(self):
+        return self.texts | {"tokenizer": self.scripted("other-tokenizer")}
 
     def load(self, gpus):
         devices = [HOST]
@@ -220,7 +251,7 @@ class Engine:
         if request.path == "/recover/live":  # which only a gateway has
             return web.Response(status=404)
         if request.path == "/metrics":
-            return await self.metrics()
+            return await self.metrics(request)
         self.counts["started"] += 1
         try:
             if request.method == "POST" and request.path.startswith("/v1/"):
@@ -230,9 +261,10 @@ class Engine:
             self.counts["cancelled"] += 1
             raise
 
-    async def metrics(self):
+    async def metrics(self, request):
         await self.while_scripted("slow-metrics")
-        status = 401 if self.scripted("guarded-metrics") else 200
+        is_denied = self.scripted("guarded-metrics") and "Authorization" not in request.headers
+        status = int(request.query.get("denial", 401)) if is_denied else 200
         return web.Response(
             status=status, text="# HELP scripted 1\n# TYPE scripted gauge\nscripted 1"
         )
@@ -304,6 +336,21 @@ class Engine:
     async def adapters(self, request):
         return web.json_response(await self.adapter_host.change(**request.query))
 
+    async def inputs(self, request):
+        """What it read at its start, and a file that it reads only now."""
+        late = request.query.get("late")
+        return web.json_response(
+            self.texts | ({"late": (self.model / late).read_text()} if late else {})
+        )
+
+    async def set(self, request):
+        return web.json_response(self.settings.change(**request.query))
+
+    async def choke(self, request):
+        """As an engine does whose exception quotes a request."""
+        with self.line.failures_reported():
+            raise KeyError(f"{await request.text()}\n{request.headers.get('Authorization')}")
+
     async def gzip(self, request):
         response = web.Response(text="squeezed " * 100)
         response.enable_compression(web.ContentCoding.gzip)
@@ -334,6 +381,7 @@ async def serve(engine):
     await runner.setup()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, engine.raise_on_signal)
     await web.UnixSite(runner, engine.line.assignment.http_socket).start()
+    engine.line.offer_in_thread("replay", engine.settings.replay)
     await Agent(engine, engine.line).start()
     await asyncio.Event().wait()
 
@@ -384,6 +432,8 @@ def main():
         print("scripted: no such model")
         sys.exit(7)
     asyncio.run(engine.while_scripted("slow-import"))
+    with engine.line.failures_reported():
+        engine.read_inputs(args)
     engine.load(args.gpus)
     engine.connections = open_scripted_connections(engine)
     if engine.scripted("semaphore"):  # as a progress bar makes one

@@ -3,6 +3,8 @@
 import asyncio
 from pathlib import Path
 
+from llm_recover.inputs.pins import Hub
+
 
 class ScriptedAdapters:
     def __init__(self):
@@ -24,6 +26,7 @@ class ScriptedAdapters:
     async def change(self, name=None, path=None):
         """A client's request. Returns the adapters as they are afterwards."""
         if path:
+            path = await self._adapters.pin(path, Hub())
             await self.load(name, path, {})
             self._adapters.loaded(name, path, {})
         elif name:

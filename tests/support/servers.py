@@ -19,6 +19,8 @@ from llm_recover.supervisor.client import NotRunningError, get_status
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 _AT_START = dict(os.environ)  # importing torch or an engine in a test adds to it
+# The second differs between tests that share a snapshot.
+_NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "PYTEST_CURRENT_TEST")
 
 
 def environment(**extra):
@@ -26,7 +28,7 @@ def environment(**extra):
     inherited = {
         name: value
         for name, value in _AT_START.items()
-        if not name.startswith("LLM_RECOVER") and name != "PYTHONDONTWRITEBYTECODE"
+        if not name.startswith("LLM_RECOVER") and name not in _NOT_INHERITED
     }
     paths = ["", "common", "tests/support"]
     if "PYTEST_CURRENT_TEST" in os.environ:

@@ -58,6 +58,15 @@ def resumed(client, path, body, delivered):
     return delivered + frames(client, path, body, journal)
 
 
+def refusal(client, path, body, delivered):
+    """Why the engine does not go on."""
+    journal = b"".join(news for news, _ in delivered)
+    headers = {JOURNAL_HEADER: str(len(journal)), "Content-Type": "application/json"}
+    response = client.post(path, content=journal + json.dumps(body).encode(), headers=headers)
+    assert response.status_code == 409, response.text
+    return response.text
+
+
 def events_of(stream):
     lines = b"".join(events for _, events in stream).split(b"\n")
     data = [line.removeprefix(b"data: ") for line in lines if line.startswith(b"data: ")]

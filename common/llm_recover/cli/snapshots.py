@@ -1,6 +1,7 @@
 """`llm-recover snapshot list`, `inspect`, `verify` and `prune`."""
 
 import functools
+import os
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
 from llm_recover.console import print_table, printable
 from llm_recover.errors import SnapshotError, UnusableSnapshotError, UsageError
+from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.shelf import require_fresh
 from llm_recover.snapshot.store import Snapshot, Store
 from llm_recover.units import format_bytes
@@ -47,16 +49,20 @@ def inspect(directory: Path, name: str, as_json: bool) -> None:
     with closing(Snapshot(path)) as snapshot:
         manifest = snapshot.manifest
     if as_json:
-        return print(msgspec.json.encode(manifest).decode())
+        # A short secret could be guessed from its digest.
+        named = {name: "" for name in manifest.facts if dependencies.is_users_value(name)}
+        shown = msgspec.structs.replace(manifest, facts=manifest.facts | named)
+        return print(msgspec.json.encode(shown).decode())
     entry, gpus = _describe(path), manifest.gpus
     weight_files = {file for plan in manifest.plans for file in plan.weights.files}
+    small_files = sum(len(pin.digests) for pin in manifest.inputs or [])
     facts = {
         "Name": entry.name,
         "Model": f"{entry.model}, {len(manifest.plans)} rank(s), {manifest.canary.dtype}",
         "Created": entry.created,
         "State": entry.problem or "usable",
         "GPUs": f"{', '.join(gpus.models)}; driver {gpus.driver}" if gpus.models else "none",
-        "Files": f"{len(weight_files)} of weights, {len(manifest.model_files)} more of the model, "
+        "Files": f"{len(weight_files)} of weights, {small_files} more of the model, "
         f"{len(manifest.images.files)} libraries and modules",
         "Also depends on": ", ".join(manifest.facts),
     }
@@ -107,7 +113,10 @@ def _describe(path: Path) -> _Entry:
             entry.model = manifest.plans[0].weights.label.removesuffix(", rank 0")
             entry.created = datetime.fromtimestamp(manifest.created, UTC).isoformat("T", "seconds")
             entry.stored_bytes = sum(archive.stored_size for archive in manifest.archives.values())
-            require_fresh(snapshot)
+            if reason := snapshot.why_replaced:
+                raise UnusableSnapshotError(reason)
+            dependencies.require_same_secrets(manifest.facts, os.environ)
+            require_fresh(snapshot, [path.parent.resolve()])
     except UnusableSnapshotError as error:
         entry.problem = str(error)
     return entry

@@ -12,6 +12,7 @@ from llm_recover.supervisor.client import NotRunningError, get_status
 from llm_recover.units import format_bytes
 
 _SHOWN_RECOVERIES = 10
+_SHOWN_CHANGES = 5
 _WATCH_INTERVAL_SECONDS = 0.5
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
@@ -45,6 +46,12 @@ def print_tables(status: Status) -> None:
         print(f"Snapshot: {printable(status.snapshot.path or status.snapshot.state)}")
     if status.loader_reason:
         print(f"Shadows run the loader in host memory: {printable(status.loader_reason)}")
+    if status.changed_inputs:
+        print("The files on disk have moved on; a restart would take them up:")
+        for change in status.changed_inputs[:_SHOWN_CHANGES]:
+            print(f"  {printable(change)}")
+        if len(status.changed_inputs) > _SHOWN_CHANGES:
+            print(f"  and {len(status.changed_inputs) - _SHOWN_CHANGES} more")
     print()
     print_table(
         ["engine", "state", "started from", "start took", "pids"],

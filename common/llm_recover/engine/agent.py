@@ -2,13 +2,13 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import msgspec
 
-from llm_recover.engine import control
+from llm_recover.engine import control, loaded
 from llm_recover.engine.adapters import Adapters, Host
 from llm_recover.engine.canary import SCORINGS, Canary, summarise
 from llm_recover.engine.control import Values
@@ -20,6 +20,9 @@ class Engine(Protocol):
 
     @property
     def adapter_host(self) -> Host: ...
+
+    def describe_inputs(self) -> Mapping[str, object]:
+        """What decides its answers besides the weights, from the objects that it serves with."""
 
     async def warm_up(self) -> None:
         """Run whatever the first real request would otherwise wait for."""
@@ -53,6 +56,7 @@ class Agent:
         self._engine, self._lifeline = engine, lifeline
         self._loop = asyncio.get_running_loop()
         self._adapters = Adapters(engine.adapter_host, lifeline.send)
+        self._loaded: dict[str, str] = {}
         self._offer("set_adapters", self._set_adapters)
         self._offer("check", self._check)
         self._offer("ping", self._ping)
@@ -62,12 +66,13 @@ class Agent:
 
     async def start(self) -> None:
         with self._lifeline.failures_reported():
+            self._loaded = loaded.digests(self._engine.describe_inputs())
             await self._engine.warm_up()
             await self._report_ready()
 
     async def _report_ready(self) -> None:
         canary, plans = await self._score_canary(), await self._engine.plans()
-        ready = control.Ready(canary, plans, self._adapters.at_start())
+        ready = control.Ready(canary, plans, self._adapters.at_start, self._loaded)
         if self._lifeline.assignment.is_shadow:
             await self._engine.park()
         self._lifeline.send(ready)

@@ -1,6 +1,6 @@
 """The messages on the supervisor's socket. A connection's first message says what it is for.
 
-`Join` opens the lifeline of one engine process. `GetStatus` and `FailOver` are answered once.
+`Join` opens the lifeline of one engine process. Every other opening is answered once.
 """
 
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from msgspec import Struct
 from llm_recover.engine.canary import Canary
 from llm_recover.engine.plugin import Endpoint
 from llm_recover.gms.protocol import SetKey
+from llm_recover.inputs.pins import Input, Location, name_in
 from llm_recover.wire import Codec, Message
 
 VERSION = 1
@@ -51,8 +52,31 @@ class RankPlan(Struct, frozen=True):
 
 class Adapter(Struct, frozen=True):
     path: str
-    files: str  # their identity
+    typed_path: str
     options: dict[str, Any]
+
+    @property
+    def is_pinned(self) -> bool:
+        return name_in(self.path) != self.path
+
+
+class Call(Struct, frozen=True):
+    """A request to one of the engine's routes, without its headers."""
+
+    method: str
+    path: str
+    query: bytes
+    body: bytes
+
+
+class Setting(Struct, frozen=True):
+    """Something that a client has set through a route."""
+
+    about: str  # for messages, so it holds nothing of the request
+    call: Call | None  # sets it in another engine; None if nothing can
+    while_parked: bool = False  # or else only once the engine is promoted
+    undo: Call | None = None  # for a parked engine that has it, when it is withdrawn
+    is_essential: bool = True  # an engine that lacks it must not serve
 
 
 class Join(Message):
@@ -116,6 +140,7 @@ class Ready(Message):
     canary: Canary
     plans: list[RankPlan]
     adapters: dict[str, Adapter]  # those that its command names
+    loaded: dict[str, str]  # digests of its tokenizer, its template and so on
 
 
 class AdaptersChanged(Message):
@@ -125,11 +150,31 @@ class AdaptersChanged(Message):
     adapter: Adapter | None
 
 
+class SettingChanged(Message):
+    """It replaces any earlier setting of this subject."""
+
+    subject: str
+    setting: Setting | None
+
+
+class PinInput(Message):
+    input: Input
+
+
+class PinAdapter(Message):
+    input: Input
+
+
+class Pinned(Message):
+    location: Location
+
+
 Operation = Literal[
     # For the API server
     "check",  # fails if the engine knows itself to be failing
     "ping",  # waits for the scheduler's loop, and says whether that has work
     "set_adapters",
+    "replay",  # a `Call`
     "promote",
     "release",  # gives up what ranks share with each other, before `suspend`
     "prove",  # after `Resume`: scores the canary, parks and reports `Ready` again
@@ -215,11 +260,14 @@ class Status(Message):
     devices: tuple[str, ...] = ()  # the UUIDs of its GPUs, or "host"
     loader_reason: str | None = None  # why shadows run the ordinary loader; None if they rebuild
     canary_tolerance: float | None = None
+    changed_inputs: tuple[str, ...] = ()  # how the originals differ from what the replica serves
 
 
-_FromEngine = Join | Fatal | Leftover | UsesDevice | RunsLoader | Ready | AdaptersChanged | Result
-ToSupervisor = _FromEngine | GetStatus | FailOver
-FromSupervisor = Assignment | Command | Resume | Status | Refused
+# What an engine says that concerns the whole replica.
+News = AdaptersChanged | SettingChanged | UsesDevice | RunsLoader
+_OnLifeline = Fatal | Leftover | Ready | Result | News
+ToSupervisor = Join | PinInput | PinAdapter | GetStatus | FailOver | _OnLifeline
+FromSupervisor = Assignment | Command | Resume | Pinned | Status | Refused
 
 SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)
 CLIENT: Codec[FromSupervisor] = Codec(VERSION, FromSupervisor)

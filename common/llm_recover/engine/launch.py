@@ -145,6 +145,14 @@ def release_of(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def peek(flag: str, engine_arguments: Sequence[str]) -> str | None:
+    """The value of a flag that stays among the engine's arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, nargs="?", dest="value")
+    value: str | None = parser.parse_known_args(engine_arguments)[0].value
+    return value
+
+
 def light_parser(*text_flags: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in (*text_flags, "--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"):

@@ -96,7 +96,10 @@ class Lifeline:
         try:
             yield
         except BaseException as error:
-            reason = f"raised {type(error).__name__}\n{traceback.format_exc()}"
+            details = traceback.format_exc()
+            # The engine is killed before it can print this, and our log may omit the message.
+            print(details, file=sys.stderr, end="", flush=True)
+            reason = f"raised {type(error).__name__}\n{details}"
             self.report_fatal(reason, blame.fits_rebuild(error))
             raise
 

@@ -28,6 +28,7 @@ class Endpoint(Struct, frozen=True):
     port: int
     unix_path: str | None = None
     tls: Tls | None = None
+    ipv6_only: bool = False  # or else an IPv6 socket follows the system's default
 
     def __str__(self) -> str:
         if self.unix_path:
@@ -46,6 +47,9 @@ class Service:
     refused_routes: Mapping[str, str] = field(default_factory=dict)  # path to reason
     # The words that shape an engine: all but its address, our options and the flag that turns us on
     engine_arguments: Sequence[str] = ()
+    config_file: str | None = None  # as it follows --config
+    hub_token: str | None = field(default=None, repr=False)  # if the command has one
+    may_guard_metrics: bool = False  # code of the user's stands before the engine's /metrics
     # For `drill`: whether the command takes `--api-key`, and where the server tells its KV cache's
     # size in tokens, as a route and a pattern whose group finds that in the reply.
     takes_api_key: bool = False

@@ -39,7 +39,8 @@ class Checkpoint:
     find_files: Callable[[], Iterable[str]]  # none if the loader reads from elsewhere
 
     def identify_files(self) -> dict[str, str]:
-        files = [Path(name).absolute() for name in self.find_files()]
+        """By their real paths, since an engine reads them through links of its replica's."""
+        files = [Path(name).resolve() for name in self.find_files()]
         return {str(file): files_identity([file]) for file in files}
 
 
@@ -65,6 +66,8 @@ class RankWeights:
             source, self._files = inherited.source, inherited.files
         else:
             self._files = checkpoint.identify_files()
+            if assignment.is_shadow and self._files != assignment.plans[self._rank].weights.files:
+                raise RecoverError("the weight files are not those that this replica started with")
             shareable = self._files and not assignment.reload_weights
             files = ascii(sorted(self._files.items())) if shareable else secrets.token_hex(16)
             everyones, devices = zip(*self.gather((files, device_name(device))), strict=True)

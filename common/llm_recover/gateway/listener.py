@@ -12,15 +12,19 @@ from llm_recover.errors import UsageError
 def open_socket(endpoint: Endpoint) -> socket.socket:
     if endpoint.unix_path:
         return unix.bind(Path(endpoint.unix_path))
-    ipv6 = ":" in endpoint.host
+    is_ipv6 = ":" in endpoint.host
+    # Not socket.create_server, which always overrides the system's choice for IPv6.
+    sock = socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     try:
-        return socket.create_server(
-            (endpoint.host, endpoint.port),
-            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
-            dualstack_ipv6=ipv6,
-        )
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if is_ipv6 and endpoint.ipv6_only:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        sock.bind((endpoint.host, endpoint.port))
+        sock.listen()
     except (OSError, OverflowError) as error:
+        sock.close()
         raise UsageError(f"cannot listen on {endpoint}: {error}") from error
+    return sock
 
 
 def tls_context(tls: Tls) -> ssl.SSLContext:

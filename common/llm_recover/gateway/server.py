@@ -11,12 +11,13 @@ from pathlib import Path
 from aiohttp import web
 
 from llm_recover.engine.plugin import Service
+from llm_recover.gateway import library_log
 from llm_recover.gateway.counts import Counts
 from llm_recover.gateway.exchange import ClientGoneError, Exchange, Memory
 from llm_recover.gateway.listener import open_socket, tls_context
 from llm_recover.gateway.relay import EngineBusyError, relay_http
 from llm_recover.gateway.replies import RefusalError, unavailable
-from llm_recover.gateway.scrape import scrape
+from llm_recover.gateway.scrape import Scrapes
 from llm_recover.gateway.upstream import (
     MAX_HEADER_BYTES,
     MAX_HEADERS,
@@ -46,8 +47,8 @@ class Gateway:
         self.own_metrics: Callable[[], bytes] = bytes
         self.counts = Counts()
         self._draining = False
-        self._in_flight = 0
-        self._idle = asyncio.Event()
+        self._open: set[asyncio.Future[None]] = set()  # one for each request, done at its end
+        self._scrapes = Scrapes(service.may_guard_metrics)
         self._memory = Memory()
         self._runner = web.ServerRunner(
             web.Server(
@@ -63,6 +64,7 @@ class Gateway:
         )
 
     async def start(self) -> None:
+        library_log.keep_requests_out()
         endpoint = self._service.endpoint
         context = tls_context(endpoint.tls) if endpoint.tls else None
         sock = open_socket(endpoint)
@@ -74,10 +76,13 @@ class Gateway:
     async def drain(self, timeout: float) -> None:
         """Refuse new requests, and give the others until `timeout` to finish."""
         self._draining = True
-        self._idle.clear()
-        if self._in_flight:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), timeout)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.until_open_requests_end(), timeout)
+
+    async def until_open_requests_end(self) -> None:
+        """Not those that come meanwhile."""
+        if self._open:
+            await asyncio.wait(set(self._open))
 
     async def close(self) -> None:
         await self.switch.close("the server is shutting down")
@@ -89,8 +94,9 @@ class Gateway:
         if request.path == LIVENESS_ROUTE:
             return web.Response()
         if request.path == "/metrics" and request.method == "GET":
-            return await scrape(request, self.switch.serving, self.own_metrics)
-        self._in_flight += 1
+            return await self._scrapes.answer(request, self.switch.serving, self.own_metrics)
+        ended = asyncio.get_running_loop().create_future()
+        self._open.add(ended)
         exchange = Exchange(request, self._memory)
         is_probe = request.path in self._service.readiness_routes
         try:
@@ -106,9 +112,8 @@ class Gateway:
             return exchange.response
         finally:
             exchange.forget()
-            self._in_flight -= 1
-            if not self._in_flight:
-                self._idle.set()
+            self._open.remove(ended)
+            ended.set_result(None)
 
     def _admit(self, request: web.BaseRequest, is_probe: bool) -> None:
         if self._draining:

@@ -1,6 +1,7 @@
 """Names for allocation sets. Two loads may share memory only if their names are equal."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePath
 
 import msgspec
@@ -35,3 +36,14 @@ def files_identity(files: Iterable[Path]) -> str:
             stat.st_ctime_ns,
         )
     return fingerprint(facts)
+
+
+def changed_files(identities: Mapping[str, str]) -> list[str]:
+    """Those that no longer have the identity that they had, each by itself."""
+    changed = []
+    for file, identity in identities.items():
+        with suppress(OSError):
+            if files_identity([Path(file)]) == identity:
+                continue
+        changed.append(file)
+    return changed

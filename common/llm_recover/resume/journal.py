@@ -5,10 +5,12 @@ import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
+
+from llm_recover.resume.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +35,17 @@ class Sent(Struct, array_like=True, tag=1):
     created: bytes | None  # in the first event that has it
 
 
-_decode = msgspec.msgpack.Decoder(_Step | Sent).decode
+class _Began(Struct, array_like=True, tag=2):
+    track: int
+    prompt: Prompt
+
+
+_Record = _Step | Sent | _Began
+_decode = msgspec.msgpack.Decoder(_Record).decode
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def _records(data: bytes) -> Iterator[_Step | Sent]:
+def _records(data: bytes) -> Iterator[_Record]:
     view, end = memoryview(data), 0
     while end < len(view):
         start = end + _SIZE_BYTES
@@ -49,15 +57,20 @@ class Journal:
     def __init__(self, past: bytes) -> None:
         self.is_resumed = bool(past)
         self.resumable = True
+        self.cannot_go_on: str | None = None  # why a resumed stream must end with an error
+        self.fetched_media: list[str] = []  # their digests, for a plugin that sees the fetches
         self.sent: list[Sent] = []
         self.named_tracks: dict[str, Track[Any]] = {}  # for a plugin, between two of its hooks
         self._steps: defaultdict[int, list[Raw]] = defaultdict(list)
+        self._prompts: dict[int, Prompt] = {}
         self._tracks = 0
         self._has_finished_track = False
         self._news = bytearray()
         for record in _records(past):
             if isinstance(record, Sent):
                 self.sent.append(record)
+            elif isinstance(record, _Began):
+                self._prompts[record.track] = record.prompt
             else:
                 self._steps[record.track].append(record.output)
 
@@ -76,6 +89,19 @@ class Journal:
         self.resumable = False
         self._news.clear()
 
+    def begin(self, track: int, prompt: Prompt) -> Prompt:
+        if track not in self._prompts:
+            self._prompts[track] = prompt
+            self.add(_Began(track, prompt))
+        if obstacle := self._prompts[track].obstacle(prompt):
+            self.end(obstacle)
+        return self._prompts[track]
+
+    def end(self, reason: str) -> NoReturn:
+        """A resumed stream ends with an error, whatever the engine makes of the exception."""
+        self.cannot_go_on = reason
+        raise ValueError(f"this stream cannot go on: {reason}")
+
     def add_step(self, track: int, output: object, is_last: bool) -> None:
         self._has_finished_track |= is_last
         try:
@@ -83,7 +109,7 @@ class Journal:
         except (TypeError, ValueError, OverflowError) as error:
             self.give_up(f"its output cannot be written down ({type(error).__name__})")
 
-    def add(self, record: _Step | Sent) -> None:
+    def add(self, record: _Record) -> None:
         if self.resumable:
             encoded = _encode(record)
             self._news += len(encoded).to_bytes(_SIZE_BYTES) + encoded
@@ -99,6 +125,10 @@ class Track(Generic[_T]):
 
     def __init__(self, journal: Journal, number: int, past: list[_T]) -> None:
         self.journal, self._number, self.past = journal, number, past
+
+    def begin(self, prompt: Prompt) -> Prompt:
+        """The prompt to generate from: the first engine's. Raises if that is lost."""
+        return self.journal.begin(self._number, prompt)
 
     def add(self, step: _T, is_last: bool) -> None:
         self.journal.add_step(self._number, step, is_last)

@@ -26,7 +26,7 @@ async def call_with_journal(app: App, scope: Message, receive: Receive, send: Se
         body = await _read_body(receive)
         if body is None:
             return None
-        past, receive = body[:size], _starting_with(body[size:], receive)
+        past, receive = body[:size], starting_with(body[size:], receive)
     journal = Journal(past)
     current_journal.set(journal)
     response = _Response(journal, send)
@@ -59,7 +59,7 @@ async def _read_body(receive: Receive) -> bytes | None:
     return None
 
 
-def _starting_with(body: bytes, receive: Receive) -> Receive:
+def starting_with(body: bytes, receive: Receive) -> Receive:
     first: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
 
     async def receive_body_first() -> Message:
@@ -87,13 +87,15 @@ class _Response:
         self.is_refused = False
 
     async def send(self, message: Message) -> None:
+        if self._journal.cannot_go_on and not self.is_refused:
+            await self._refuse(self._journal.cannot_go_on)
+        if self.is_refused:
+            raise DivergedError("the response has been refused")
         if message["type"] == "http.response.start" and _is_event_stream(message):
             self._head = {**message, "headers": [*message["headers"], (_HEADER, b"frames")]}
             self._splicer = Splicer(self._journal)
         elif self._splicer is None or message["type"] != "http.response.body":
             await self._send(message)
-        elif self.is_refused:
-            raise DivergedError("the response has been refused")
         else:
             try:
                 await self._send_events(self._splicer, message)

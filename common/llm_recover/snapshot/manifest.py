@@ -7,10 +7,12 @@ from msgspec import Struct
 from llm_recover.engine.canary import Canary
 from llm_recover.engine.control import RankPlan
 from llm_recover.errors import UnusableSnapshotError
+from llm_recover.inputs.pins import Pin
 from llm_recover.snapshot.archive import Summary
 from llm_recover.snapshot.cuda import Gpus
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, 2)
 
 
 class Images(Struct):
@@ -35,11 +37,12 @@ class Manifest(Struct):
     created: float  # Unix time
     facts: dict[str, str]  # must be the same at a restore
     gpus: Gpus
-    model_files: dict[str, str]  # configuration and tokenizer; the weight files are in the plans
     plans: list[RankPlan]
     canary: Canary
     images: Images
     weights: list[Weights]
+    inputs: list[Pin] | None = None  # None in format 1, which does not say what it was made from
+    loaded: dict[str, str] = {}
 
     @property
     def archives(self) -> dict[str, Summary]:
@@ -63,12 +66,15 @@ def encode(manifest: Manifest) -> bytes:
 def decode(encoded: bytes) -> Manifest:
     try:
         envelope = msgspec.json.decode(encoded, type=_Envelope)
-        if envelope.format != FORMAT:
+        if envelope.format not in _READABLE:
             raise UnusableSnapshotError(
-                f"it has format {envelope.format}, and this version reads format {FORMAT}"
+                f"it has format {envelope.format}, and this version reads formats up to {FORMAT}"
             )
         if xxhash.xxh3_128_hexdigest(bytes(envelope.snapshot)) != envelope.checksum:
             raise UnusableSnapshotError("its manifest fails its checksum")
-        return msgspec.json.decode(envelope.snapshot, type=Manifest)
+        manifest = msgspec.json.decode(envelope.snapshot, type=Manifest)
+        if (envelope.format == 1) != (manifest.inputs is None):  # no checksum covers the number
+            raise UnusableSnapshotError("its manifest is damaged: it is not of its format")
+        return manifest
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UnusableSnapshotError(f"its manifest is damaged: {error}") from error

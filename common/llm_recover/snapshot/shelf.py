@@ -1,10 +1,14 @@
 """A replica's view of the snapshot directory: the one that it uses, and those it will replace."""
 
+import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 
-from llm_recover.errors import DeviceError, UnusableSnapshotError
+from llm_recover.errors import DeviceError, RecoverError, UnusableSnapshotError
+from llm_recover.inputs import hub, origins
 from llm_recover.snapshot import cuda, dependencies
 from llm_recover.snapshot.manifest import Manifest
 from llm_recover.snapshot.store import Draft, Snapshot, Store
@@ -12,47 +16,59 @@ from llm_recover.snapshot.store import Draft, Snapshot, Store
 logger = logging.getLogger(__name__)
 
 
-def require_fresh(snapshot: Snapshot) -> None:
-    """All that can be checked without knowing a replica, short of reading the data."""
+def require_fresh(snapshot: Snapshot, ours: Collection[Path]) -> None:
+    """All that this machine's disk can tell, short of reading the data."""
+    manifest = snapshot.manifest
     snapshot.verify_indexes()
-    dependencies.require_same_weights(snapshot.manifest.plans)
-    dependencies.require_unchanged(snapshot.manifest.model_files)
-    dependencies.require_unchanged(snapshot.manifest.images.files)
+    if manifest.inputs is None:
+        raise UnusableSnapshotError("an earlier release took it")
+    dependencies.require_same_weights(manifest.plans)
+    for pin in manifest.inputs:
+        if pin.origin is None and pin.input.hub:
+            raise UnusableSnapshotError(f"nothing tells whether {pin.input.name} has changed")
+        if changes := origins.changes(pin, ours):
+            raise UnusableSnapshotError(f"{changes[0]} since its capture")
+    dependencies.require_unchanged(manifest.images.files)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a snapshot must agree with."""
+
+    key: str
+    facts: dict[str, str]
+    gpus: cuda.Gpus
+    hub_environment: Mapping[str, str]
+    ours: Collection[Path]  # the replica's own folders
 
 
 class Shelf:
-    def __init__(self, store: Store, key: str, facts: Mapping[str, str], gpus: cuda.Gpus) -> None:
-        self._store, self._key = store, key
-        self.facts, self.gpus = dict(facts), gpus
+    def __init__(self, store: Store, wanted: Wanted) -> None:
+        self._store, self.wanted = store, wanted
         self.current: Snapshot | None = None
         self._outdated: list[Path] = []
 
-    def choose(self) -> None:
-        """Take the newest snapshot that fits, and say why each newer one does not."""
-        for path in self._store.paths(self._key):
+    async def choose(self) -> None:
+        """Take the newest snapshot that fits, and mark each that holds values of the past."""
+        for path in self._store.paths(self.wanted.key):
             try:
-                self.current = Snapshot(path)
-                if mismatch := self._mismatch(self.current.manifest):
-                    # It stays, for replicas on other machines.
-                    logger.info("the snapshot %s is not for this replica: %s", path, mismatch)
-                    self.close()
-                    continue
-                require_fresh(self.current)
-                return
+                await self._consider(path)
             except UnusableSnapshotError as error:
-                self._reject(path, str(error))
-        logger.info("%s has no usable snapshot of this command", self._store.directory)
+                self._note_outdated(path, str(error))
+        if self.current is None:
+            logger.info("%s has no usable snapshot of this command", self._store.directory)
 
     def reject(self, reason: str) -> None:
         if self.current:
-            self._reject(self.current.path, reason)
+            self._note_outdated(self.current.path, reason)
+            self.close()
 
     def draft(self) -> Draft:
         self._store.remove_unfinished()
         return Draft(self._store.directory)
 
     def publish(self, draft: Draft, manifest: Manifest) -> None:
-        self.current = draft.publish(self._key, manifest)
+        self.current = draft.publish(self.wanted.key, manifest)
         while self._outdated:
             self._store.remove(self._outdated.pop())
 
@@ -61,14 +77,42 @@ class Shelf:
             self.current.close()
             self.current = None
 
-    def _reject(self, path: Path, reason: str) -> None:
+    async def _consider(self, path: Path) -> None:
+        with ExitStack() as unless_chosen:
+            snapshot = unless_chosen.enter_context(closing(Snapshot(path)))
+            differing = dependencies.differing(snapshot.manifest.facts, self.wanted.facts)
+            if values := list(filter(dependencies.is_users_value, differing)):
+                snapshot.mark_replaced(f"a later start had another value for {', '.join(values)}")
+                raise UnusableSnapshotError(f"{', '.join(values)} differed at its capture")
+            if self.current:
+                return
+            if mismatch := self._other_machine(snapshot.manifest, differing):
+                # It stays, for replicas there.
+                logger.info("the snapshot %s is not for this replica: %s", path, mismatch)
+                return
+            if reason := snapshot.why_replaced:
+                raise UnusableSnapshotError(reason)
+            await self._ask_hub(snapshot.manifest)
+            await asyncio.to_thread(require_fresh, snapshot, self.wanted.ours)
+            self.current = snapshot
+            unless_chosen.pop_all()
+
+    async def _ask_hub(self, manifest: Manifest) -> None:
+        environment = self.wanted.hub_environment
+        for pin in manifest.inputs or []:
+            if pin.commit and not (hub.is_fixed(pin.input) or hub.is_offline(environment)):
+                try:
+                    await hub.fetch(pin.input, environment)  # the cache then names its commit
+                except RecoverError as error:
+                    raise UnusableSnapshotError(str(error)) from error
+
+    def _note_outdated(self, path: Path, reason: str) -> None:
         logger.warning("the snapshot %s will be replaced: %s", path, reason)
         self._outdated.append(path)
-        self.close()
 
-    def _mismatch(self, manifest: Manifest) -> str | None:
+    def _other_machine(self, manifest: Manifest, differing: list[str]) -> str | None:
         try:
-            cuda.device_map(manifest.gpus, self.gpus)
+            cuda.device_map(manifest.gpus, self.wanted.gpus)
         except DeviceError as error:
             return str(error)
-        return dependencies.difference(manifest.facts, self.facts)
+        return f"{', '.join(differing)} differed at its capture" if differing else None

@@ -21,7 +21,7 @@ from llm_recover.snapshot.manifest import Manifest
 
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 _UNFINISHED = re.compile(r"\.unfinished-[0-9a-f]{8}")
-_MANIFEST, _LOCK = "manifest.json", "lock"
+_MANIFEST, _LOCK, _REPLACED = "manifest.json", "lock", "replaced"
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -54,6 +54,17 @@ class Snapshot:
         except (OSError, UnusableSnapshotError) as error:
             self.close()
             raise UnusableSnapshotError(str(error)) from error
+
+    @property
+    def why_replaced(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self.opened / _REPLACED).read_text()
+        return None
+
+    def mark_replaced(self, reason: str) -> None:
+        """For good, so that `prune` knows too."""
+        with suppress(FileExistsError):
+            write_private(self.opened / _REPLACED, reason.encode())
 
     def verify_indexes(self) -> None:
         """Quick. It also finds every truncation."""

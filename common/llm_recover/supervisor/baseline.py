@@ -11,7 +11,7 @@ class Baseline:
     plans: list[RankPlan] = field(default_factory=list)
     canary: Canary | None = None
     checksums: list[str] = field(default_factory=list)  # by rank; empty until they are recorded
-    model_files: dict[str, str] = field(default_factory=dict)  # as they were, for a snapshot
+    loaded: dict[str, str] | None = None  # digests of the tokenizer, the template and so on
     loader_reason: str | None = None  # why its shadows cannot rebuild the model, if so
 
     @property
@@ -23,5 +23,5 @@ class Baseline:
         return sorted({plan.key.device for plan in self.weights})
 
     def clear(self) -> None:
-        self.plans, self.canary, self.checksums, self.model_files = [], None, [], {}
+        self.plans, self.canary, self.checksums, self.loaded = [], None, [], None
         self.loader_reason = None

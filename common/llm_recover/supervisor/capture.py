@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from llm_recover.errors import DeviceError, SnapshotError
+from llm_recover.inputs.pins import FOLDER_PREFIX
 from llm_recover.options import Options
 from llm_recover.processes import Child, anonymous_bytes, inner_pid
 from llm_recover.snapshot import cuda, dependencies, descriptors
@@ -19,6 +20,7 @@ from llm_recover.snapshot.shelf import Shelf
 from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.engine import Engine
 from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.inputs import Inputs
 from llm_recover.units import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -36,11 +38,18 @@ class CorruptWeightsError(SnapshotError):
 
 class Capture:
     def __init__(
-        self, criu: Criu, engine: Engine, baseline: Baseline, gms: Gms, options: Options
+        self,
+        criu: Criu,
+        engine: Engine,
+        baseline: Baseline,
+        inputs: Inputs,
+        gms: Gms,
+        options: Options,
     ) -> None:
         assert engine.tree.sandbox is not None
         self._criu, self._engine, self._sandbox = criu, engine, engine.tree.sandbox
         self._baseline, self._gms, self._options = baseline, gms, options
+        self._inputs = inputs
         self._interrupted = asyncio.Event()
         self._streamer: Child | None = None
         self._expected_bytes = 0
@@ -63,13 +72,14 @@ class Capture:
             weights = await self._save_weights(draft.path)
             manifest = Manifest(
                 created=time.time(),
-                facts=shelf.facts,
-                gpus=shelf.gpus,
-                model_files=baseline.model_files,
+                facts=shelf.wanted.facts,
+                gpus=shelf.wanted.gpus,
                 plans=baseline.plans,
                 canary=baseline.canary,
                 images=images,
                 weights=weights,
+                inputs=self._inputs.pins,
+                loaded=baseline.loaded or {},
             )
             await asyncio.to_thread(shelf.publish, draft, manifest)
         finally:
@@ -108,7 +118,9 @@ class Capture:
 
         await asyncio.to_thread(descriptors.require_dumpable, pids, gpus_released=True)
         loaded = imported | await asyncio.to_thread(dependencies.mapped_files, pids)
-        shared = (path for path in loaded if not path.startswith(f"{SCRATCH.parent}/"))
+        # The snapshot holds the first, and its pins say how to make the second again.
+        covered = f"{SCRATCH.parent}/", f"{self._inputs.store}/{FOLDER_PREFIX}"
+        shared = (path for path in loaded if not path.startswith(covered))
         files = await asyncio.to_thread(dependencies.stamps, shared)
         leader = self._engine.tree.pid
         stdin, stdout = (str(Path(f"/proc/{leader}/fd/{n}").readlink()) for n in (0, 1))

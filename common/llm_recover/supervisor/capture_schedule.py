@@ -1,11 +1,10 @@
 """Asks the policy for a capture whenever the replica lacks a snapshot, but not too often."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llm_recover.errors import RecoverError
-from llm_recover.snapshot import dependencies
 from llm_recover.supervisor.actions import Action
 from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.capture import CorruptWeightsError, InterruptedCaptureError
@@ -27,17 +26,20 @@ class CaptureSchedule:
     tasks: Tasks
     alerts: Alerts
 
-    def weights_loaded(self, engine_arguments: Sequence[str]) -> None:
+    def weights_loaded(self) -> None:
         if not self.snapshots.supports(self.baseline):
             logger.warning(
                 "no snapshot is taken of an engine on several GPUs, "
                 "unless you set the experimental --recover-snapshot-multi-gpu"
             )
             return
-        files = dependencies.model_files(engine_arguments, self.baseline.plans)
-        self.baseline.model_files = dependencies.stamps(files)
         self.snapshots.reject("the weights were loaded anew")
         self._want_one()
+
+    @property
+    def is_due(self) -> bool:
+        """A parked shadow is to be captured, so it must hold nothing that a client has set."""
+        return self.snapshots.supports(self.baseline) and not self.snapshots.has_one
 
     def clone_failed(self, reason: str) -> None:
         self.snapshots.clone_failed(reason)
@@ -48,6 +50,8 @@ class CaptureSchedule:
     async def capture(self, engine: Engine) -> None:
         delay = 0.0
         try:
+            if engine.has_taken_settings:
+                return engine.fail("planned", "a snapshot needs a shadow without clients' settings")
             await self.snapshots.capture(engine, self.baseline)
             self.alerts.clear("snapshot")
         except InterruptedCaptureError:

@@ -34,6 +34,7 @@ class _Gpu:
     handle: Any
     ecc_errors: int | None = None
     recovery_action: int = 0
+    reports_xids: bool = False
     instances: dict[str, int] = field(default_factory=dict)  # MIG: each device's GPU instance
 
     def devices(self, instance: int = _NO_INSTANCE) -> list[str]:
@@ -64,7 +65,9 @@ class DeviceWatch:
             logger.warning("GPU errors go unseen until NVML answers")
 
     def watches(self, device: str) -> bool:
-        return any(device in gpu.devices() for gpu in list(self._gpus.values()))
+        return any(
+            gpu.reports_xids and device in gpu.devices() for gpu in list(self._gpus.values())
+        )
 
     def look_now(self) -> None:
         self._should_look.set()
@@ -129,6 +132,7 @@ class DeviceWatch:
     def _register(self, gpu: _Gpu, events: Any) -> None:
         nvml = self._nvml
         nvml.nvmlDeviceRegisterEvents(gpu.handle, nvml.nvmlEventTypeXidCriticalError, events)
+        gpu.reports_xids = True
 
     def _listen(self, events: Any) -> Any:
         """Returns the event set that was in use last."""

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
-from llm_recover import unix
+from llm_recover import tracebacks, unix
 from llm_recover.engine import control
 from llm_recover.engine.cloning import WAKE_SOCKETS
 from llm_recover.errors import ProtocolError, RecoverError
@@ -19,8 +19,6 @@ from llm_recover.supervisor.process_tree import ProcessTree
 from llm_recover.wire import AsyncChannel
 
 Cause = Literal["exit", "hang", "device", "planned"]
-# What an engine says that concerns the whole replica.
-News = control.AdaptersChanged | control.UsesDevice | control.RunsLoader
 
 # A resumed engine has only to map its weights and score the canary.
 _RESUME_TIMEOUT_SECONDS = 300
@@ -39,7 +37,7 @@ class Engine:
         hang_timeout: float,
         on_ready: Callable[["Engine", control.Ready], None],
         on_failure: Callable[["Engine", Cause, str], None],
-        on_news: Callable[[News], None],
+        on_news: Callable[[control.News], None],
     ) -> None:
         self.id, self.assignment = assignment.engine, assignment
         self.started_from, self.tree = source, tree
@@ -50,7 +48,12 @@ class Engine:
         self.ran_loader = False
         self.failed_by_rebuild = False
         self.adapters: dict[str, control.Adapter] | None = None  # None if they are not known
-        self.adapters_lock = asyncio.Lock()
+        self.missing_adapters: list[str] = []
+        self.settings: dict[str, control.Setting] = {}  # those that it was given, by subject
+        self.missing_settings: dict[str, str] = {}
+        self.has_taken_settings = False
+        self.state_lock = asyncio.Lock()  # for its adapters and settings
+        self.has_served = False
         self._started_at = time.monotonic()
         self._control_socket, self._hang_timeout = control_socket, hang_timeout
         self._on_ready, self._on_failure = on_ready, on_failure
@@ -72,6 +75,12 @@ class Engine:
     @property
     def http_socket(self) -> Path:
         return self.tree.outside_path(Path(self.assignment.http_socket))
+
+    @property
+    def last_output(self) -> str:
+        """Whole if it failed to start. Later its lines may quote requests."""
+        output = b"".join(self.tree.last_output).decode(errors="replace")
+        return output if self.start_seconds is None else tracebacks.only_frames(output)
 
     def watch_processes(self) -> None:
         self._watch("exit", self._watch_exit())
@@ -118,7 +127,7 @@ class Engine:
         except TimeoutError:
             self.fail("hang", f"it did not {what} within {timeout:g} s")
         except RecoverError as error:
-            self.fail("exit", str(error))
+            self.fail("exit", self._without_requests(str(error)))
         return None if self.is_dead else result
 
     async def promote(self, timeout: float) -> dict[str, float] | None:
@@ -137,7 +146,7 @@ class Engine:
 
     async def suspend(self) -> set[str] | None:
         """Leave the engine with no tie to the outside. Returns the files that it has imported."""
-        async with self.adapters_lock:
+        async with self.state_lock:
             files: set[str] | None = await self.require(
                 self._suspend(), "suspend itself", _RESUME_TIMEOUT_SECONDS
             )
@@ -168,6 +177,13 @@ class Engine:
                 path.unlink(missing_ok=True)
         return status
 
+    def _without_requests(self, report: str) -> str:
+        """Once it has served, an exception's message may quote one."""
+        if not (self.has_served or self.has_taken_settings):
+            return report
+        headline, _, details = report.partition("\n")
+        return f"{headline.partition(': ')[0]}\n{tracebacks.only_frames(details)}"
+
     def _lost(self, link: Link) -> None:
         """A first engine that fails to start often ends its workers before it says why."""
         if self.assignment.is_shadow or self.start_seconds is not None:
@@ -179,14 +195,15 @@ class Engine:
         match message:
             case control.Fatal(reason, fits_rebuild) if not self.is_dead:
                 self.failed_by_rebuild = fits_rebuild and not self.ran_loader
-                self.fail("exit", reason)
+                self.fail("exit", self._without_requests(reason))
             case control.Leftover(path):
                 self._leftovers.append(Path(path))
             case control.RunsLoader() if not self.is_dead:
                 self.ran_loader = True
                 self._on_news(message)
-            case control.AdaptersChanged() | control.UsesDevice() if not self.is_dead:
-                self._on_news(message)
+            case control.AdaptersChanged() | control.SettingChanged() | control.UsesDevice():
+                if not self.is_dead:
+                    self._on_news(message)
             case control.Ready() if not self.is_dead and "last words" not in self._watchers:
                 self._watchers["start"].cancel()
                 if self.start_seconds is None and self.started_from != "snapshot":
@@ -226,7 +243,7 @@ class Engine:
     async def _watch_hangs(self) -> None:
         def on_error(reason: str) -> None:
             if not self._is_suspended:
-                self.fail("exit", reason)
+                self.fail("exit", self._without_requests(reason))
 
         self.fail("hang", await HangWatch(self, self._hang_timeout, on_error).until_hung())
 

@@ -40,6 +40,16 @@ class Integrity:
         self._corrupt_devices: set[str] = set()
         self._last_fault_at = 0.0
 
+    @property
+    def unwatched(self) -> list[str]:
+        """An alert for each of our GPUs whose errors we would not hear of."""
+        return [
+            f"{device} is not watched for errors, so the weights are verified after every failure; "
+            "`llm-recover doctor` says why"
+            for device in self.devices
+            if device != HOST and not self.watch.watches(device)
+        ]
+
     def use(self, devices: Iterable[str]) -> None:
         """Weights are about to come onto these, or are there."""
         for device in devices:
@@ -85,7 +95,7 @@ class Integrity:
     def _adopt(self, device: str) -> None:
         self.devices += (device,)
         if device != HOST and not self.watch.watches(device):
-            logger.warning("%s is not watched, so its errors will go unseen", device)
+            logger.error("%s is not watched for errors", device)
         for verdict in Verdict:
             if fault := self._unjudged.pop((device, verdict), None):
                 self._judge(fault)

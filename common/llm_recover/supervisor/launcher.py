@@ -1,9 +1,9 @@
 """Brings an engine into being, from its command or from a snapshot."""
 
+import asyncio
 import logging
-import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llm_recover.engine import control
@@ -15,6 +15,7 @@ from llm_recover.supervisor.actions import Start
 from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.engine import Engine
 from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.inputs import Inputs
 from llm_recover.supervisor.process_tree import ProcessTree
 from llm_recover.supervisor.run_dir import RunDir
 from llm_recover.supervisor.snapshots import Snapshots
@@ -27,7 +28,7 @@ _QUIET_TRACKER = "ignore:resource_tracker:UserWarning"
 
 @dataclass(frozen=True)
 class Launcher:
-    command: Sequence[str]
+    inputs: Inputs
     plugin: EnginePlugin
     service: Service
     options: Options
@@ -46,11 +47,12 @@ class Launcher:
             assert self.snapshots is not None
             restore = self.snapshots.restorer(baseline)
             if not baseline.plans:
-                await restore.inherit_baseline()
+                await restore.inherit_baseline(self.inputs)
             tree = ProcessTree(start.engine, self.snapshots.new_sandbox())
             await restore.run(make_engine(self._assign(start, baseline, tree), tree))
             return
         if start.source == "cold":
+            await asyncio.to_thread(self.inputs.require_weights, baseline.weights)
             await self.gms.discard()
         elif not await self.gms.has(baseline.weights):
             raise GmsError("GMS no longer holds the weights")
@@ -68,16 +70,17 @@ class Launcher:
             await box.connect()
         else:
             scratch.mkdir(mode=0o700)
+        warnings = [_QUIET_TRACKER, self.inputs.environment.get("PYTHONWARNINGS")]
         environment = {
-            **os.environ,
+            **self.inputs.environment,
             **(sandbox.ENVIRONMENT if box else {}),
             **self.plugin.environment(scratch, own_network=box is not None),
             "PYTHONUNBUFFERED": "1",  # we end engines with SIGKILL, which flushes nothing
-            "PYTHONWARNINGS": ",".join(filter(None, [_QUIET_TRACKER, os.getenv("PYTHONWARNINGS")])),
+            "PYTHONWARNINGS": ",".join(filter(None, warnings)),
             control.ENGINE_VARIABLE: engine.id,
             control.SOCKET_VARIABLE: str(self.run_dir.control_socket),
         }
-        engine.tree.run(self.command, environment)
+        engine.tree.run(self.inputs.command, environment)
         engine.watch_processes()
         logger.info("starting %s (pid %d)", engine.id, engine.tree.pid)
 

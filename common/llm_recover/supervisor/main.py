@@ -9,6 +9,7 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 
+import msgspec
 import uvloop
 
 from llm_recover import options as option_parsing
@@ -17,13 +18,15 @@ from llm_recover.engine import control
 from llm_recover.engine.plugin import plugin_for
 from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.gateway.server import Gateway
+from llm_recover.inputs.pins import Location
 from llm_recover.supervisor.gms import Gms
 from llm_recover.supervisor.handover import hand_over
+from llm_recover.supervisor.inputs import Inputs
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.metrics import Metrics
 from llm_recover.supervisor.process_tree import adopt_orphans, reap_strays
 from llm_recover.supervisor.replica import Replica
-from llm_recover.supervisor.run_dir import RunDir
+from llm_recover.supervisor.run_dir import RunDir, registry
 from llm_recover.supervisor.snapshots import Snapshots
 from llm_recover.supervisor.tasks import cancel
 from llm_recover.wire import AsyncChannel, accept_forever
@@ -44,17 +47,21 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
     options = option_parsing.resolve({**service.flags, **flags}, os.environ)
     async with AsyncExitStack() as cleanup:
         run_dir = cleanup.enter_context(closing(RunDir(options.dir, service.endpoint)))
+        ours = [path.resolve() for path in (run_dir.real, registry(), options.snapshot_dir) if path]
+        inputs = Inputs(command, service, os.environ, registry().resolve(), ours)
+        cleanup.callback(inputs.close)
+        await inputs.begin()
         gms = Gms(options.gms_socket, run_dir.gms_socket, options.hang_timeout)
         cleanup.push_async_callback(gms.stop)
         cleanup.push_async_callback(cancel, asyncio.create_task(gms.watch()))
         snapshots = None
         if options.snapshot_dir:
             arguments = service.engine_arguments
-            snapshots = await Snapshots.open(command[0], arguments, options, run_dir, gms)
+            snapshots = await Snapshots.open(inputs, arguments, options, run_dir, gms)
             cleanup.callback(snapshots.close)
         gateway = Gateway(service, options)
         replica = Replica(
-            Launcher(command, plugin, service, options, run_dir, gms, snapshots), gateway
+            Launcher(inputs, plugin, service, options, run_dir, gms, snapshots), gateway
         )
         gateway.own_metrics = Metrics(replica, gateway, options.shadows).render
         _on_signal(replica.ended)
@@ -64,7 +71,7 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         cleanup.callback(replica.integrity.watch.close)
         listener = cleanup.enter_context(unix.listen_privately(run_dir.control_socket))
         handover = functools.partial(hand_over, replica, gateway.switch, options.shadows > 0)
-        serve = functools.partial(_serve_connection, replica, handover)
+        serve = functools.partial(_serve_connection, replica, inputs, handover)
         cleanup.push_async_callback(cancel, asyncio.create_task(accept_forever(listener, serve)))
         reaper = reap_strays(lambda: [engine.tree.pid for engine in replica.engines.values()])
         cleanup.push_async_callback(cancel, asyncio.create_task(reaper))
@@ -99,7 +106,10 @@ async def _drain(gateway: Gateway, timeout: float) -> None:
 
 
 async def _serve_connection(
-    replica: Replica, handover: Callable[[float], Awaitable[None]], sock: socket.socket
+    replica: Replica,
+    inputs: Inputs,
+    handover: Callable[[float], Awaitable[None]],
+    sock: socket.socket,
 ) -> None:
     channel = AsyncChannel(sock, control.SUPERVISOR)
     with closing(channel), suppress(OSError):  # the peer went away
@@ -112,7 +122,16 @@ async def _serve_connection(
             return
         match opening:
             case control.GetStatus():
-                await channel.send(replica.status())
+                changes = tuple(await inputs.changes())
+                await channel.send(
+                    msgspec.structs.replace(replica.status(), changed_inputs=changes)
+                )
+            case control.PinInput(source):
+                await channel.send(await _pinned(inputs.locate(source)))
+            case control.PinAdapter(source):
+                await channel.send(
+                    await _pinned(replica.adapters.pin(source, inputs.hub_environment))
+                )
             case control.Join(engine) if engine in replica.engines:
                 await replica.engines[engine].serve_lifeline(opening, channel)
             case control.FailOver(timeout):
@@ -123,3 +142,10 @@ async def _serve_connection(
                     await channel.send(control.Refused(str(error)))
                 else:
                     await channel.send(replica.status())
+
+
+async def _pinned(pinning: Awaitable[Location]) -> control.Pinned | control.Refused:
+    try:
+        return control.Pinned(await pinning)
+    except RecoverError as error:
+        return control.Refused(str(error))

@@ -102,8 +102,15 @@ class Policy:
         self.phases[engine] = Phase.PROMOTED
         return self._advance()
 
-    def failed(self, engine: str, by_rebuild: bool = False) -> list[Action]:
-        """With `by_rebuild`, it had rebuilt its model, and that can explain the failure."""
+    def failed(
+        self, engine: str, by_rebuild: bool = False, unwatched: bool = False
+    ) -> list[Action]:
+        """With `by_rebuild`, it had rebuilt its model, and that can explain the failure.
+
+        With `unwatched`, a device error could explain it, and nobody would have heard of that.
+        """
+        if unwatched and self.phases.get(engine) not in (None, Phase.STARTING, Phase.DYING):
+            self._doubted = True
         if self._is_attaching(engine):
             self.attaching.failed(by_rebuild)
         return self._fail(engine) + self._advance()

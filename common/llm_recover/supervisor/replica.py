@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 
-from llm_recover.engine import control
+from llm_recover.engine import control, loaded
 from llm_recover.errors import GmsError, RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
@@ -12,12 +12,13 @@ from llm_recover.supervisor import actions, status
 from llm_recover.supervisor.adapters import Adapters
 from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.capture_schedule import CaptureSchedule
-from llm_recover.supervisor.engine import Cause, Engine, News
+from llm_recover.supervisor.engine import Cause, Engine
 from llm_recover.supervisor.integrity import Integrity
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.policy import MAX_CRASHES, Phase, Policy
 from llm_recover.supervisor.process_tree import ProcessTree
 from llm_recover.supervisor.recoveries import Recoveries
+from llm_recover.supervisor.settings import Settings
 from llm_recover.supervisor.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,9 @@ class Replica:
         )
         self._tasks = Tasks(lambda: self._end(1))
         self._last_failure = ""
-        self._adapters = Adapters(self._alerts, self._options.start_timeout)
+        timeout, folder = self._options.start_timeout, launcher.run_dir.adapters
+        self.adapters = Adapters(self._alerts, timeout, folder, gateway.until_open_requests_end)
+        self.settings = Settings(self._alerts, timeout)
         self._captures = None
         if snapshots:
             self._captures = CaptureSchedule(
@@ -78,7 +81,7 @@ class Replica:
             status.of_engines(self.engines.values(), self.policy),
             self._gms.status(),
             list(self.recoveries.finished),
-            [*self._alerts.raised, *filter(None, [self._gms.alert])],
+            [*self._alerts.raised, *self.integrity.unwatched, *filter(None, [self._gms.alert])],
             snapshots.status() if snapshots and snapshots.supports(baseline) else None,
             devices=self.integrity.devices,
             loader_reason=status.why_loader(self.policy, baseline.loader_reason),
@@ -119,6 +122,7 @@ class Replica:
                     self.ending = _ENDINGS[because]
                     self._end(EXIT_GPU_NEEDS_RESET if because == "reset" else 1)
         self._note_protection()
+        self._spread_state()
 
     def _note_protection(self) -> None:
         in_phase = self.policy.in_phase
@@ -159,6 +163,10 @@ class Replica:
 
     def _engine_ready(self, engine: Engine, ready: control.Ready) -> None:
         baseline = self._baseline
+        if baseline.loaded is None:
+            baseline.loaded = ready.loaded
+        if differing := loaded.differing(baseline.loaded, ready.loaded):
+            return engine.fail("exit", f"it differs from the first in its {', '.join(differing)}")
         if mismatch := ready.canary.mismatch(baseline.canary or ready.canary):
             return self._reject(engine, f"it failed the canary: {mismatch}")
         if baseline.canary is None:
@@ -177,24 +185,31 @@ class Replica:
         if self.policy.sources[engine.id] == "gms" and not engine.ran_loader:
             baseline.loader_reason = None
         if not self.policy.has_served:
-            self._adapters.begin_with(ready.adapters)
-        self._act(self.policy.ready(engine.id))
-        return self._spread_adapters()
+            self.adapters.begin_with(ready.adapters)
+        return self._act(self.policy.ready(engine.id))
 
-    def _hear(self, news: News) -> None:
+    def _hear(self, news: control.News) -> None:
         match news:
             case control.AdaptersChanged():
-                self._adapters.change(news)
-                self._spread_adapters()
+                self.adapters.change(news)
+                self._spread_state()
+            case control.SettingChanged():
+                self.settings.change(news)
+                self._spread_state()
             case control.UsesDevice(device):
                 self.integrity.use([device])
             case control.RunsLoader(reason):
                 self._baseline.loader_reason = reason.partition("\n")[0]
 
-    def _spread_adapters(self) -> None:
+    def _spread_state(self) -> None:
         """Ahead of a promotion, which then has nothing to load."""
+        capture_is_due = self._captures is not None and self._captures.is_due
         for name in self.policy.in_phase(Phase.PARKED):
-            self._tasks.spawn(self._adapters.give_to(self.engines[name]), name)
+            engine = self.engines[name]
+            if self.adapters.is_behind(engine):
+                self._tasks.spawn(self.adapters.give_to(engine), name)
+            if self.settings.is_behind(engine) and not capture_is_due:
+                self._tasks.spawn(self.settings.give_to(engine), name)
 
     def _reject(self, engine: Engine, reason: str) -> None:
         if not self._baseline.checksums or self.policy.sources[engine.id] == "cold":
@@ -206,8 +221,9 @@ class Replica:
     def _adopt_weights(self, plans: list[control.RankPlan]) -> None:
         self._baseline.plans, self._baseline.checksums = plans, []
         self._tasks.spawn(self._hold_weights())
+        self._tasks.spawn(self._launcher.inputs.take_downloads())
         if self._captures:
-            self._captures.weights_loaded(self._launcher.service.engine_arguments)
+            self._captures.weights_loaded()
         self.integrity.use(self._baseline.devices)
 
     async def _hold_weights(self) -> None:
@@ -218,14 +234,19 @@ class Replica:
 
     async def _promote(self, engine: Engine) -> None:
         self.recoveries.mark("wait_for_engine")
-        await self._adapters.give_to(engine)
+        await self.adapters.give_to(engine)
         phases = await engine.promote(_PROMOTION_TIMEOUT_SECONDS)
-        if phases is not None:
+        if phases is None:
+            return
+        self.settings.forget_unrepeatable()
+        await self.settings.give_to(engine, is_promoted=True)
+        if not engine.is_dead:
             self.recoveries.mark("signal_engine", phases)
             self._act(self.policy.promoted(engine.id))
 
     def _route(self, engine: Engine, rung: actions.Rung | None) -> None:
         upstream = Upstream(engine.http_socket, engine.is_healthy, self.policy.answered)
+        engine.has_served = True
         self._gateway.switch.route_to(upstream)
         self._tasks.later("calm", _CALM_SECONDS, self._calm_down)
         if not self._baseline.checksums:
@@ -258,7 +279,8 @@ class Replica:
         if self.policy.phases[engine] is not Phase.DYING:
             self._note_failure(engine, reason, planned)
             by_rebuild = engine in self.engines and self.engines[engine].failed_by_rebuild
-            self._act(self.policy.failed(engine, by_rebuild))
+            unwatched = bool(self.integrity.unwatched) and not planned
+            self._act(self.policy.failed(engine, by_rebuild, unwatched))
 
     def _note_failure(self, engine: str, reason: str, planned: bool = False) -> None:
         if not planned:
@@ -279,7 +301,7 @@ class Replica:
             if self.exit_status == 1 and code is not None and code > 0:
                 self.exit_status = code
             if engine.failure:
-                self._launcher.run_dir.keep_failure(engine.tree.last_output, name, engine.failure)
+                self._launcher.run_dir.keep_failure(engine.last_output, name, engine.failure)
         self._act(self.policy.gone(name))
 
     async def _verify(self, engine: Engine) -> None:

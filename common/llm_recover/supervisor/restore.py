@@ -19,6 +19,7 @@ from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.capture import CUDA_TIMEOUT_SECONDS
 from llm_recover.supervisor.engine import Engine
 from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.inputs import Inputs
 from llm_recover.supervisor.process_tree import ProcessTree
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Restore:
         self._directory, self._manifest = snapshot.opened, snapshot.manifest
         self._moves = cuda.device_map(self._manifest.gpus, gpus)
 
-    async def inherit_baseline(self) -> None:
+    async def inherit_baseline(self, inputs: Inputs) -> None:
         """For a replica that starts from the snapshot, on this machine's GPUs and GMS."""
         manifest, baseline, plans = self._manifest, self._baseline, []
         for plan in manifest.plans:
@@ -45,8 +46,9 @@ class Restore:
                 read_from_disk=False,
             )
             plans.append(RankPlan(weights, plan.kv))
+        await inputs.inherit(manifest.inputs or [])
         baseline.plans, baseline.canary = plans, manifest.canary
-        baseline.model_files = manifest.model_files
+        baseline.loaded = manifest.loaded
         baseline.checksums = [entry.checksum for entry in manifest.weights]
 
     async def run(self, engine: Engine) -> None:

@@ -12,7 +12,6 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,10 +24,11 @@ logger = logging.getLogger(__name__)
 CONTROL_SOCKET = "control.sock"
 _GMS_SOCKET = "gms.sock"
 _MAX_TMPDIR_BYTES = 28  # what an engine's longest socket path leaves of the kernel's 107
-_SCRATCH = re.compile(r"(e\d+|criu-\w+)\.run")
+_SCRATCH = re.compile(r"(e\d+|criu-\w+|adapters)\.run")
 
 
-def _registry() -> Path:
+def registry() -> Path:
+    """It also holds the copies of pinned inputs, whose paths must outlast a replica."""
     temporary = tempfile.gettempdir()
     if len(os.fsencode(temporary)) > _MAX_TMPDIR_BYTES:
         temporary = "/tmp"
@@ -37,7 +37,7 @@ def _registry() -> Path:
 
 def registered() -> list[Path]:
     """The directories of this user's replicas. Some may be stale."""
-    return sorted(path.parent for path in _registry().glob(f"*/{CONTROL_SOCKET}"))
+    return sorted(path.parent for path in registry().glob(f"*/{CONTROL_SOCKET}"))
 
 
 def _short_name(text: str) -> str:
@@ -60,14 +60,14 @@ class RunDir:
     """Locked for as long as it is open, so that two supervisors never share it."""
 
     def __init__(self, chosen: Path | None, endpoint: Endpoint) -> None:
-        _make_private(_registry())
+        _make_private(registry())
         if chosen:
             self.real = chosen.resolve()
-            self.path = _registry() / _short_name(str(self.real))
+            self.path = registry() / _short_name(str(self.real))
         elif endpoint.unix_path or not endpoint.port:
-            self.real = self.path = _registry() / _short_name(f"{endpoint} {os.getpid()}")
+            self.real = self.path = registry() / _short_name(f"{endpoint} {os.getpid()}")
         else:
-            self.real = self.path = _registry() / str(endpoint.port)
+            self.real = self.path = registry() / str(endpoint.port)
         _make_private(self.real)
         self._lock = os.open(self.real, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -82,15 +82,16 @@ class RunDir:
             self.path.symlink_to(self.real)
         self.control_socket = self.path / CONTROL_SOCKET
         self.gms_socket = self.path / _GMS_SOCKET
+        self.adapters = self.real / "adapters.run"
 
     def scratch(self, engine: str) -> Path:
         return self.path / f"{engine}.run"
 
-    def keep_failure(self, output: Iterable[bytes], engine: str, reason: str) -> None:
+    def keep_failure(self, output: str, engine: str, reason: str) -> None:
         log = self.real / "last-failure.log"
         try:
-            log.touch(mode=0o600)  # an engine's last words may quote prompts
-            log.write_bytes(b"".join([*output, f"{engine} failed: {reason}\n".encode()]))
+            log.touch(mode=0o600)  # an engine that starts may print its keys
+            log.write_text(f"{output}{engine} failed: {reason}\n", errors="replace")
         except OSError as error:
             logger.warning("could not keep the output of %s: %s", engine, error)
 

@@ -1,8 +1,6 @@
 """A replica's snapshot: what it needs of the machine, and when it is no longer trusted."""
 
-import asyncio
 import logging
-import os
 from collections.abc import Iterable, Sequence
 
 from llm_recover.engine.control import SnapshotStatus
@@ -11,12 +9,13 @@ from llm_recover.options import Options
 from llm_recover.snapshot import cuda, dependencies
 from llm_recover.snapshot.criu import Criu
 from llm_recover.snapshot.sandbox import SCRATCH, Sandbox
-from llm_recover.snapshot.shelf import Shelf
+from llm_recover.snapshot.shelf import Shelf, Wanted
 from llm_recover.snapshot.store import Store
 from llm_recover.supervisor.baseline import Baseline
 from llm_recover.supervisor.capture import Capture
 from llm_recover.supervisor.engine import Engine
 from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.inputs import Inputs
 from llm_recover.supervisor.restore import Restore
 from llm_recover.supervisor.run_dir import RunDir
 
@@ -28,31 +27,35 @@ _RETRY_SECONDS = (5, 15, 60, 300, 3600)
 
 
 class Snapshots:
-    def __init__(self, criu: Criu, shelf: Shelf, options: Options, gms: Gms) -> None:
-        self._criu, self._shelf = criu, shelf
+    def __init__(
+        self, criu: Criu, shelf: Shelf, inputs: Inputs, options: Options, gms: Gms
+    ) -> None:
+        self._criu, self._shelf, self._inputs = criu, shelf, inputs
         self._options, self._gms = options, gms
         self._capture: Capture | None = None
         self._chances, self._setbacks = _CHANCES_IF_UNPROVEN, 0
 
     @classmethod
     async def open(
-        cls, program: str, arguments: Sequence[str], options: Options, run_dir: RunDir, gms: Gms
+        cls, inputs: Inputs, arguments: Sequence[str], options: Options, run_dir: RunDir, gms: Gms
     ) -> "Snapshots":
         """Raises `UsageError`, with the remedy, unless snapshots can work here."""
         assert options.snapshot_dir is not None
         criu, gpus = await Criu.find(options.criu, run_dir.path), await cuda.describe_gpus()
         cuda.require_checkpoint_support(gpus)
-        needed = [*arguments, options.snapshot_dir, run_dir.real, *gms.sockets]
-        _refuse_hidden([*needed, os.getenv("HF_HOME"), os.getenv("HF_HUB_CACHE")])
-        facts = dependencies.facts(os.environ)
+        environment = inputs.environment
+        needed = [*arguments, options.snapshot_dir, run_dir.real, inputs.store, *gms.sockets]
+        _refuse_hidden([*needed, environment.get("HF_HOME"), environment.get("HF_HUB_CACHE")])
+        facts = dependencies.facts(environment, arguments)
         if gpus.visible:
             facts["the GPU driver"] = gpus.driver
             facts["the room for shadows"] = f"{options.shadows or 1} x {options.shadow_memory}"
             facts["--recover-snapshot-multi-gpu"] = str(options.snapshot_multi_gpu)
         store = Store(options.snapshot_dir, create=True)
-        shelf = Shelf(store, dependencies.key_of(program, arguments), facts, gpus)
-        await asyncio.to_thread(shelf.choose)
-        return cls(criu, shelf, options, gms)
+        key = dependencies.key_of(inputs.command[0], arguments)
+        shelf = Shelf(store, Wanted(key, facts, gpus, inputs.hub_environment, inputs.ours))
+        await shelf.choose()
+        return cls(criu, shelf, inputs, options, gms)
 
     @property
     def has_one(self) -> bool:
@@ -72,7 +75,9 @@ class Snapshots:
         return SnapshotStatus("none", None, 0, 0)
 
     async def capture(self, engine: Engine, baseline: Baseline) -> None:
-        self._capture = Capture(self._criu, engine, baseline, self._gms, self._options)
+        self._capture = Capture(
+            self._criu, engine, baseline, self._inputs, self._gms, self._options
+        )
         try:
             await self._capture.run(self._shelf)
         finally:
@@ -85,7 +90,8 @@ class Snapshots:
     def restorer(self, baseline: Baseline) -> Restore:
         if self._shelf.current is None:
             raise UnusableSnapshotError("the snapshot has been rejected")
-        return Restore(self._criu, self._shelf.current, self._shelf.gpus, baseline, self._gms)
+        snapshot, gpus = self._shelf.current, self._shelf.wanted.gpus
+        return Restore(self._criu, snapshot, gpus, baseline, self._gms)
 
     def clone_worked(self) -> None:
         self._chances, self._setbacks = _CHANCES_IF_PROVEN, 0

@@ -14,7 +14,7 @@ from small_engine import seeded
 from small_engine.attention import IMPLEMENTATION
 from small_engine.settings import Settings, SettingsError, parse_size
 
-_SEEDED = "seeded:"
+SEEDED = "seeded:"
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 # These choose their frequencies on the CPU in each step, which a CUDA graph would not repeat.
 _CHANGING_ROPES = ("dynamic", "longrope")
@@ -61,7 +61,7 @@ class Recipe(ABC):
 class Seeded(Recipe):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        size = parse_size(settings.model.removeprefix(_SEEDED))
+        size = parse_size(settings.model.removeprefix(SEEDED))
         self.config = seeded.config_of_size(size, self.dtype, self.context)
         self.tokenizer = seeded.Characters()
         self._seed = settings.seed
@@ -82,7 +82,7 @@ class Pretrained(Recipe):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         try:
-            self._directory = _local_copy(settings.model)
+            self._directory = _local_copy(settings.model, settings.revision)
             self.config = AutoConfig.from_pretrained(self._directory)
             self._require_supported()
             tokenizer: Any = AutoTokenizer.from_pretrained(self._directory)
@@ -112,14 +112,18 @@ class Pretrained(Recipe):
 
 
 def recipe_for(settings: Settings) -> Recipe:
-    return Seeded(settings) if settings.model.startswith(_SEEDED) else Pretrained(settings)
+    return Seeded(settings) if settings.model.startswith(SEEDED) else Pretrained(settings)
 
 
-def _local_copy(model: str) -> Path:
+def _local_copy(model: str, revision: str | None) -> Path:
     if Path(model).is_dir():
         return Path(model)
     patterns = ["*.json", "*.safetensors", "merges.txt"]
-    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return Path(
+        snapshot_download(
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    )
 
 
 def _choose_device(kind: str | None) -> torch.device:

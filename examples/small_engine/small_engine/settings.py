@@ -15,6 +15,7 @@ class SettingsError(Exception):
 @dataclass(frozen=True)
 class Settings:
     model: str
+    revision: str | None
     host: str
     port: int
     device: str | None
@@ -29,6 +30,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__("python -m small_engine", allow_abbrev=False)
         add = self.add_argument
         add("model", help="a transformers checkpoint, or seeded:SIZE for random weights")
+        add("--revision", help="of a model on the hub")
         add("--host", default="127.0.0.1")
         add("--port", type=int, default=8000)
         add("--device", choices=["cuda", "cpu"], help="default: a GPU, if there is one")

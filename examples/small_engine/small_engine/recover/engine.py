@@ -41,6 +41,12 @@ class SmallEngine:
     scheduler: Scheduler
     adapter_host: NoAdapters = field(default_factory=NoAdapters)
 
+    def describe_inputs(self) -> dict[str, object]:
+        return {
+            "configuration": self.recipe.config.to_json_string(),
+            "tokenizer": self.recipe.tokenizer.encode("A sample, of 12 words or less."),
+        }
+
     async def warm_up(self) -> None:
         await send_warm_up_requests(self.line.assignment.http_socket, api_key=None, extra={})
         if not self.line.assignment.is_shadow:  # the first engine serves without a promotion

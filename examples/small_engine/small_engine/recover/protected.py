@@ -1,18 +1,20 @@
 """The engine under a supervisor. Compare it with `stock.py`."""
 
 import asyncio
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import torch
 import uvicorn
 
-from llm_recover.engine import progress
+from llm_recover.engine import inputs, progress
 from llm_recover.engine.asgi import AgentMiddleware
 from llm_recover.engine.lifeline import Lifeline
+from llm_recover.inputs.pins import Hub
 from small_engine.api import Api, run_server
 from small_engine.cache import IDLE_SLOT, plan_cache
-from small_engine.models import recipe_for
+from small_engine.models import SEEDED, recipe_for
 from small_engine.recover.engine import SmallEngine
 from small_engine.recover.memory import PROBE_SLOTS, Memory
 from small_engine.recover.streams import generate_resumably
@@ -25,7 +27,8 @@ _KEEP_ALIVE_SECONDS = 3600  # the gateway keeps its connections, and must be the
 
 
 def serve(settings: Settings, line: Lifeline) -> None:
-    recipe = recipe_for(settings)
+    recipe = recipe_for(_pinned(settings))
+    recipe.name = settings.model
     memory = Memory(plan_cache(recipe, settings.kv_cache_size), recipe.device, line.assignment)
     model, weights = share_model(recipe, line)
     step, kv_plan = memory.make_step(model, weights.shared.nbytes)
@@ -41,6 +44,14 @@ def serve(settings: Settings, line: Lifeline) -> None:
         access_log=False,
     )
     asyncio.run(run_server(config, scheduler))
+
+
+def _pinned(settings: Settings) -> Settings:
+    """So that every engine of the replica reads the same files."""
+    if settings.model.startswith(SEEDED):
+        return settings
+    model = inputs.pin(settings.model, "model", Hub(settings.revision))
+    return dataclasses.replace(settings, model=model.path, revision=model.revision)
 
 
 def _counted(step: Step, line: Lifeline, rows: Sequence[Row]) -> torch.Tensor:

@@ -1,0 +1,26 @@
+"""aiohttp's log lines quote what a client sent, such as a malformed Authorization header."""
+
+import logging
+
+from aiohttp.http import HttpProcessingError
+
+from llm_recover.tracebacks import without_message
+
+_LOGGERS = ("aiohttp.server", "aiohttp.web", "aiohttp.websocket", "aiohttp.client")
+
+
+def keep_requests_out() -> None:
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_without_values)
+
+
+def _without_values(record: logging.LogRecord) -> bool:
+    """Only the library's own wording stays, and of an exception its type and frames."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        record.msg = f"a request was not valid HTTP ({type(error).__name__})"
+        record.levelno, record.levelname = logging.WARNING, "WARNING"
+    elif error:
+        record.msg = f"a request failed with {without_message(error)}"
+    record.args = record.exc_info = None
+    return True

@@ -1,0 +1,90 @@
+"""The folders that hold pinned copies.
+
+A clone remembers its folders' paths, so replicas that start from one snapshot share them. Each
+holds a shared lock, and the last to leave removes the folder. The lock also keeps systemd's cleaner
+of temporary files away.
+"""
+
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from llm_recover.errors import RecoverError
+from llm_recover.inputs.pins import FOLDER_PREFIX, Link
+from llm_recover.units import MIB
+
+_ATTEMPTS = 10
+
+
+class Folder:
+    """Exists until `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        for _ in range(_ATTEMPTS):  # another replica may be removing it
+            path.mkdir(mode=0o700, exist_ok=True)
+            with suppress(FileNotFoundError):
+                self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.flock(self._lock, fcntl.LOCK_SH)
+                if os.fstat(self._lock).st_nlink:
+                    return
+                os.close(self._lock)
+        raise RecoverError(f"something keeps removing {path}")
+
+    @classmethod
+    def new(cls, parent: Path) -> "Folder":
+        # Digits only, since engines look for words such as "8b" in a model's path.
+        return cls(parent / f"{FOLDER_PREFIX}{secrets.randbits(48)}")
+
+    @classmethod
+    def around(cls, pinned_path: str, parent: Path) -> "Folder":
+        return cls(parent / Path(pinned_path).relative_to(parent).parts[0])
+
+    def close(self) -> None:
+        os.close(self._lock)
+        _remove_unless_locked(self.path)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Those of replicas that were killed."""
+    for path in parent.glob(f"{FOLDER_PREFIX}*"):
+        _remove_unless_locked(path)
+
+
+def copy(source: Path, target: Path, expected_digest: str | None = None) -> str:
+    """Returns the digest of what it wrote. Nobody sees half a copy, or an unexpected one."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{secrets.token_hex(4)}")
+    hasher = xxhash.xxh3_128()
+    with source.open("rb") as reading, draft.open("xb") as writing:
+        while chunk := reading.read(MIB):
+            hasher.update(chunk)
+            writing.write(chunk)
+    if expected_digest not in (None, hasher.hexdigest()):
+        draft.unlink()
+        raise RecoverError(f"{source} has changed")
+    draft.replace(target)
+    return hasher.hexdigest()
+
+
+def link(links: Mapping[str, Link], folder: Path) -> None:
+    for name, linked in links.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(linked.target)
+
+
+def _remove_unless_locked(path: Path) -> None:
+    with suppress(FileNotFoundError, BlockingIOError):
+        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path, ignore_errors=True)
+        finally:
+            os.close(lock)

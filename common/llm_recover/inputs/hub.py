@@ -1,0 +1,100 @@
+"""Asks the Hugging Face hub which commit a name stands for.
+
+It does so in a process of its own, `python -m llm_recover.inputs.hub NAME REVISION KIND`, so that
+the supervisor does not carry the hub's library.
+"""
+
+import asyncio
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from llm_recover.errors import RecoverError
+from llm_recover.inputs.pins import Input, Pin
+from llm_recover.processes import Child
+
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SMALL_FILES = ["*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.model.*", "*.tiktoken"]
+_ADAPTER_FILES = ["*.json", "adapter_*", "new_embeddings.*"]
+_TIMEOUT_SECONDS = 1800
+
+
+def may_hold(source: Input) -> bool:
+    return source.hub is not None and _REPOSITORY.fullmatch(source.name) is not None
+
+
+def is_offline(environment: Mapping[str, str]) -> bool:
+    value = environment.get("HF_HUB_OFFLINE") or environment.get("TRANSFORMERS_OFFLINE", "")
+    return value.upper() in ("1", "ON", "YES", "TRUE")
+
+
+def is_fixed(source: Input) -> bool:
+    return _COMMIT.fullmatch(_revision(source)) is not None
+
+
+async def fetch(source: Input, environment: Mapping[str, str]) -> Path:
+    """The commit's folder in the cache, with all files but a model's weights.
+
+    As in the engines, the cache answers when the hub does not.
+    """
+    command = [sys.executable, "-P", "-m", __name__, source.name, _revision(source), source.kind]
+    failure = f"{source.name} is not on this disk, and cannot be had from the hub"
+    helper = Child(command, environment={**environment, "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+    try:
+        status = await asyncio.wait_for(helper.wait(), _TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise RecoverError(f"{failure} within {_TIMEOUT_SECONDS} s") from None
+    finally:
+        await helper.close()
+    last_line = "".join(helper.lines[-1:])
+    if status:
+        raise RecoverError(f"{failure}: {last_line}")
+    return Path(last_line)
+
+
+def cached_commit(pin: Pin) -> str | None:
+    """What the pin's revision stood for when the hub was last asked from this machine."""
+    assert pin.origin is not None
+    with suppress(FileNotFoundError):
+        return (Path(pin.origin).parents[1] / "refs" / _revision(pin.input)).read_text()
+    return pin.commit
+
+
+def weights_folder(pin: Pin) -> Path | None:
+    """The commit's folder under the engine's own download directory, if it has one."""
+    assert pin.origin is not None
+    if pin.input.hub and pin.input.hub.download_dir:
+        return Path(pin.input.hub.download_dir, *Path(pin.origin).parts[-3:]).expanduser()
+    return None
+
+
+def _revision(source: Input) -> str:
+    return (source.hub and source.hub.revision) or "main"
+
+
+def _download(name: str, revision: str, kind: str) -> str:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    patterns = _ADAPTER_FILES if kind == "adapter" else _SMALL_FILES
+    try:
+        return snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns="checkpoint-*"
+        )
+    except LocalEntryNotFoundError as error:
+        # The cache may lack files that no engine reads.
+        with suppress(LocalEntryNotFoundError):
+            return snapshot_download(
+                name, revision=revision, allow_patterns=[], local_files_only=True
+            )
+        raise error from None
+
+
+if __name__ == "__main__":
+    try:
+        print(_download(*sys.argv[1:]), flush=True)
+    except (OSError, ValueError) as failed:
+        sys.exit(" ".join(str(failed).split()))

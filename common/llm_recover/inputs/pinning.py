@@ -1,0 +1,69 @@
+"""Makes a pin of an input, or brings back one that a snapshot recorded."""
+
+import asyncio
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import msgspec
+
+from llm_recover.inputs import copies, hub, origins
+from llm_recover.inputs.pins import Input, Pin
+
+
+async def pin(
+    source: Input, folder: Path, environment: Mapping[str, str], ours: Collection[Path] = ()
+) -> Pin:
+    """Into the empty `folder`."""
+    if from_disk := await asyncio.to_thread(_pin_from_disk, source, folder, ours):
+        return from_disk
+    if not hub.may_hold(source):
+        return Pin(source)
+    origin = await hub.fetch(source, environment)
+    begun = Pin(source, str(origin), str(folder / "hub" / source.name), commit=origin.name)
+    return await asyncio.to_thread(take_files, begun)
+
+
+def _pin_from_disk(source: Input, folder: Path, ours: Collection[Path]) -> Pin | None:
+    # Not resolved: a link that is later moved to another model is a change of this input.
+    origin = Path(os.path.abspath(os.path.expanduser(source.name)))  # noqa: PTH100, PTH111
+    # Not Path.exists, which raises for a template that is given as text.
+    if not (source.name and os.path.exists(origin)):  # noqa: PTH110
+        return None
+    if source.kind == "model" and not origin.is_dir():  # engines look beside such a file
+        return Pin(source, str(origin), links=origins.survey(origin).links)
+    path = folder / "disk" / origin.relative_to("/")
+    return take_files(Pin(source, str(origin), str(path)), ours)
+
+
+def take_files(begun: Pin, ours: Collection[Path] = ()) -> Pin:
+    """Adds those that it does not have yet. It blocks."""
+    assert begun.origin is not None
+    assert begun.path is not None
+    # Resolved once, so that a link that moves meanwhile cannot mix two models.
+    origin, path = Path(begun.origin).resolve(), Path(begun.path)
+    is_adapter = begun.input.kind == "adapter"
+    found = origins.survey_adapter(origin) if is_adapter else origins.survey(origin, ours)
+    if is_adapter and not found.to_copy:
+        return Pin(begun.input)
+    if begun.commit and (downloads := hub.weights_folder(begun)) and downloads.is_dir():
+        found.links |= origins.survey(downloads).links
+    if origin.is_dir():
+        path.mkdir(parents=True, exist_ok=True)
+    new = [name for name in found.to_copy if name not in begun.digests]
+    digests = {name: copies.copy(origin / name, path / name) for name in new}
+    copies.link(found.links, path)
+    return msgspec.structs.replace(
+        begun, digests=begun.digests | digests, links=found.links | begun.links
+    )
+
+
+def restore(recorded: Pin) -> None:
+    """Into its folder, where another replica may have put the same files. It blocks."""
+    assert recorded.origin is not None
+    assert recorded.path is not None
+    origin, path = Path(recorded.origin), Path(recorded.path)
+    for name, digest in recorded.digests.items():
+        if not (path / name).exists():
+            copies.copy(origin / name, path / name, digest)
+    copies.link(recorded.links, path)
