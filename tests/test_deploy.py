@@ -56,12 +56,12 @@ def check(*command, **kwargs):
 def test_the_manifests_fit_the_schemas_and_the_product(program, tmp_path, variant, engine):
     here = os.path.relpath(DEPLOY / "kubernetes", tmp_path)
     components = [f"{here}/sglang"] * (engine == "sglang")
-    overlay = {"resources": [f"{here}/{variant}"], "components": components}
+    overlay = {"resources": [f"{here}/{variant}"], "components": components, "namePrefix": "a-"}
     (tmp_path / "kustomization.yaml").write_text(yaml.dump(overlay))
     (built := tmp_path / "built.yaml").write_text(check(program("kubectl"), "kustomize", tmp_path))
     assert "ERROR" not in check(BIN / "kubernetes-validate", "--strict", built)
 
-    service, deployment = yaml.safe_load_all(built.read_text())
+    service, deployment, policy = yaml.safe_load_all(built.read_text())
     template = deployment["spec"]["template"]
     assert service["spec"]["selector"] == template["metadata"]["labels"]
     (container,) = template["spec"]["containers"]
@@ -74,8 +74,41 @@ def test_the_manifests_fit_the_schemas_and_the_product(program, tmp_path, varian
     assert str(served.endpoint) == f"http://0.0.0.0:{container['ports'][0]['containerPort']}"
     assert container["readinessProbe"]["httpGet"]["path"] in served.readiness_routes
     assert container["livenessProbe"]["httpGet"]["path"] == LIVENESS_ROUTE
-    settings = options.resolve({}, {entry["name"]: entry["value"] for entry in container["env"]})
+    settings = options.resolve(
+        {}, {e["name"]: e["value"] for e in container["env"] if "value" in e}
+    )
     assert 30 < settings.drain_timeout < template["spec"]["terminationGracePeriodSeconds"] - 60
+    assert_needs_keys(container, engine)
+    assert_admits_only_labelled_clients(policy, template)
+    if variant == "snapshot":
+        assert_keeps_to_its_own_folders(deployment)
+
+
+def assert_needs_keys(container, engine):
+    sources = {entry["name"]: entry.get("valueFrom", {}) for entry in container["env"]}
+    keys = {name: s["secretKeyRef"] for name, s in sources.items() if "secretKeyRef" in s}
+    assert not any(key.get("optional") for key in keys.values())
+    if engine == "vllm":
+        assert keys.keys() == {"VLLM_API_KEY"}
+    else:
+        assert keys.keys() == {"API_KEY", "ADMIN_API_KEY"}
+        assert {"--api-key=$(API_KEY)", "--admin-api-key=$(ADMIN_API_KEY)"} < {*container["args"]}
+
+
+def assert_admits_only_labelled_clients(policy, template):
+    assert policy["spec"]["podSelector"]["matchLabels"] == template["metadata"]["labels"]
+    (rule,) = policy["spec"]["ingress"]
+    client = {"matchLabels": {"llm-recover-client": "true"}}
+    assert [peer["podSelector"] for peer in rule["from"]] == [client, client]
+
+
+def assert_keeps_to_its_own_folders(deployment):
+    template = deployment["spec"]["template"]
+    assert template["metadata"]["annotations"]["llm-recover/deployment"] == "a-llm"
+    on_node = {volume["name"] for volume in template["spec"]["volumes"] if "hostPath" in volume}
+    mounts = template["spec"]["containers"][0]["volumeMounts"]
+    folders = [mount.get("subPathExpr") for mount in mounts if mount["name"] in on_node]
+    assert folders == ["$(POD_NAMESPACE)/$(DEPLOYMENT)"] * 2
 
 
 @pytest.mark.parametrize(("given", "visible"), [("GPU-a,GPU-b", "GPU-a,GPU-b"), ("void", "")])
@@ -83,9 +116,13 @@ def test_the_privileged_container_keeps_to_its_gpus(tmp_path, given, visible):
     patch = yaml.safe_load((DEPLOY / "kubernetes" / "snapshot" / "privileged.yaml").read_text())
     (tmp_path / "llm-recover").write_text('#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES|$1|$2|$3"')
     (tmp_path / "llm-recover").chmod(0o755)
+    (tmp_path / "chmod").write_text('#!/bin/sh\necho "chmod $*"')
+    (tmp_path / "chmod").chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.defpath}", "NVIDIA_VISIBLE_DEVICES": given}
     command = patch["spec"]["template"]["spec"]["containers"][0]["command"]
-    assert check(*command, "a $b", env=env) == f"{visible}|serve|--|a $b\n"
+    assert check(*command, "a $b", env=env) == (
+        f"chmod 700 /cache /var/lib/llm-recover\n{visible}|serve|--|a $b\n"
+    )
 
 
 def test_systemd_accepts_the_unit(program, tmp_path):
@@ -93,7 +130,11 @@ def test_systemd_accepts_the_unit(program, tmp_path):
     (path := tmp_path / "llm-recover.service").write_text(unit)
     result = run(program("systemd-analyze"), "verify", "--recursive-errors=no", path)
     assert (result.returncode, path.name in result.stdout + result.stderr) == (0, False), result
-    assert plugin_for(shlex.split(re.search("ExecStart=.* -- (.*)", unit)[1]))
+    command = shlex.split(re.search("ExecStart=.* -- (.*)", unit)[1])
+    assert plugin_for(command).describe(command).endpoint.host == "127.0.0.1"
+    assert re.search("^EnvironmentFile=/", unit, re.MULTILINE)  # with a dash it could be missing
+    folders = re.findall(r"^(\w+Directory)=", unit, re.MULTILINE)
+    assert re.findall(r"^(\w+Directory)Mode=0700$", unit, re.MULTILINE) == folders
 
 
 def test_each_alert_fires_for_its_trouble_and_none_for_a_clean_failover(program, tmp_path):

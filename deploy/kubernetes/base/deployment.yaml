@@ -5,6 +5,9 @@ metadata:
 spec:
   replicas: 2
   progressDeadlineSeconds: 3600  # the start timeout
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: llm-recover
   template:
     metadata:
       annotations:
@@ -24,6 +27,10 @@ spec:
             - {name: LLM_RECOVER_SHADOWS, value: "1"}
             - {name: LLM_RECOVER_DRAIN_TIMEOUT, value: "120"}
             - {name: HF_HOME, value: /cache/huggingface}
+            # The pod does not start without this Secret. docs/deployment.md creates it.
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: llm-keys, key: api-key}
           ports:
             - {name: http, containerPort: 8000}
           resources:

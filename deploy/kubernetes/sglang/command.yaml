@@ -14,3 +14,13 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --enable-metrics
+            - --api-key=$(API_KEY)
+            - --admin-api-key=$(ADMIN_API_KEY)
+          env:
+            - {name: VLLM_API_KEY, $patch: delete}
+            - name: API_KEY
+              valueFrom:
+                secretKeyRef: {name: llm-keys, key: api-key}
+            - name: ADMIN_API_KEY
+              valueFrom:
+                secretKeyRef: {name: llm-keys, key: admin-api-key}

@@ -7,3 +7,5 @@ images:
   - {name: llm-recover, newTag: snapshot}
 patches:
   - path: privileged.yaml
+configurations:
+  - name-reference.yaml
