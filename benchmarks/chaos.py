@@ -8,11 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from llm_recover.console import print_table
-from tests.support import chaos, engines
-from tests.support.engines import Protected, cpu_environment
-from tests.support.scripted import ScriptedReplica
-from tests.support.snapshots import snapshot_variables
+from harness import chaos, engines
+from harness.engines import Protected, cpu_environment
+from harness.scripted import ScriptedReplica
+from harness.snapshots import snapshot_variables
+from llm_recover.system.console import print_table
 
 
 def run(engine, directory, faults, seed):

@@ -20,12 +20,12 @@ from safetensors import safe_open
 
 from benchmarks import snapshots
 from benchmarks.timing import first_token, say, settle
-from llm_recover.console import print_table
-from llm_recover.harness.servers import kill_all, kill_engine
-from llm_recover.supervisor.recoveries import format_phases
-from llm_recover.units import MIB
-from tests.support import engines
-from tests.support.engines import Protected, Stock, cpu_environment
+from harness import engines
+from harness.engines import Protected, Stock, cpu_environment
+from llm_recover.servers.background import kill_all, kill_engine
+from llm_recover.supervisor.state.recoveries import format_phases
+from llm_recover.system.console import print_table
+from llm_recover.system.units import MIB
 
 IDLE_SECONDS = 20
 HANG_TIMEOUT = 3

@@ -16,14 +16,14 @@ import psutil
 import uvloop
 
 from benchmarks.fast_source import Listener, Source, request_seconds
-from llm_recover.console import print_table
-from llm_recover.engine.plugin import Endpoint, Service
+from harness.servers import Server, environment, find_program, free_port
+from llm_recover.contract.plugin import Endpoint, Service
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.options import Options
-from llm_recover.units import MIB
-from llm_recover.unix import raise_descriptor_limit
-from tests.support.servers import Server, environment, find_program, free_port
+from llm_recover.system.console import print_table
+from llm_recover.system.units import MIB
+from llm_recover.system.unix import raise_descriptor_limit
 
 REQUESTS = 5000
 STREAMS, EVENTS = 2000, 250

@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support import engines
-from tests.support.engines import Protected
+from harness import engines
+from harness.engines import Protected
 
 CLIENTS = 16  # twice what the engine runs at once
 PROMPT_TOKENS = 400

@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.timing import say, settle
-from llm_recover.harness.client import Client
-from llm_recover.harness.servers import kill_engine
-from tests.support import engines
-from tests.support.engines import Protected
+from harness import engines
+from harness.engines import Protected
+from llm_recover.servers.background import kill_engine
+from llm_recover.servers.client import Client
 
 PROMPT_TOKENS, TOKENS_BEFORE_KILL, TOKENS = 10, 8, 16
 ALLOWANCE_SECONDS = 0.1

@@ -15,11 +15,12 @@ from statistics import median
 import psutil
 import transformers
 
-from llm_recover.engine import loaded
+from harness import engines
+from llm_recover.contract import loaded
+from llm_recover.contract.pins import Hub, Input
 from llm_recover.inputs import pinning
-from llm_recover.inputs.pins import Hub, Input
-from llm_recover.units import format_bytes
-from tests.support import engines, hub
+from llm_recover.system.units import format_bytes
+from tests.support import hub
 
 MOST_SHARE = 0.02
 RUNS = 5

@@ -13,14 +13,14 @@ from collections import defaultdict
 from contextlib import closing
 from unittest import mock
 
-from llm_recover.processes import Child
-from llm_recover.snapshot import criu as driver
-from llm_recover.snapshot import helper
-from llm_recover.snapshot.archive import Reader, Writer
-from llm_recover.snapshot.sandbox import Sandbox
+from harness.snapshots import CRIU
+from llm_recover.archive.files import Reader, Writer
+from llm_recover.snapshot.process import criu as driver
+from llm_recover.snapshot.process import helper
+from llm_recover.snapshot.process.sandbox import Sandbox
 from llm_recover.snapshot.store import Snapshot
-from llm_recover.supervisor.process_tree import ProcessTree, adopt_orphans
-from tests.support.snapshots import CRIU
+from llm_recover.supervisor.engines.process_tree import ProcessTree, adopt_orphans
+from llm_recover.system.processes import Child
 
 SLOW_BYTES_PER_SECOND = 200e6
 
@@ -91,7 +91,7 @@ def _stream_from_slow_storage():
         return data
 
     os.pread = slow_read
-    runpy.run_module("llm_recover.snapshot.stream", run_name="__main__")
+    runpy.run_module("llm_recover.snapshot.process.stream", run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ from statistics import median
 
 from benchmarks import restores
 from benchmarks.timing import first_token, say, settle
+from harness.checkpoints import write_llama
+from harness.engines import Protected, cpu_environment
+from harness.snapshots import snapshot_variables
 from llm_recover.snapshot.store import Snapshot
-from llm_recover.units import format_bytes
-from tests.support.checkpoints import write_llama
-from tests.support.engines import Protected, cpu_environment
-from tests.support.snapshots import snapshot_variables
+from llm_recover.system.units import format_bytes
 
 # SmolLM2's depth with a tenth of its parameters, and room for a tenth of the KV bytes.
 TENTH = {"layers": 30, "hidden": 128, "intermediate": 450}

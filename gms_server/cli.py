@@ -8,11 +8,11 @@ import msgspec
 import typer
 
 from gms_server.server import serve
-from llm_recover.console import exit_on_error, log_to_stderr, print_table
 from llm_recover.errors import UsageError
 from llm_recover.gms import client
 from llm_recover.gms.protocol import SetInfo
-from llm_recover.units import format_bytes
+from llm_recover.system.console import exit_on_error, log_to_stderr, print_table
+from llm_recover.system.units import format_bytes
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

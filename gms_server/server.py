@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gms_server.session import Session
 from gms_server.store import Store
-from llm_recover import unix
-from llm_recover.wire import accept_forever
+from llm_recover.system import unix
+from llm_recover.system.wire import accept_forever
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from gms_server.leases import LeaseError
 from gms_server.store import Claim, Store
-from llm_recover import unix
 from llm_recover.errors import DeviceError, OutOfMemoryError, ProtocolError
 from llm_recover.gms import protocol
 from llm_recover.gms.protocol import Refused
-from llm_recover.wire import AsyncChannel, Message, close_all
+from llm_recover.system import unix
+from llm_recover.system.wire import AsyncChannel, Message, close_all
 
 STALL_SECONDS = 10.0
 

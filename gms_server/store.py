@@ -12,8 +12,8 @@ from llm_recover.errors import DeviceError, OutOfMemoryError
 from llm_recover.gms.protocol import SetInfo, SetKey, Want
 from llm_recover.memory import open_backend
 from llm_recover.memory.backend import Backend
-from llm_recover.units import format_bytes
-from llm_recover.wire import close_all
+from llm_recover.system.units import format_bytes
+from llm_recover.system.wire import close_all
 
 logger = logging.getLogger(__name__)
 

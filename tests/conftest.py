@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from tests.support.servers import GmsServer, find_program
+from harness.servers import GmsServer, find_program
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def gms(tmp_path):
 def scripted(tmp_path):
     """Starts replicas of the scriptable engine."""
     # Imported here, so that the GPU suite runs without the HTTP libraries.
-    from tests.support.scripted import ScriptedReplica
+    from harness.scripted import ScriptedReplica
 
     numbers = count()
     with ExitStack() as replicas:
@@ -38,7 +38,7 @@ def hub(tmp_path):
 @pytest.fixture(scope="session")
 def criu():
     """The program. A machine that cannot run it skips the test, except in CI."""
-    from tests.support.snapshots import CRIU, why_no_snapshots
+    from harness.snapshots import CRIU, why_no_snapshots
 
     if reason := why_no_snapshots():
         skip_except_in_ci(reason)

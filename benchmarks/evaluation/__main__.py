@@ -20,12 +20,12 @@ from huggingface_hub import snapshot_download
 from benchmarks.evaluation import ladder, load, plots, summary, theirs, under_load
 from benchmarks.evaluation.setup import Setup
 from benchmarks.timing import say
+from harness import engines
+from harness.checkpoints import write_llama
+from harness.servers import find_program
+from harness.snapshots import why_no_snapshots
 from llm_recover.options import CPU_VARIABLE, is_on
-from llm_recover.snapshot import cuda
-from tests.support import engines
-from tests.support.checkpoints import write_llama
-from tests.support.servers import find_program
-from tests.support.snapshots import why_no_snapshots
+from llm_recover.snapshot.process import cuda
 
 PARTS = "ladder", "growth", "replenish", "fleet"
 TENFOLD = {"layers": 30, "hidden": 2048, "intermediate": 5312}  # of the default model

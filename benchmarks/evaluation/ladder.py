@@ -6,8 +6,8 @@ import shutil
 from benchmarks.evaluation import memory, whole_snapshot
 from benchmarks.evaluation.laps import ANSWER, END, LOAD, PROMOTE, RESTORE, RESUME, START, Laps
 from benchmarks.timing import first_token, say, settle
-from llm_recover.harness.servers import kill_all
-from tests.support.servers import kill_engine
+from harness.servers import kill_engine
+from llm_recover.servers.background import kill_all
 
 RESTART, GMS, WHOLE, COLD, WARM, SHADOW = METHODS = (
     "Warm restart",

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 from statistics import fmean
 
-from tests.support.engines import API_KEY, NAME
-from tests.support.servers import BIN, Server
+from harness.engines import API_KEY, NAME
+from harness.servers import BIN, Server
 
 _TIMEOUT_SECONDS = 7200
 

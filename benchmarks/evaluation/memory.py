@@ -5,9 +5,9 @@ import subprocess
 import sys
 import time
 
-from llm_recover.device_usage import used_by_device
-from llm_recover.units import GIB
-from tests.support import engines
+from harness import engines
+from llm_recover.system.device_usage import used_by_device
+from llm_recover.system.units import GIB
 
 _GRAPHS = r"(?:Graph capturing finished .* took |Capture .*graph end\..*mem usage=)([\d.]+) G"
 _BARE_CONTEXT = (

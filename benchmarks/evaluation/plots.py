@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 
 from benchmarks.evaluation.laps import PHASES
 from benchmarks.evaluation.summary import totals, typical
-from llm_recover.units import GIB, format_bytes
+from llm_recover.system.units import GIB, format_bytes
 
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 # Distinct also to the colour-blind.

@@ -5,9 +5,9 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tests.support.engines import EngineKind, Protected, Stock, cpu_environment
-from tests.support.servers import environment
-from tests.support.snapshots import snapshot_variables
+from harness.engines import EngineKind, Protected, Stock, cpu_environment
+from harness.servers import environment
+from harness.snapshots import snapshot_variables
 
 _START_SECONDS = 3600
 

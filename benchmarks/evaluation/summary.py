@@ -3,8 +3,8 @@
 from statistics import median, quantiles
 
 from benchmarks.evaluation.ladder import METHODS, RESTART
-from llm_recover.console import print_table
-from llm_recover.units import format_bytes
+from llm_recover.system.console import print_table
+from llm_recover.system.units import format_bytes
 
 
 def typical(samples):

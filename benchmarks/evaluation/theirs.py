@@ -7,10 +7,10 @@ import psutil
 
 from benchmarks.evaluation import ladder
 from benchmarks.evaluation.laps import END, RESTORE, Laps
-from llm_recover.harness.servers import kill_all
-from llm_recover.supervisor.process_tree import adopt_orphans
-from tests.support.engines import NAME, VLLM, Client
-from tests.support.servers import BIN, ROOT, Server, free_port, run
+from harness.engines import NAME, VLLM, Client
+from harness.servers import BIN, ROOT, Server, free_port, run
+from llm_recover.servers.background import kill_all
+from llm_recover.supervisor.engines.process_tree import adopt_orphans
 
 _TIMEOUT_SECONDS = 3600
 

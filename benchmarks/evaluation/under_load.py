@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import psutil
 
 from benchmarks.evaluation.load import Load
-from llm_recover.harness.servers import kill_all
-from tests.support.servers import Server, environment, find_program, free_port
+from harness.servers import Server, environment, find_program, free_port
+from llm_recover.servers.background import kill_all
 
 REPLENISH_LOAD, FLEET_LOAD = 0.5, 1.4  # of one replica's capacity
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from benchmarks.evaluation.laps import END, RESTORE, Laps
 from benchmarks.timing import first_token, settle
-from llm_recover.processes import inner_pid
-from llm_recover.snapshot import cuda, sandbox
-from llm_recover.snapshot.criu import Criu
-from llm_recover.supervisor.process_tree import ProcessTree, adopt_orphans
-from tests.support.engines import Client
-from tests.support.servers import free_port, is_alive, wait_until
-from tests.support.snapshots import CRIU
+from harness.engines import Client
+from harness.servers import free_port, is_alive, wait_until
+from harness.snapshots import CRIU
+from llm_recover.snapshot.process import cuda, sandbox
+from llm_recover.snapshot.process.criu import Criu
+from llm_recover.supervisor.engines.process_tree import ProcessTree, adopt_orphans
+from llm_recover.system.processes import inner_pid
 
 _TIMEOUT_SECONDS = 3600
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.engine import launch
-from llm_recover.engine.plugin import Endpoint, Service, Tls
-from llm_recover.engine.routes import always_refused
+from llm_recover.contract.plugin import Endpoint, Service, Tls
+from llm_recover.engine import serve_command
+from llm_recover.engine.server.routes import always_refused
 from sglang_recover import routes
 
-LAUNCHER = launch.Launcher(
+LAUNCHER = serve_command.Launcher(
     name="SGLang",
     versions=("1.0",),
     switch="--enable-recover",
@@ -35,7 +35,7 @@ class SglangPlugin:
         return LAUNCHER.check_installation()
 
     def describe(self, command: Sequence[str]) -> Service:
-        parser = launch.light_parser()
+        parser = serve_command.light_parser()
         parser.add_argument("--host", default="127.0.0.1")
         parser.add_argument("--port", type=int, default=30000)
         parser.add_argument(LAUNCHER.switch, action="store_true")

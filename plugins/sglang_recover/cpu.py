@@ -10,7 +10,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
-from llm_recover.engine.cpu_experts import mix_experts
+from llm_recover.engine.rank.cpu_experts import mix_experts
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):

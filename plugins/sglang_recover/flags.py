@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_recover import options
-from llm_recover.console import exit_on_error
-from sglang_recover import hooks, inputs, refusals
+from llm_recover.system.console import exit_on_error
+from sglang_recover import hooks, refusals
 from sglang_recover.command import LAUNCHER, endpoint_of
+from sglang_recover.server import inputs
 
 _api_server_is_prepared = False
 

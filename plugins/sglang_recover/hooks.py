@@ -12,9 +12,9 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from llm_recover.console import exit_on_error
 from llm_recover.engine.lifeline import is_supervised
 from llm_recover.errors import RecoverError
+from llm_recover.system.console import exit_on_error
 from sglang_recover.command import PLUGIN
 
 # Each target under `sglang.srt` is wrapped by a function of ours that takes the original first.
@@ -25,51 +25,53 @@ LAUNCHER = {
 # Placed once the arguments are resolved: SGLang imports these modules only then.
 API_SERVER = {
     # SGLang has no flag for a Unix socket.
-    "entrypoints.http_server._reserve_http_socket": "frontend.bind_private_socket",
+    "entrypoints.http_server._reserve_http_socket": "server.frontend.bind_private_socket",
     # Its warm-up calls the public port, where a shadow would reach the primary.
-    "entrypoints.http_server._wait_and_warmup": "frontend.leave_warm_up_to_agent",
+    "entrypoints.http_server._wait_and_warmup": "server.frontend.leave_warm_up_to_agent",
     # A killed engine leaves its socket files, and one in /dev/shm, behind.
-    "server_args.PortArgs.init_new": "frontend.report_leftovers",
+    "server_args.PortArgs.init_new": "server.frontend.report_leftovers",
     # All routes' generations pass these two, where a stream is recorded and replayed.
-    "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": "resume.dispatch",
-    "managers.tokenizer_manager.TokenizerManager._stream_one_response": "resume.stream_outputs",
+    "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": "server.resume.dispatch",
+    "managers.tokenizer_manager.TokenizerManager._stream_one_response": (
+        "server.resume.stream_outputs"
+    ),
     # A stream's media are compared when it resumes, and only the scheduler would hash them.
     "managers.tokenizer_manager.TokenizerManager._prepare_mm_features_for_dispatch": (
-        "prompts.identify_media"
+        "server.prompts.identify_media"
     ),
 }
 SCHEDULER = {
-    "managers.scheduler.Scheduler.__init__": "scheduler.start",
+    "managers.scheduler.Scheduler.__init__": "rank.scheduler.start",
     # After an exception SGLang waits up to a minute before it exits.
-    "managers.scheduler.Scheduler.run_event_loop": "scheduler.run_event_loop",
+    "managers.scheduler.Scheduler.run_event_loop": "rank.scheduler.run_event_loop",
     # Its own watchdog takes any long step for a hang, and then exits slowly.
-    "managers.scheduler.Scheduler.run_batch": "scheduler.run_batch",
+    "managers.scheduler.Scheduler.run_batch": "rank.scheduler.run_batch",
     # Its own parking (/checkpoint/*) needs torch-memory-saver and an admin key, opens routes
     # that we would have to hide, and leaves a paused scheduler spinning.
-    "managers.scheduler.Scheduler.handle_rpc_request": "scheduler.handle_rpc_request",
+    "managers.scheduler.Scheduler.handle_rpc_request": "rank.scheduler.handle_rpc_request",
     # No request can bring output with it.
     "managers.scheduler.Scheduler._finish_generate_request": "seeds.admit",
     "managers.scheduler.Scheduler._add_request_to_queue": "seeds.enqueue",
-    "model_loader.loader.get_model_loader": "scheduler.get_model_loader",
+    "model_loader.loader.get_model_loader": "rank.scheduler.get_model_loader",
     # What loading changes in a model is found by comparing it with this.
-    "model_loader.loader._initialize_model": "loader.initialize_model",
+    "model_loader.loader._initialize_model": "rank.loader.initialize_model",
     # By now the target and any draft model are loaded, and afterwards each has its cache.
-    "managers.scheduler.Scheduler.init_memory_pools": "scheduler.init_memory_pools",
+    "managers.scheduler.Scheduler.init_memory_pools": "rank.scheduler.init_memory_pools",
     # Describing the layout would look for the weight files, which a shadow does not need.
-    "weight_cache.config._weight_files": "loader.skip_weight_files",
+    "weight_cache.config._weight_files": "rank.loader.skip_weight_files",
     # It sizes the KV cache from free memory, which beside a primary means nothing.
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (
-        "scheduler.available_bytes"
+        "rank.scheduler.available_bytes"
     ),
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._handle_max_mamba_cache": (
-        "scheduler.size_state"
+        "rank.scheduler.size_state"
     ),
-    "distributed.bootstrap._check_tp_memory_balance": "scheduler.check_memory_balance",
+    "distributed.bootstrap._check_tp_memory_balance": "rank.scheduler.check_memory_balance",
     # Every pool allocates in this region, which only torch-memory-saver could otherwise serve.
-    "utils.torch_memory_saver_adapter._TorchMemorySaverAdapterNoop.region": "kv.region",
-    "mem_cache.kv_cache_configurator.KVCacheConfigurator.configure": "scheduler.configure_kv",
+    "utils.torch_memory_saver_adapter._TorchMemorySaverAdapterNoop.region": "rank.kv.region",
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator.configure": "rank.scheduler.configure_kv",
     # The first call after graph capture, and the last before the cache's size is read.
-    "mem_cache.kv_cache_builder.agree_on_stage_request_capacity": "scheduler.settle_kv",
+    "mem_cache.kv_cache_builder.agree_on_stage_request_capacity": "rank.scheduler.settle_kv",
 }
 DETOKENIZER = {
     "managers.detokenizer_manager.DetokenizerManager.event_loop": "detokenizer.event_loop",

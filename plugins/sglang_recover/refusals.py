@@ -4,33 +4,45 @@ import argparse
 
 from sglang.srt.environ import envs
 
-from llm_recover.engine import launch
+from llm_recover.engine.refusals import (
+    CONNECTS,
+    NEEDS_DECODER,
+    NO_DATA_PARALLELISM,
+    NO_PIPELINE,
+    OFFLOADS,
+    ONE_HOST,
+    ONE_SERVER,
+    OWN_MEMORY,
+    READS_CERTIFICATES_ONCE,
+    WRITES_WEIGHTS,
+    refuse,
+)
 
 # Flags that are refused whenever they are given, by reason.
 REFUSED_IF_SET = {
-    launch.ONE_SERVER: ("grpc_mode", "grpc_port", "enable_http2", "encoder_only"),
-    launch.ONE_HOST: ("use_ray",),
-    launch.READS_CERTIFICATES_ONCE: ("enable_ssl_refresh",),
+    ONE_SERVER: ("grpc_mode", "grpc_port", "enable_http2", "encoder_only"),
+    ONE_HOST: ("use_ray",),
+    READS_CERTIFICATES_ONCE: ("enable_ssl_refresh",),
     "the gateway reads only a key that is not encrypted": ("ssl_keyfile_password",),
-    launch.NEEDS_DECODER: ("is_embedding", "dllm_algorithm"),
-    launch.OWN_MEMORY: (
+    NEEDS_DECODER: ("is_embedding", "dllm_algorithm"),
+    OWN_MEMORY: (
         "enable_memory_saver",
         "checkpoint_prepare_on_startup",
         "enable_unified_memory",
         "cuda_graph_persistence",
     ),
-    launch.WRITES_WEIGHTS: (
+    WRITES_WEIGHTS: (
         "enable_eplb",
         "elastic_ep_backend",
         "checkpoint_engine_wait_weights_before_ready",
     ),
-    launch.OFFLOADS: (
+    OFFLOADS: (
         "cpu_offload_gb",
         "enable_paged_experts",
         "kt_weight_path",
         "ple_offload_embedding",
     ),
-    launch.CONNECTS: (
+    CONNECTS: (
         "nccl_port",
         "dist_init_addr",
         "gated_launch_port",
@@ -46,12 +58,12 @@ REFUSED_IF_SET = {
     "a shadow has too little KV cache for them": ("warmups",),
 }
 _REFUSED_ABOVE_ONE = {
-    "tokenizer_worker_num": launch.ONE_SERVER,
-    "detokenizer_worker_num": launch.ONE_SERVER,
-    "nnodes": launch.ONE_HOST,
-    "dp_size": launch.NO_DATA_PARALLELISM,
-    "attn_dp_size": launch.NO_DATA_PARALLELISM,
-    "pp_size": launch.NO_PIPELINE,
+    "tokenizer_worker_num": ONE_SERVER,
+    "detokenizer_worker_num": ONE_SERVER,
+    "nnodes": ONE_HOST,
+    "dp_size": NO_DATA_PARALLELISM,
+    "attn_dp_size": NO_DATA_PARALLELISM,
+    "pp_size": NO_PIPELINE,
 }
 
 
@@ -61,7 +73,7 @@ def _flag(name: str) -> str:
 
 def check_arguments(args: argparse.Namespace) -> None:
     given = vars(args)
-    launch.refuse(
+    refuse(
         *[(given[n], _flag(n), why) for why, names in REFUSED_IF_SET.items() for n in names],
         *[((given[n] or 1) > 1, _flag(n), why) for n, why in _REFUSED_ABOVE_ONE.items()],
         (
@@ -69,18 +81,18 @@ def check_arguments(args: argparse.Namespace) -> None:
             "--speculative-algorithm UNO",
             "the canary needs log-probabilities, which it does not give",
         ),
-        (args.offload_group_size > 0, "--offload-group-size", launch.OFFLOADS),
-        (args.disaggregation_mode != "null", "--disaggregation-mode", launch.CONNECTS),
+        (args.offload_group_size > 0, "--offload-group-size", OFFLOADS),
+        (args.disaggregation_mode != "null", "--disaggregation-mode", CONNECTS),
         (args.weight_cache_mode != "off", "--weight-cache-mode", "GMS holds the weights"),
         (
             args.startup_weight_load_mode == "overlap",
             "--startup-weight-load-mode overlap",
-            launch.WRITES_WEIGHTS,
+            WRITES_WEIGHTS,
         ),
-        (envs.SGLANG_RUST_SERVER.get(), "SGLANG_RUST_SERVER", launch.ONE_SERVER),
+        (envs.SGLANG_RUST_SERVER.get(), "SGLANG_RUST_SERVER", ONE_SERVER),
         (
             envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get(),
             "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING",
-            launch.OWN_MEMORY,
+            OWN_MEMORY,
         ),
     )

@@ -2,9 +2,10 @@
 
 import msgspec
 
-from llm_recover.engine import launch, routes
-from llm_recover.engine.control import Call, Setting, SettingChanged
-from llm_recover.engine.routes import Refused, Replayed, RouteClass, Stateless
+from llm_recover.contract.control import Call, Setting, SettingChanged
+from llm_recover.engine.refusals import CONNECTS, OWN_MEMORY, WRITES_WEIGHTS
+from llm_recover.engine.server import routes
+from llm_recover.engine.server.routes import Refused, Replayed, RouteClass, Stateless
 
 _DESCRIBING = """
     / /docs /docs/oauth2-redirect /redoc /openapi.json /metrics /health /health_generate /ping
@@ -94,9 +95,9 @@ CLASSES: dict[str, RouteClass] = {
     "/remove_external_corpus": Replayed(_remove_corpus),
     "/open_session": Replayed(_open_session),
     "/close_session": Replayed(),  # `sessions` reports it
-    **dict.fromkeys(_MEMORY.split(), Refused(launch.OWN_MEMORY)),
-    **dict.fromkeys(_WEIGHTS.split(), Refused(launch.WRITES_WEIGHTS)),
-    **dict.fromkeys(_CONNECTING.split(), Refused(launch.CONNECTS)),
+    **dict.fromkeys(_MEMORY.split(), Refused(OWN_MEMORY)),
+    **dict.fromkeys(_WEIGHTS.split(), Refused(WRITES_WEIGHTS)),
+    **dict.fromkeys(_CONNECTING.split(), Refused(CONNECTS)),
     "/dumper/{method}": Refused("a failover would undo it; set the DUMPER_* variables instead"),
     "/load_lora_adapter_from_tensors": Refused("a shadow needs files; use /load_lora_adapter"),
 }

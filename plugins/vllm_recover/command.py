@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.engine import launch
-from llm_recover.engine.plugin import Endpoint, Service, Tls
-from llm_recover.engine.routes import always_refused
+from llm_recover.contract.plugin import Endpoint, Service, Tls
+from llm_recover.engine import serve_command
+from llm_recover.engine.server.routes import always_refused
 from vllm_recover import routes
 
-LAUNCHER = launch.Launcher(
+LAUNCHER = serve_command.Launcher(
     name="vLLM",
     versions=("0.35", "0.36"),
     switch="--plugin recover",
@@ -39,7 +39,7 @@ class VllmPlugin:
         return LAUNCHER.check_installation()
 
     def describe(self, command: Sequence[str]) -> Service:
-        parser = launch.light_parser("--host", "--uds", "--ssl-ciphers", "--plugin")
+        parser = serve_command.light_parser("--host", "--uds", "--ssl-ciphers", "--plugin")
         parser.add_argument("--port", type=int, default=8000)
         parser.add_argument("--ssl-cert-reqs", type=int, default=0)
         parser.add_argument("--shutdown-timeout", type=int, default=0)
@@ -55,8 +55,8 @@ class VllmPlugin:
             always_refused(routes.classes()),
             args.engine_arguments,
             config_file=args.config,
-            hub_token=launch.peek("--hf-token", args.engine_arguments),
-            may_guard_metrics=bool(launch.peek("--middleware", args.engine_arguments)),
+            hub_token=serve_command.peek("--hf-token", args.engine_arguments),
+            may_guard_metrics=bool(serve_command.peek("--middleware", args.engine_arguments)),
             takes_api_key=True,
             kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
         )

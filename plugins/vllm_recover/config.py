@@ -5,9 +5,9 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from llm_recover.console import exit_on_error
 from llm_recover.errors import UsageError
 from llm_recover.options import CPU_VARIABLE
+from llm_recover.system.console import exit_on_error
 from vllm_recover import cpu, refusals
 
 
@@ -20,7 +20,7 @@ def create_engine_config(
         platform = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
         if current_platform.is_cuda():
             _use_extensible_kv_cache(engine_args, config.cache_config)
-            config.parallel_config.worker_cls = "vllm_recover.cuda_worker.CudaWorker"
+            config.parallel_config.worker_cls = "vllm_recover.rank.cuda_worker.CudaWorker"
         elif platform == cpu.PLATFORM:
             config.parallel_config.worker_cls = "vllm_recover.cpu.worker.CpuWorker"
         else:

@@ -9,7 +9,7 @@ from vllm.outputs import RequestError
 from vllm.v1.request import RequestStatus
 
 from llm_recover.engine import lifeline
-from vllm_recover.probe import Probe
+from vllm_recover.rank.probe import Probe
 
 # Among a request's trace headers, of which a client can set only the standard ones.
 SEED_KEY = "llm-recover-output"

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_recover import options
-from llm_recover.console import exit_on_error
-from vllm_recover import hooks, inputs, refusals
+from llm_recover.system.console import exit_on_error
+from vllm_recover import hooks, refusals
 from vllm_recover.command import LAUNCHER, endpoint_of
+from vllm_recover.server import inputs
 
 _parsed = False
 
@@ -49,4 +50,4 @@ def _act_on(args: argparse.Namespace) -> None:
         inputs.use_pinned(args)
         args.uds = assignment.http_socket
         # Last means outermost, so that the user's middleware sees the real client.
-        args.middleware = [*args.middleware, "vllm_recover.frontend.Middleware"]
+        args.middleware = [*args.middleware, "vllm_recover.server.frontend.Middleware"]

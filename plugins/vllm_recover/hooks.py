@@ -3,7 +3,7 @@
 All else goes through official ones: `--middleware`, `worker_cls` and `register_model_loader`.
 `lora.py` wraps the methods of one object, through which every adapter is loaded. Others last only
 for a part of the start: a loader's `create_model`, the CPU worker's KV allocation, and those in
-`probe.py`, `same_start.py` and `llm_recover.engine.gloo`.
+`probe.py`, `same_start.py` and `llm_recover.engine.rank.gloo`.
 A missing target raises, so that an engine never runs half protected.
 """
 
@@ -28,7 +28,7 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any], static: bool = F
 def install_everywhere() -> None:
     from vllm.config import ModelConfig
 
-    from vllm_recover import inputs
+    from vllm_recover.server import inputs
 
     # The model's path is in the key of every cache of compiled code.
     wrap(ModelConfig, "compile_factors", inputs.compile_factors)
@@ -52,7 +52,7 @@ def install_in_api_server() -> None:
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.engine.output_processor import OutputProcessor
 
-    from vllm_recover import prompts, resume
+    from vllm_recover.server import prompts, resume
 
     # All routes' generations pass these two, where a stream is recorded and replayed.
     wrap(AsyncLLM, "add_request", resume.add_request)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import msgspec
 
-from llm_recover.engine import launch, routes
-from llm_recover.engine.control import Call
-from llm_recover.engine.routes import Refused, Replayed, RouteClass, Stateless
+from llm_recover.contract.control import Call
+from llm_recover.engine.refusals import OWN_MEMORY, WRITES_WEIGHTS
+from llm_recover.engine.server import routes
+from llm_recover.engine.server.routes import Refused, Replayed, RouteClass, Stateless
 
 _DESCRIBING = """
     /docs /docs/oauth2-redirect /redoc /openapi.json /static /version /metrics /load /server_info
@@ -53,8 +54,8 @@ def classes(worker_extension: str = "") -> Mapping[str, RouteClass]:
         "/pause": routes.latest("the pause", while_parked=False),
         "/resume": routes.ends("the pause"),
         "/update_weight_version": routes.latest("the weight version"),
-        **dict.fromkeys(_MEMORY.split(), Refused(launch.OWN_MEMORY)),
-        **dict.fromkeys(_WEIGHTS.split(), Refused(launch.WRITES_WEIGHTS)),
+        **dict.fromkeys(_MEMORY.split(), Refused(OWN_MEMORY)),
+        **dict.fromkeys(_WEIGHTS.split(), Refused(WRITES_WEIGHTS)),
         "/v1/fault_tolerance/apply": Refused("both would handle a failure"),
         "/collective_rpc": Refused(
             "a failover would undo what a worker's own method does; those of "

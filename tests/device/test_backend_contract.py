@@ -8,13 +8,13 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 
+from harness.servers import run
 from llm_recover.errors import DeviceError, GmsError, OutOfMemoryError
 from llm_recover.gms.client import Lease
 from llm_recover.gms.protocol import SetKey, Want
 from llm_recover.memory.backend import Access, map_and_release
 from llm_recover.memory.kv import KvRegion
 from llm_recover.memory.weights import WeightRegion
-from tests.support.servers import run
 
 
 def write(backend, address, data):

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
+from harness.servers import environment
 from llm_recover.errors import UsageError
-from llm_recover.snapshot import cuda
+from llm_recover.snapshot.process import cuda
 from tests.simulated_gpu.probe import Probe
-from tests.support.servers import environment
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu_name")]
 
@@ -17,7 +17,7 @@ import torch
 from llm_recover.gms.client import Lease
 from llm_recover.gms.protocol import Want
 from llm_recover.pytorch import SharedWeights
-from llm_recover.pytorch.checksum import checksum
+from llm_recover.pytorch.device.checksum import checksum
 from tests.device.models import Awkward
 
 weights = SharedWeights(socket, {}, "cuda")

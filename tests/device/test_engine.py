@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.servers import ROOT, environment
+from harness.servers import ROOT, environment
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.usefixtures("gpu_name")]
 
@@ -19,7 +19,7 @@ FLAGS = {
 def test_the_shadow_answers_as_the_primary_did(name, tmp_path, record_property):
     if not (ROOT / f".venv-{name}" / "bin" / name).exists():
         pytest.skip(f"{name} is not installed; `make env-{name}` installs it")
-    from tests.support.engines import ENGINES, Protected
+    from harness.engines import ENGINES, Protected
 
     kind = ENGINES[name]
     with Protected(kind, tmp_path, *FLAGS[name], *kind.switch, env=environment()) as replica:

@@ -9,10 +9,10 @@ import torch
 import transformers
 from torch import nn
 
+from harness.servers import ROOT, environment, run
 from llm_recover.pytorch import ParkableBuffer, RecoverError, SharedWeights
 from tests.device import models
 from tests.device.models import MIB, Awkward, Fused
-from tests.support.servers import ROOT, environment, run
 
 
 def in_process(function, *arguments, **variables):

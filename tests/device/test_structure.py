@@ -13,10 +13,11 @@ import pytest
 import torch
 from torch import nn
 
-from llm_recover.engine import control, host_memory
-from llm_recover.engine.models import Models, undone_on_failure
+from llm_recover.contract import control
+from llm_recover.engine.rank.models import Models, undone_on_failure
 from llm_recover.errors import RebuildError
 from llm_recover.pytorch import RecoverError, SharedWeights
+from llm_recover.system import host_memory
 from tests.device.models import MIB, Fused, parameter, random_bytes, table_of
 
 TABLES = {}

@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 import torch
 
+from harness.servers import Server, environment, wait_until
 from llm_recover.pytorch import ParkableBuffer, SharedWeights
 from tests.device import models
 from tests.device.models import MIB
-from tests.support.servers import Server, environment, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu_name")]
 

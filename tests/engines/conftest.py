@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
+from harness import engines
+from harness.checkpoints import write_adapter
+from harness.engines import ENGINES, Stock
 from tests.engines.answers import answers
-from tests.support import engines
-from tests.support.checkpoints import write_adapter
-from tests.support.engines import ENGINES, Stock
 
 
 @pytest.fixture(scope="session", params=ENGINES)

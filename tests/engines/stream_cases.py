@@ -5,8 +5,8 @@ The chat template passes text through, and the small model copies what it has se
 
 from dataclasses import dataclass, field
 
-from tests.support.engines import NAME
-from tests.support.servers import ROOT
+from harness.engines import NAME
+from harness.servers import ROOT
 
 _TEMPLATE = "--chat-template", ROOT / "tests/support/raw_chat.jinja"
 FLAGS = {

@@ -10,12 +10,12 @@ import httpx
 import psutil
 import pytest
 
-from llm_recover.engine import launch
+from harness import engines
+from harness.engines import SGLANG, Protected, cpu_environment, model_path
+from llm_recover.engine.refusals import OWN_MEMORY
 from sglang_recover import routes as sglang_routes
 from tests.engines.answers import PROMPTS, assert_answers_like, assert_transformers_agrees
 from tests.matrix.cells import cell
-from tests.support import engines
-from tests.support.engines import SGLANG, Protected, cpu_environment, model_path
 from tests.support.metrics import scrape
 from vllm_recover import routes as vllm_routes
 
@@ -95,7 +95,7 @@ def test_the_engines_own_routes_pass_and_those_that_write_weights_say_why_not(ki
     assert (refused.status_code, "shared read-only" in refused.text) == (403, True)
     assert replica.http.get("/health").status_code == 200
     sleep = replica.http.post("/release_memory_occupation" if kind is SGLANG else "/sleep")
-    assert (sleep.status_code, launch.OWN_MEMORY in sleep.text) == (403, True)
+    assert (sleep.status_code, OWN_MEMORY in sleep.text) == (403, True)
     if kind is SGLANG:
         assert "needs files" in replica.http.post("/load_lora_adapter_from_tensors").text
         sampling = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}

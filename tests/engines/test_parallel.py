@@ -6,12 +6,12 @@ import signal
 
 import pytest
 
+from harness.checkpoints import write_moe
+from harness.engines import SGLANG, Protected, Stock, cpu_environment
+from harness.servers import wait_until
+from harness.snapshots import snapshots_where_possible
 from tests.engines.answers import answers, assert_answers_like, assert_transformers_agrees
 from tests.matrix.cells import cell
-from tests.support.checkpoints import write_moe
-from tests.support.engines import SGLANG, Protected, Stock, cpu_environment
-from tests.support.servers import wait_until
-from tests.support.snapshots import snapshots_where_possible
 
 pytestmark = pytest.mark.engine
 

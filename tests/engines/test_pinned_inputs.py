@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.checkpoints import write_adapter, write_llama
-from tests.support.engines import ENGINES, SGLANG, Protected, Stock, cpu_environment
-from tests.support.snapshots import flip_bit, snapshot_variables
+from harness.checkpoints import write_adapter, write_llama
+from harness.engines import ENGINES, SGLANG, Protected, Stock, cpu_environment
+from harness.snapshots import flip_bit, snapshot_variables
 
 pytestmark = pytest.mark.engine
 

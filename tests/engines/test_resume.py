@@ -10,11 +10,11 @@ import threading
 import openai
 import pytest
 
+from harness.engines import API_KEY, NAME, Protected, cpu_environment
+from harness.snapshots import snapshot_variables
 from tests.engines import stream_cases
 from tests.engines.stream_cases import CASES, CHAT, COMPLETIONS, COUNTING, GREEDY
 from tests.support import streams
-from tests.support.engines import API_KEY, NAME, Protected, cpu_environment
-from tests.support.snapshots import snapshot_variables
 
 # The client calls /v1/completions deprecated.
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]

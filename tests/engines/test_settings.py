@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tests.support.checkpoints import write_llama
-from tests.support.engines import API_KEY, SGLANG, VLLM, Protected, cpu_environment
+from harness.checkpoints import write_llama
+from harness.engines import API_KEY, SGLANG, VLLM, Protected, cpu_environment
 
 pytestmark = pytest.mark.engine
 

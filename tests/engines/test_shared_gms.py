@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from harness.checkpoints import write_llama
+from harness.engines import ENGINES, Protected, cpu_environment
+from harness.servers import GmsServer
 from tests.engines.answers import answers, assert_answers_like
-from tests.support.checkpoints import write_llama
-from tests.support.engines import ENGINES, Protected, cpu_environment
-from tests.support.servers import GmsServer
 
 pytestmark = pytest.mark.engine
 

@@ -8,16 +8,16 @@ from contextlib import closing
 
 import pytest
 
+from harness import chaos
+from harness.engines import SGLANG, Protected, cpu_environment
+from harness.servers import kill_engine
+from harness.snapshots import snapshot_variables
 from llm_recover.gms import client
 from llm_recover.gms.protocol import Want
 from llm_recover.memory.host import HostBackend
 from llm_recover.memory.weights import WeightRegion
 from tests.engines.answers import assert_answers_like
 from tests.matrix.cells import cell
-from tests.support import chaos
-from tests.support.engines import SGLANG, Protected, cpu_environment
-from tests.support.servers import kill_engine
-from tests.support.snapshots import snapshot_variables
 
 pytestmark = pytest.mark.engine
 

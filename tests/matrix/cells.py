@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from harness.checkpoints import write_llama, write_moe
 from tests.matrix import checkpoints, large_models
 from tests.simulated_gpu.cards import B200, H100, SMALL, Card
-from tests.support.checkpoints import write_llama, write_moe
 
 TITLES = {
     "dense": "Dense, with tied embeddings",

@@ -7,8 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import copy_tokenizer, write_llama
-from tests.support.engines import model_path
+from harness.checkpoints import copy_tokenizer, write_llama
+from harness.engines import model_path
 
 _TEXT = {
     "vocab_size": 49152,

@@ -9,8 +9,8 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from harness.checkpoints import copy_tokenizer
 from tests.matrix.checkpoints import block_fp8, nvfp4
-from tests.support.checkpoints import copy_tokenizer
 
 _VOCABULARY, _HIDDEN, _INTERMEDIATE, _EXPERTS = 49152, 512, 256, 8
 _COMMON = {

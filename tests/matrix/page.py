@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
+from harness.engines import ENGINES
+from harness.servers import ROOT
 from tests.matrix.cells import RESULTS, TITLES
-from tests.support.engines import ENGINES
-from tests.support.servers import ROOT
 
 PAGE = ROOT / "docs" / "models.md"
 _TABLE = re.compile(r"^\| Model or feature .*\n(\|.*\n)*", re.MULTILINE)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from llm_recover.units import MIB
+from harness.checkpoints import checkpoint_sizes, write_llama
+from harness.engines import ENGINES
+from llm_recover.system.units import MIB
 from tests.matrix.cells import ROWS, cell
 from tests.matrix.checkpoints import KV_SCALES
 from tests.matrix.comparison import assert_alike, load, shared_bytes
-from tests.matrix.loader import Loader
-from tests.support.checkpoints import checkpoint_sizes, write_llama
-from tests.support.engines import ENGINES
+from tests.matrix.loaders.loader import Loader
 
 pytestmark = pytest.mark.engine
 

@@ -5,12 +5,12 @@ Neither stock engine starts with them on the simulated GPU, so this takes the lo
 
 import pytest
 
+from harness.checkpoints import checkpoint_sizes
+from harness.engines import ENGINES
 from tests.matrix.cells import LARGE_ROWS, cell
 from tests.matrix.comparison import assert_alike, load, shared_bytes
-from tests.matrix.loader import Loader
+from tests.matrix.loaders.loader import Loader
 from tests.simulated_gpu import B200, H100
-from tests.support.checkpoints import checkpoint_sizes
-from tests.support.engines import ENGINES
 
 pytestmark = pytest.mark.engine
 

@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
+from harness.engines import ENGINES, NAME, Protected, Stock, cpu_environment
+from harness.servers import ROOT, free_port
 from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
 from tests.engines.stream_cases import CHAT
 from tests.matrix.cells import ROWS, cell
 from tests.support import streams
-from tests.support.engines import ENGINES, NAME, Protected, Stock, cpu_environment
-from tests.support.servers import ROOT, free_port
 
 pytestmark = pytest.mark.engine
 

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
+from harness.servers import run
 from tests.matrix.page import PAGE
-from tests.support.servers import run
 
 
 @pytest.mark.slow

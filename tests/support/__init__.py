@@ -1,1 +1,1 @@
-"""Harnesses for the tests and the benchmarks."""
+"""What several tests share. What the benchmarks use too is in `harness`."""

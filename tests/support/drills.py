@@ -3,7 +3,7 @@
 import json
 from types import SimpleNamespace
 
-from tests.support.servers import BIN, run
+from harness.servers import BIN, run
 
 
 def drill(command, env, *options, kills=1, program=BIN / "llm-recover"):

@@ -3,8 +3,8 @@
 import sys
 import tomllib
 
-from tests.support.engines import Client
-from tests.support.servers import ROOT, Replica, Server, environment, free_port
+from harness.engines import Client
+from harness.servers import ROOT, Replica, Server, environment, free_port
 
 SOURCE = ROOT / "examples" / "small_engine"
 MODEL = "seeded:4MiB"

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
-from llm_recover.snapshot.sandbox import SCRATCH
+from llm_recover.snapshot.process.sandbox import SCRATCH
 
 _PIECES = {"text", "content", "reasoning", "reasoning_content", "arguments", "delta"}
 _PIECES |= {"partial_json", "thinking"}

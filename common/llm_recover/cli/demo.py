@@ -2,16 +2,16 @@
 
 import os
 
-from llm_recover.console import printable
-from llm_recover.engine.control import EngineStatus
-from llm_recover.engine.plugin import installed_plugins
+from llm_recover.contract.plugin import installed_plugins
+from llm_recover.contract.status import EngineStatus
 from llm_recover.errors import RecoverError, UsageError
-from llm_recover.harness.client import Answer, Client
-from llm_recover.harness.progress import plain_console, step
-from llm_recover.harness.servers import free_port, in_background, kill_engine, usable_gpus
 from llm_recover.options import CPU_VARIABLE
+from llm_recover.servers.background import free_port, in_background, kill_engine, usable_gpus
+from llm_recover.servers.client import Answer, Client
+from llm_recover.servers.progress import plain_console, step
 from llm_recover.supervisor.client import get_status
-from llm_recover.supervisor.recoveries import format_phases
+from llm_recover.supervisor.state.recoveries import format_phases
+from llm_recover.system.console import printable
 
 # The demo talks to nothing but itself and the model hub.
 _LOOPBACK = {

@@ -10,7 +10,7 @@ import typer
 
 from llm_recover import options
 from llm_recover.cli import engine_command
-from llm_recover.console import exit_on_error, log_to_stderr
+from llm_recover.system.console import exit_on_error, log_to_stderr
 
 app = typer.Typer(
     help="Sub-second failover for LLM serving engines.",

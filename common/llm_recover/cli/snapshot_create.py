@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from llm_recover import options
 from llm_recover.cli.snapshots import progress_bar
-from llm_recover.console import printable
-from llm_recover.engine.plugin import plugin_for
+from llm_recover.contract.plugin import plugin_for
 from llm_recover.errors import UsageError
-from llm_recover.harness.servers import in_background
+from llm_recover.servers.background import in_background
+from llm_recover.system.console import printable
 
 
 def create_snapshot(command: Sequence[str], flags: Mapping[str, str]) -> None:

@@ -10,12 +10,12 @@ import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
-from llm_recover.console import print_table, printable
 from llm_recover.errors import SnapshotError, UnusableSnapshotError, UsageError
 from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.shelf import require_fresh
 from llm_recover.snapshot.store import Snapshot, Store
-from llm_recover.units import format_bytes
+from llm_recover.system.console import print_table, printable
+from llm_recover.system.units import format_bytes
 
 
 class _Entry(msgspec.Struct):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from llm_recover.console import print_table, printable
-from llm_recover.engine.control import Status
+from llm_recover.contract.status import Status
 from llm_recover.supervisor.client import NotRunningError, get_status
-from llm_recover.units import format_bytes
+from llm_recover.system.console import print_table, printable
+from llm_recover.system.units import format_bytes
 
 _SHOWN_RECOVERIES = 10
 _SHOWN_CHANGES = 5

@@ -13,8 +13,8 @@ from llm_recover.doctor.findings import Finding, advise, from_error, ok, problem
 from llm_recover.errors import DeviceError, UsageError
 from llm_recover.memory.host import HOST
 from llm_recover.options import CPU_VARIABLE
-from llm_recover.processes import Child
-from llm_recover.snapshot import cuda
+from llm_recover.snapshot.process import cuda
+from llm_recover.system.processes import Child
 
 _TIMEOUT_SECONDS = 60
 _LOOK_AT_DRIVER = "look at `nvidia-smi` and the kernel log; if both are clean, report this output"

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from llm_recover.supervisor.actions import RUNGS, Rung
+from llm_recover.contract.plans import RUNGS, Rung
 
 
 class Finding(Struct, frozen=True):

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from llm_recover import cgroups
 from llm_recover.doctor.findings import Finding, advise, ok, problem
-from llm_recover.engine.host_memory import available_bytes
 from llm_recover.options import Options
-from llm_recover.units import GIB, format_bytes
+from llm_recover.system import cgroups
+from llm_recover.system.host_memory import available_bytes
+from llm_recover.system.units import GIB, format_bytes
 
 _DESCRIPTORS = 2 * Options.hold_limit + 4096  # a client's and an engine's for each held request
 _TASKS = 4096  # threads count, and three engines overlap in a failover

@@ -9,11 +9,11 @@ from pathlib import Path
 import msgspec
 
 from llm_recover import options
-from llm_recover.console import printable
+from llm_recover.contract.plans import RUNGS, Rung
 from llm_recover.doctor import devices, host, software
 from llm_recover.doctor.findings import Finding
 from llm_recover.errors import UsageError
-from llm_recover.supervisor.actions import RUNGS, Rung
+from llm_recover.system.console import printable
 
 _RECOVERS_BY: dict[Rung, str] = {
     "shadow": "a parked engine takes over",

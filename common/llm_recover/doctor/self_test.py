@@ -19,8 +19,8 @@ from llm_recover.memory import open_backend
 from llm_recover.memory.backend import Backend
 from llm_recover.memory.kv import KvRegion
 from llm_recover.memory.weights import WeightRegion
-from llm_recover.processes import wait_for_exit
-from llm_recover.units import MIB
+from llm_recover.system.processes import wait_for_exit
+from llm_recover.system.units import MIB
 
 COMMITTED = "committed"
 EXIT_NO_ROOM = 3

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from llm_recover import options
+from llm_recover.contract.plugin import installed_plugins
 from llm_recover.doctor.findings import Finding, from_error, ok, problem
-from llm_recover.engine.plugin import installed_plugins
 from llm_recover.errors import UsageError
-from llm_recover.snapshot import requirements
+from llm_recover.snapshot.process import requirements
 
 
 def check_engines() -> Iterator[Finding]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.engine.plugin import Service, plugin_for
+from llm_recover.contract.plugin import Service, plugin_for
 from llm_recover.errors import UsageError
-from llm_recover.harness.client import Client
-from llm_recover.harness.servers import free_port, usable_gpus
+from llm_recover.servers.background import free_port, usable_gpus
+from llm_recover.servers.client import Client
 from llm_recover.supervisor.client import running_replicas
 
 # What a live replica may be using. The drill has its own directory and GMS, and no snapshots.

@@ -9,7 +9,7 @@ it changes a token.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from llm_recover.harness.client import Answer, Token
+from llm_recover.servers.client import Answer, Token
 
 # The canary is scored alone. Here there is a batch, and a lead is made of two scores.
 _CANARY_FACTOR = 2

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from llm_recover.console import printable
 from llm_recover.drill.command import prepare
 from llm_recover.drill.protected import ProtectedDrill
 from llm_recover.drill.report import Report
 from llm_recover.drill.stock import StockDrill
 from llm_recover.errors import RecoverError, UsageError
-from llm_recover.harness.leftovers import Leftovers
-from llm_recover.harness.progress import plain_console
+from llm_recover.servers.leftovers import Leftovers
+from llm_recover.servers.progress import plain_console
+from llm_recover.system.console import printable
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

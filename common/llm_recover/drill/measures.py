@@ -7,12 +7,12 @@ from contextlib import suppress
 
 import psutil
 
-from llm_recover.device_usage import used_by_device
+from llm_recover.contract.status import EngineStatus
 from llm_recover.drill.command import DrillCommand
-from llm_recover.engine.control import EngineStatus
 from llm_recover.errors import DeviceError
-from llm_recover.harness.client import Client, RequestError
-from llm_recover.units import MIB
+from llm_recover.servers.client import Client, RequestError
+from llm_recover.system.device_usage import used_by_device
+from llm_recover.system.units import MIB
 
 _RECLAIM_SECONDS = 60
 _DRIVER_SLACK_BYTES = 32 * MIB  # less than any CUDA context

@@ -9,17 +9,17 @@ from pathlib import Path
 from rich.console import Console
 
 from llm_recover import options
+from llm_recover.contract.status import EngineStatus, Status
 from llm_recover.drill import comparison, measures
 from llm_recover.drill.command import DrillCommand
 from llm_recover.drill.questions import ask_together
 from llm_recover.drill.report import Report
 from llm_recover.drill.stock import Reference
-from llm_recover.engine.control import EngineStatus, Status
-from llm_recover.harness.client import Answer
-from llm_recover.harness.leftovers import Leftovers
-from llm_recover.harness.progress import step
-from llm_recover.harness.servers import BackgroundReplica, kill_engine
-from llm_recover.units import format_bytes
+from llm_recover.servers.background import BackgroundReplica, kill_engine
+from llm_recover.servers.client import Answer
+from llm_recover.servers.leftovers import Leftovers
+from llm_recover.servers.progress import step
+from llm_recover.system.units import format_bytes
 
 
 @dataclass

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llm_recover.errors import RecoverError
-from llm_recover.harness.client import Answer, Client
+from llm_recover.servers.client import Answer, Client
 
 Question = Mapping[str, Any]
 

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from llm_recover.console import printable
-from llm_recover.engine.control import Recovery
-from llm_recover.units import format_bytes
+from llm_recover.contract.status import Recovery
+from llm_recover.system.console import printable
+from llm_recover.system.units import format_bytes
 
 _SHOWN_PROBLEMS = 10
 

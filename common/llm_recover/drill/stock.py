@@ -12,10 +12,10 @@ from llm_recover.drill import comparison, measures
 from llm_recover.drill.command import DrillCommand
 from llm_recover.drill.questions import Question, ask_together, write_questions
 from llm_recover.drill.report import Report
-from llm_recover.harness.client import Answer, RequestError
-from llm_recover.harness.leftovers import Leftovers
-from llm_recover.harness.progress import step
-from llm_recover.harness.servers import Background
+from llm_recover.servers.background import Background
+from llm_recover.servers.client import Answer, RequestError
+from llm_recover.servers.leftovers import Leftovers
+from llm_recover.servers.progress import step
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from llm_recover import unix
-
-WAKE_SOCKETS = "wake-*.sock"
+from llm_recover.contract.signals import WAKE_SOCKETS
+from llm_recover.system import unix
 
 
 def prune() -> None:

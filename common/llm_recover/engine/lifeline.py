@@ -17,15 +17,14 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from llm_recover import unix
-from llm_recover.engine import blame, cloning, control, progress
-from llm_recover.engine.control import Operation, Values
-from llm_recover.engine.death_notice import DeathNotice
+from llm_recover.contract import control
+from llm_recover.contract.control import Operation, Values
+from llm_recover.contract.signals import PRINT_STACKS
+from llm_recover.engine import blame, cloning, progress
 from llm_recover.errors import ProtocolError, RecoverError
-from llm_recover.wire import Channel, Message, close_all
-
-# For a process whose interpreter is held. In one that runs, the handler could crash.
-PRINT_STACKS = signal.SIGRTMIN + 5
+from llm_recover.system import unix
+from llm_recover.system.death_notice import DeathNotice
+from llm_recover.system.wire import Channel, Message, close_all
 
 _JOIN_TIMEOUT_SECONDS = 60
 

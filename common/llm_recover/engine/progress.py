@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from llm_recover.engine.control import Values
+from llm_recover.contract.control import Values
 
 if TYPE_CHECKING:
     from torch import nn

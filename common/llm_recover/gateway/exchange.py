@@ -10,7 +10,7 @@ from aiohttp import web
 from llm_recover.gateway.isolation import Record
 from llm_recover.gateway.replies import RefusalError, unavailable
 from llm_recover.resume.frames import RESUMABLE_ROUTES
-from llm_recover.units import GIB, MIB, format_bytes
+from llm_recover.system.units import GIB, MIB, format_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import logging
 
 from aiohttp.http import HttpProcessingError
 
-from llm_recover.tracebacks import without_message
+from llm_recover.system.tracebacks import without_message
 
 _LOGGERS = ("aiohttp.server", "aiohttp.web", "aiohttp.websocket", "aiohttp.client")
 

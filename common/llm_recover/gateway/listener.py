@@ -4,9 +4,9 @@ import socket
 import ssl
 from pathlib import Path
 
-from llm_recover import unix
-from llm_recover.engine.plugin import Endpoint, Tls
+from llm_recover.contract.plugin import Endpoint, Tls
 from llm_recover.errors import UsageError
+from llm_recover.system import unix
 
 
 def open_socket(endpoint: Endpoint) -> socket.socket:

@@ -11,7 +11,7 @@ from llm_recover.gateway.headers import end_to_end, target
 from llm_recover.gateway.replies import RefusalError
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
-from llm_recover.units import MIB
+from llm_recover.system.units import MIB
 
 _READ_WHOLE_BYTES = 16 * MIB  # an answer up to this size can be asked for again until its end
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)

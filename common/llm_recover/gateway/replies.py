@@ -6,6 +6,8 @@ from http import HTTPStatus
 import msgspec
 from aiohttp import web
 
+from llm_recover.contract.error_body import error_body
+
 
 class RefusalError(Exception):
     """Ends a request with an error reply."""
@@ -15,9 +17,7 @@ class RefusalError(Exception):
         self.status = status
 
     def body(self) -> bytes:
-        kind = self.status.phrase.title().replace(" ", "") + "Error"
-        error = {"message": str(self), "type": kind, "param": None, "code": self.status.value}
-        return msgspec.json.encode({"error": error})
+        return error_body(self.status, str(self))
 
     def event(self, path: str, last_events: bytes) -> bytes:
         """As the API at `path` reports an error in the middle of a stream."""

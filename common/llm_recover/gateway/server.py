@@ -10,7 +10,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from llm_recover.engine.plugin import Service
+from llm_recover.contract.plugin import Service
 from llm_recover.gateway import library_log
 from llm_recover.gateway.counts import Counts
 from llm_recover.gateway.exchange import ClientGoneError, Exchange, Memory

@@ -11,7 +11,7 @@ import aiohttp
 
 from llm_recover.gateway.isolation import Lineup
 from llm_recover.gateway.replies import RefusalError, unavailable
-from llm_recover.units import MIB
+from llm_recover.system.units import MIB
 
 MAX_HEADER_BYTES = MIB
 MAX_HEADERS = 512

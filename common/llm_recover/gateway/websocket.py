@@ -8,7 +8,7 @@ from aiohttp import web
 
 from llm_recover.gateway.headers import target
 from llm_recover.gateway.upstream import EngineFailedError, Upstream
-from llm_recover.units import MIB
+from llm_recover.system.units import MIB
 
 _MAX_MESSAGE_BYTES = 64 * MIB
 

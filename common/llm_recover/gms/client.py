@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import xxhash
 
-from llm_recover import unix
 from llm_recover.errors import GmsError, OutOfMemoryError, ProtocolError
 from llm_recover.gms import protocol
 from llm_recover.gms.protocol import SetInfo, SetKey, Want
-from llm_recover.wire import MAX_DESCRIPTORS, Channel, Message, close_all
+from llm_recover.system import unix
+from llm_recover.system.wire import MAX_DESCRIPTORS, Channel, Message, close_all
 
 # Generous, because a server's first allocation on a GPU initialises the driver.
 _REPLY_TIMEOUT_SECONDS = 120

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from llm_recover.wire import MAX_DESCRIPTORS, Codec, Message
+from llm_recover.system.wire import MAX_DESCRIPTORS, Codec, Message
 
 VERSION = 1
 MAX_WAIT_SECONDS = 7 * 24 * 3600

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import xxhash
 
+from llm_recover.contract.pins import FOLDER_PREFIX, Link
 from llm_recover.errors import RecoverError
-from llm_recover.inputs.pins import FOLDER_PREFIX, Link
-from llm_recover.units import MIB
+from llm_recover.system.units import MIB
 
 _ATTEMPTS = 10
 

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from llm_recover.contract.pins import Input, Pin
 from llm_recover.errors import RecoverError
-from llm_recover.inputs.pins import Input, Pin
-from llm_recover.processes import Child
+from llm_recover.system.processes import Child
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")

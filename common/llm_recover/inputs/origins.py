@@ -11,10 +11,10 @@ from pathlib import Path
 
 import xxhash
 
+from llm_recover.contract.pins import Link, Pin
 from llm_recover.gms.fingerprint import files_identity
 from llm_recover.inputs import hub
-from llm_recover.inputs.pins import Link, Pin
-from llm_recover.units import MIB
+from llm_recover.system.units import MIB
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".ckpt", ".distcp", ".tensors", ".onnx")
 _LARGEST_COPY = 64 * MIB

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
+from llm_recover.contract.pins import Input, Pin
 from llm_recover.inputs import copies, hub, origins
-from llm_recover.inputs.pins import Input, Pin
 
 
 async def pin(

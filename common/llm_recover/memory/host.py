@@ -8,7 +8,7 @@ from bisect import bisect_right, insort
 
 from llm_recover.errors import DeviceError, OutOfMemoryError
 from llm_recover.memory.backend import Access, Handle
-from llm_recover.units import MIB, round_up
+from llm_recover.system.units import MIB, round_up
 
 HOST = "host"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from llm_recover.errors import OutOfMemoryError
 from llm_recover.memory.backend import Access, Backend, Handle, map_and_release
-from llm_recover.units import MIB, round_up
+from llm_recover.system.units import MIB, round_up
 
 # The driver has no event for "a dead process's memory is free again".
 _RECLAIM_RETRY_SECONDS = 0.005

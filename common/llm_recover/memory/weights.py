@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llm_recover.errors import GmsError
 from llm_recover.gms.client import Lease
 from llm_recover.memory.backend import Access, Backend, map_and_release
-from llm_recover.units import round_up
+from llm_recover.system.units import round_up
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from torch import nn
 
 from llm_recover.errors import UsageError
 from llm_recover.memory.weights import WeightRegion
-from llm_recover.pytorch import outline, reach
-from llm_recover.pytorch.addresses import AddressSpace, Link
-from llm_recover.pytorch.outline import Built, Entry, Line
+from llm_recover.pytorch.device.addresses import AddressSpace, Link
+from llm_recover.pytorch.device.storage import bytes_of
+from llm_recover.pytorch.graph import outline, reach
+from llm_recover.pytorch.graph.outline import Built, Entry, Line
+from llm_recover.pytorch.graph.reach import Older, Path
 from llm_recover.pytorch.provenance import Provenance
-from llm_recover.pytorch.reach import Older, Path
-from llm_recover.pytorch.storage import bytes_of
-from llm_recover.units import MIB
+from llm_recover.system.units import MIB
 
 # Part of every fingerprint, so that no reader ever meets a manifest of another version.
 VERSION = 3

@@ -6,7 +6,7 @@ import torch
 
 from llm_recover.memory import open_backend
 from llm_recover.memory.kv import KvRegion
-from llm_recover.pytorch.storage import device_name, resolve_device, storage_at
+from llm_recover.pytorch.device.storage import device_name, resolve_device, storage_at
 
 
 class ParkableBuffer:

@@ -8,10 +8,10 @@ import torch
 
 from llm_recover.memory.backend import Backend
 from llm_recover.memory.weights import Slab, WeightRegion
+from llm_recover.pytorch.device.pool import WeightPool
+from llm_recover.pytorch.device.storage import repoint, return_idle_memory, storage_at
 from llm_recover.pytorch.manifest import StorageRecord
-from llm_recover.pytorch.pool import WeightPool
-from llm_recover.pytorch.storage import repoint, return_idle_memory, storage_at
-from llm_recover.units import MIB, round_up
+from llm_recover.system.units import MIB, round_up
 
 # The slab that is being packed exists twice, so it is closed as soon as it is well filled.
 _MIN_SLAB_BYTES = 16 * MIB

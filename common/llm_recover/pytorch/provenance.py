@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from llm_recover.pytorch.reach import is_dense
-from llm_recover.pytorch.storage import bytes_of
+from llm_recover.pytorch.device.storage import bytes_of
+from llm_recover.pytorch.graph.reach import is_dense
 
 _UNINITIALISED = frozenset(
     ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from llm_recover.memory.weights import WeightRegion
-from llm_recover.pytorch import reach
-from llm_recover.pytorch.addresses import write_links
-from llm_recover.pytorch.ignore_writes import IgnoreWrites
+from llm_recover.pytorch.device.addresses import write_links
+from llm_recover.pytorch.device.storage import bytes_of, storage_at
+from llm_recover.pytorch.graph import reach
+from llm_recover.pytorch.graph.ignore_writes import IgnoreWrites
+from llm_recover.pytorch.graph.outline import Entry
+from llm_recover.pytorch.graph.reach import Kind, Older
+from llm_recover.pytorch.graph.restore import MismatchError, Restoration
 from llm_recover.pytorch.manifest import Manifest, StorageRecord, TensorRecord
-from llm_recover.pytorch.outline import Entry
-from llm_recover.pytorch.reach import Kind, Older
-from llm_recover.pytorch.restore import MismatchError, Restoration
-from llm_recover.pytorch.storage import bytes_of, storage_at
 from llm_recover.pytorch.swap import Swap
 
 

@@ -16,9 +16,9 @@ from llm_recover.gms.protocol import SetKey, Want
 from llm_recover.memory import open_backend
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import manifest
-from llm_recover.pytorch.reach import Kind
+from llm_recover.pytorch.device.storage import device_name, resolve_device
+from llm_recover.pytorch.graph.reach import Kind
 from llm_recover.pytorch.reader import Reader
-from llm_recover.pytorch.storage import device_name, resolve_device
 from llm_recover.pytorch.writer import Writer
 
 # Tensors outlive the object that mapped them, and so must its lease.

@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from llm_recover.memory.weights import WeightRegion
-from llm_recover.pytorch import reach
-from llm_recover.pytorch.addresses import AddressSpace, write_links
+from llm_recover.pytorch.device.addresses import AddressSpace, write_links
+from llm_recover.pytorch.device.storage import live_tensors, repoint, return_idle_memory, storage_at
+from llm_recover.pytorch.graph import reach
+from llm_recover.pytorch.graph.reach import Older
+from llm_recover.pytorch.graph.restore import MismatchError
 from llm_recover.pytorch.manifest import Manifest, ModelRecord, StorageRecord, TensorRecord
 from llm_recover.pytorch.provenance import Provenance
-from llm_recover.pytorch.reach import Older
-from llm_recover.pytorch.restore import MismatchError
-from llm_recover.pytorch.storage import live_tensors, repoint, return_idle_memory, storage_at
-from llm_recover.units import MIB
+from llm_recover.system.units import MIB
 
 _COMPARED_AT_ONCE = 16 * MIB
 
@@ -38,7 +38,7 @@ class Swap:
             self._swap(model)
         else:
             from llm_recover.memory.cuda import CudaBackend
-            from llm_recover.pytorch.staging import staged
+            from llm_recover.pytorch.device.staging import staged
 
             assert isinstance(self._region.backend, CudaBackend)
             with staged(self._region.backend, self._device, most_pinned) as pool:

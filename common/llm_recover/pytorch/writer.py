@@ -9,13 +9,13 @@ from torch import nn
 
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import manifest
-from llm_recover.pytorch.addresses import write_links
+from llm_recover.pytorch.device.addresses import write_links
+from llm_recover.pytorch.device.pool import WeightPool
+from llm_recover.pytorch.graph.outline import Built
+from llm_recover.pytorch.graph.reach import Older
 from llm_recover.pytorch.manifest import ModelRecord
-from llm_recover.pytorch.outline import Built
 from llm_recover.pytorch.placement import Item, Placement
-from llm_recover.pytorch.pool import WeightPool
 from llm_recover.pytorch.provenance import Provenance
-from llm_recover.pytorch.reach import Older
 
 
 class Writer:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from llm_recover.engine.control import RankPlan
+from llm_recover.contract.plans import RankPlan
 from llm_recover.errors import UnusableSnapshotError
 from llm_recover.gms.fingerprint import changed_files, fingerprint
 

@@ -4,12 +4,12 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from llm_recover.engine.canary import Canary
-from llm_recover.engine.control import RankPlan
+from llm_recover.archive.files import Summary
+from llm_recover.contract.canary import Canary
+from llm_recover.contract.pins import Pin
+from llm_recover.contract.plans import RankPlan
 from llm_recover.errors import UnusableSnapshotError
-from llm_recover.inputs.pins import Pin
-from llm_recover.snapshot.archive import Summary
-from llm_recover.snapshot.cuda import Gpus
+from llm_recover.snapshot.process.cuda import Gpus
 
 FORMAT = 2
 _READABLE = (1, 2)

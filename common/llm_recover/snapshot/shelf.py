@@ -9,8 +9,9 @@ from pathlib import Path
 
 from llm_recover.errors import DeviceError, RecoverError, UnusableSnapshotError
 from llm_recover.inputs import hub, origins
-from llm_recover.snapshot import cuda, dependencies
+from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.manifest import Manifest
+from llm_recover.snapshot.process import cuda
 from llm_recover.snapshot.store import Draft, Snapshot, Store
 
 logger = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
+from llm_recover.archive.files import Reader, write_private
 from llm_recover.errors import UnusableSnapshotError, UsageError
 from llm_recover.snapshot import manifest
-from llm_recover.snapshot.archive import Reader, write_private
 from llm_recover.snapshot.manifest import Manifest
 
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")

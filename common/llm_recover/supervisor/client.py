@@ -3,11 +3,12 @@
 from contextlib import closing
 from pathlib import Path
 
-from llm_recover import unix
-from llm_recover.engine import control
+from llm_recover.contract import control
+from llm_recover.contract.status import Status
 from llm_recover.errors import ProtocolError, RecoverError, UsageError
-from llm_recover.supervisor import run_dir
-from llm_recover.wire import Channel, Message
+from llm_recover.supervisor.state import run_dir
+from llm_recover.system import unix
+from llm_recover.system.wire import Channel, Message
 
 _TIMEOUT_SECONDS = 10
 
@@ -16,16 +17,16 @@ class NotRunningError(RecoverError):
     pass
 
 
-def get_status(directory: Path) -> control.Status:
+def get_status(directory: Path) -> Status:
     return _ask(directory, control.GetStatus(), _TIMEOUT_SECONDS)
 
 
-def fail_over(directory: Path, timeout: float) -> control.Status:
+def fail_over(directory: Path, timeout: float) -> Status:
     """Returns once another engine serves, which the replica's own deadlines bound."""
     return _ask(directory, control.FailOver(timeout), None)
 
 
-def running_replicas() -> dict[Path, control.Status]:
+def running_replicas() -> dict[Path, Status]:
     """This user's, by directory."""
     running = {}
     for directory in run_dir.registered():
@@ -46,7 +47,7 @@ def only_replica() -> Path:
     return next(iter(running))
 
 
-def _ask(directory: Path, request: Message, timeout: float | None) -> control.Status:
+def _ask(directory: Path, request: Message, timeout: float | None) -> Status:
     try:
         sock = unix.connect(directory / run_dir.CONTROL_SOCKET, _TIMEOUT_SECONDS)
         sock.settimeout(timeout)
@@ -59,6 +60,6 @@ def _ask(directory: Path, request: Message, timeout: float | None) -> control.St
         raise RecoverError(f"cannot ask the replica in {directory}: {error}") from error
     if isinstance(reply, control.Refused):
         raise RecoverError(reply.reason)
-    if not isinstance(reply, control.Status):
+    if not isinstance(reply, Status):
         raise ProtocolError(f"expected a status, not {reply}")
     return reply

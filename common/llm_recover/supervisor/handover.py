@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from llm_recover.errors import RecoverError
 from llm_recover.gateway.upstream import Switch
-from llm_recover.supervisor.policy import Phase
+from llm_recover.policy.rules import Phase
 from llm_recover.supervisor.replica import Replica
 
 logger = logging.getLogger(__name__)

@@ -6,19 +6,19 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llm_recover.engine import control
-from llm_recover.engine.plugin import EnginePlugin, Service
+from llm_recover.contract import control
+from llm_recover.contract.plugin import EnginePlugin, Service
 from llm_recover.errors import GmsError
 from llm_recover.options import Options
-from llm_recover.snapshot import sandbox
-from llm_recover.supervisor.actions import Start
-from llm_recover.supervisor.baseline import Baseline
-from llm_recover.supervisor.engine import Engine
-from llm_recover.supervisor.gms import Gms
-from llm_recover.supervisor.inputs import Inputs
-from llm_recover.supervisor.process_tree import ProcessTree
-from llm_recover.supervisor.run_dir import RunDir
-from llm_recover.supervisor.snapshots import Snapshots
+from llm_recover.policy.actions import Start
+from llm_recover.snapshot.process import sandbox
+from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.process_tree import ProcessTree
+from llm_recover.supervisor.snapshots.keeper import Snapshots
+from llm_recover.supervisor.state.baseline import Baseline
+from llm_recover.supervisor.state.gms import Gms
+from llm_recover.supervisor.state.inputs import Inputs
+from llm_recover.supervisor.state.run_dir import RunDir
 
 logger = logging.getLogger(__name__)
 

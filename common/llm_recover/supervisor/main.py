@@ -13,23 +13,23 @@ import msgspec
 import uvloop
 
 from llm_recover import options as option_parsing
-from llm_recover import unix
-from llm_recover.engine import control
-from llm_recover.engine.plugin import plugin_for
+from llm_recover.contract import control
+from llm_recover.contract.pins import Location
+from llm_recover.contract.plugin import plugin_for
 from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.gateway.server import Gateway
-from llm_recover.inputs.pins import Location
-from llm_recover.supervisor.gms import Gms
+from llm_recover.supervisor.engines.process_tree import adopt_orphans, reap_strays
 from llm_recover.supervisor.handover import hand_over
-from llm_recover.supervisor.inputs import Inputs
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.metrics import Metrics
-from llm_recover.supervisor.process_tree import adopt_orphans, reap_strays
 from llm_recover.supervisor.replica import Replica
-from llm_recover.supervisor.run_dir import RunDir, registry
-from llm_recover.supervisor.snapshots import Snapshots
+from llm_recover.supervisor.snapshots.keeper import Snapshots
+from llm_recover.supervisor.state.gms import Gms
+from llm_recover.supervisor.state.inputs import Inputs
+from llm_recover.supervisor.state.run_dir import RunDir, registry
 from llm_recover.supervisor.tasks import cancel
-from llm_recover.wire import AsyncChannel, accept_forever
+from llm_recover.system import unix
+from llm_recover.system.wire import AsyncChannel, accept_forever
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from llm_recover.contract.plans import RUNGS
 from llm_recover.gateway.server import Gateway
-from llm_recover.supervisor.actions import RUNGS
-from llm_recover.supervisor.engine import Cause
-from llm_recover.supervisor.policy import Phase
-from llm_recover.supervisor.recoveries import BUCKET_SECONDS
+from llm_recover.policy.rules import Phase
+from llm_recover.supervisor.engines.handle import Cause
 from llm_recover.supervisor.replica import Replica
+from llm_recover.supervisor.state.recoveries import BUCKET_SECONDS
 
 _PREFIX = "llm_recover_"
 # Series start at zero, or `increase` would miss their first event.

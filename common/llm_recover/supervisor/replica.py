@@ -4,21 +4,25 @@ import asyncio
 import logging
 import os
 
-from llm_recover.engine import control, loaded
+from llm_recover.contract import control, loaded
+from llm_recover.contract.plans import RankPlan, Rung
+from llm_recover.contract.status import Status
 from llm_recover.errors import GmsError, RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
-from llm_recover.supervisor import actions, status
-from llm_recover.supervisor.adapters import Adapters
-from llm_recover.supervisor.baseline import Baseline
-from llm_recover.supervisor.capture_schedule import CaptureSchedule
-from llm_recover.supervisor.engine import Cause, Engine
-from llm_recover.supervisor.integrity import Integrity
+from llm_recover.policy import actions
+from llm_recover.policy.rules import MAX_CRASHES, Phase, Policy
+from llm_recover.supervisor import status
+from llm_recover.supervisor.client_state.adapters import Adapters
+from llm_recover.supervisor.client_state.settings import Settings
+from llm_recover.supervisor.devices.integrity import Integrity
+from llm_recover.supervisor.engines.handle import Cause, Engine
+from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.launcher import Launcher
-from llm_recover.supervisor.policy import MAX_CRASHES, Phase, Policy
-from llm_recover.supervisor.process_tree import ProcessTree
-from llm_recover.supervisor.recoveries import Recoveries
-from llm_recover.supervisor.settings import Settings
+from llm_recover.supervisor.snapshots.schedule import CaptureSchedule
+from llm_recover.supervisor.state.alerts import Alerts
+from llm_recover.supervisor.state.baseline import Baseline
+from llm_recover.supervisor.state.recoveries import Recoveries
 from llm_recover.supervisor.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -50,7 +54,7 @@ class Replica:
         self.policy = Policy(self._options.shadows, snapshots is not None and snapshots.has_one)
         self.recoveries = Recoveries()
         self._baseline = Baseline()
-        self._alerts = status.Alerts()
+        self._alerts = Alerts()
         self.integrity = Integrity(
             self._baseline, self._alerts, self._doubt, self._degraded, self._invalidate
         )
@@ -72,9 +76,9 @@ class Replica:
         self._act(self.policy.stop())
         await self._tasks.finish()
 
-    def status(self) -> control.Status:
+    def status(self) -> Status:
         snapshots, baseline = self._launcher.snapshots, self._baseline
-        return control.Status(
+        return Status(
             "stopping" if self.stopping else status.of_replica(self.policy),
             str(self._launcher.service.endpoint),
             os.getpid(),
@@ -218,7 +222,7 @@ class Replica:
         self._note_failure(engine.id, reason)
         return self._act(self.policy.doubt(rejected=engine.id, by_rebuild=not engine.ran_loader))
 
-    def _adopt_weights(self, plans: list[control.RankPlan]) -> None:
+    def _adopt_weights(self, plans: list[RankPlan]) -> None:
         self._baseline.plans, self._baseline.checksums = plans, []
         self._tasks.spawn(self._hold_weights())
         self._tasks.spawn(self._launcher.inputs.take_downloads())
@@ -244,7 +248,7 @@ class Replica:
             self.recoveries.mark("signal_engine", phases)
             self._act(self.policy.promoted(engine.id))
 
-    def _route(self, engine: Engine, rung: actions.Rung | None) -> None:
+    def _route(self, engine: Engine, rung: Rung | None) -> None:
         upstream = Upstream(engine.http_socket, engine.is_healthy, self.policy.answered)
         engine.has_served = True
         self._gateway.switch.route_to(upstream)

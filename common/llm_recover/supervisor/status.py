@@ -1,14 +1,11 @@
 """How a replica's state is shown to its operator."""
 
-import logging
 from collections.abc import Iterable
 from typing import Literal
 
-from llm_recover.engine.control import EngineStatus
-from llm_recover.supervisor.engine import Engine
-from llm_recover.supervisor.policy import Phase, Policy
-
-logger = logging.getLogger(__name__)
+from llm_recover.contract.status import EngineStatus
+from llm_recover.policy.rules import Phase, Policy
+from llm_recover.supervisor.engines.handle import Engine
 
 _SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
     Phase.STARTING: "starting",
@@ -36,22 +33,3 @@ def of_engines(engines: Iterable[Engine], policy: Policy) -> list[EngineStatus]:
 
 def why_loader(policy: Policy, engines_reason: str | None) -> str | None:
     return "two rebuilt shadows in a row failed" if policy.attaching.run_loader else engines_reason
-
-
-class Alerts:
-    """At most one for each subject."""
-
-    def __init__(self) -> None:
-        self._by_subject: dict[str, str] = {}
-
-    @property
-    def raised(self) -> list[str]:
-        return list(self._by_subject.values())
-
-    def set(self, subject: str, text: str, retry_seconds: float | None = None) -> None:
-        self._by_subject[subject] = text
-        retry = "" if retry_seconds is None else f"; trying again in {retry_seconds:g} s"
-        logger.error("%s%s", text, retry)
-
-    def clear(self, subject: str) -> None:
-        self._by_subject.pop(subject, None)

@@ -2,8 +2,8 @@
 
 import os
 
-from llm_recover.console import exit_on_error
 from llm_recover.options import CPU_VARIABLE, is_on
+from llm_recover.system.console import exit_on_error
 
 PLATFORM = "vllm_recover.cpu.platform.TorchCpuPlatform"
 

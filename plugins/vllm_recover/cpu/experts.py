@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
-from llm_recover.engine.cpu_experts import mix_experts
+from llm_recover.engine.rank.cpu_experts import mix_experts
 
 
 def install() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from llm_recover.units import GIB
+from llm_recover.system.units import GIB
 
 
 class TorchCpuPlatform(CpuPlatform):

@@ -6,9 +6,9 @@ import torch
 from vllm.v1.worker import utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from llm_recover.engine.control import KvPlan
-from llm_recover.engine.kv import ParkableKv
-from vllm_recover.worker import RecoverableWorker
+from llm_recover.contract.plans import KvPlan
+from llm_recover.engine.rank.kv import ParkableKv
+from vllm_recover.rank.worker import RecoverableWorker
 
 
 class CpuWorker(RecoverableWorker, CPUWorker):

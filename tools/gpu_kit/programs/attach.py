@@ -16,8 +16,8 @@ from torch import nn
 from gpu_kit.programs.common import Victim, print_result, require_room
 from llm_recover.errors import GmsError
 from llm_recover.gms.client import list_sets
-from llm_recover.harness.servers import Background
 from llm_recover.pytorch import SharedWeights
+from llm_recover.servers.background import Background
 from small_engine.models import Recipe, recipe_for
 from small_engine.settings import Parser, parse_size, read_settings
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gpu_kit.programs import EXIT_DOES_NOT_FIT
-from llm_recover.units import GIB, format_bytes
+from llm_recover.system.units import GIB, format_bytes
 
 # For the contexts and the buffers of the processes that a measurement starts.
 _HEADROOM = 3 * GIB

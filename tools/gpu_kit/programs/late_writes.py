@@ -21,8 +21,8 @@ from cuda.bindings import driver
 from gpu_kit.programs.common import Victim, print_result, require_room
 from llm_recover.memory import open_backend
 from llm_recover.memory.backend import Access, Backend, Handle, map_and_release
-from llm_recover.pytorch.storage import device_name, storage_at
-from llm_recover.units import MIB
+from llm_recover.pytorch.device.storage import device_name, storage_at
+from llm_recover.system.units import MIB
 
 _SIZE = 256 * MIB  # filling it takes much longer than a launch, so the queue grows
 _CHANGES_BEFORE_KILL = 3

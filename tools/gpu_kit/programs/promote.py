@@ -5,8 +5,8 @@ import sys
 import time
 
 from gpu_kit.programs.common import print_result, require_room
-from llm_recover.harness.client import Answer, Client
-from llm_recover.harness.servers import free_port, in_background, kill_engine
+from llm_recover.servers.background import free_port, in_background, kill_engine
+from llm_recover.servers.client import Answer, Client
 from llm_recover.supervisor.client import get_status
 from small_engine.settings import parse_size
 

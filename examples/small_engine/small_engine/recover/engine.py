@@ -1,16 +1,16 @@
-"""The engine as the agent sees it: `llm_recover.engine.agent.Engine`."""
+"""The engine as the agent sees it: `llm_recover.engine.server.agent.Engine`."""
 
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from llm_recover.engine.adapters import Adapters
-from llm_recover.engine.canary import Canary, canary_tokens
-from llm_recover.engine.control import KvPlan, RankPlan
+from llm_recover.contract.canary import Canary, canary_tokens
+from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.engine.lifeline import Lifeline
-from llm_recover.engine.warm_up import send_warm_up_requests
-from llm_recover.engine.weights import RankWeights
+from llm_recover.engine.rank.weights import RankWeights
+from llm_recover.engine.server.adapters import Adapters
+from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
 from small_engine.models import Recipe
 from small_engine.recover.memory import PROBE_SLOTS, Memory

@@ -5,10 +5,11 @@ import logging
 import torch
 from torch import nn
 
-from llm_recover.engine import gpu
-from llm_recover.engine.budget import Budget, Footprint
-from llm_recover.engine.control import Assignment, KvPlan
-from llm_recover.engine.kv import ParkableKv
+from llm_recover.contract.control import Assignment
+from llm_recover.contract.plans import KvPlan
+from llm_recover.engine.rank import gpu
+from llm_recover.engine.rank.budget import Budget, Footprint
+from llm_recover.engine.rank.kv import ParkableKv
 from small_engine.cache import FEWEST_SLOTS, CacheLayout
 from small_engine.step import Step
 

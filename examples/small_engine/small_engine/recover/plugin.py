@@ -7,8 +7,9 @@ from importlib import metadata
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.engine import control, lifeline
-from llm_recover.engine.plugin import Endpoint, EnginePlugin, Service
+from llm_recover.contract import control
+from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service
+from llm_recover.engine import lifeline
 from llm_recover.errors import UsageError
 from small_engine.settings import Parser, SettingsError, read_settings
 

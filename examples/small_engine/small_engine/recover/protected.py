@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import torch
 import uvicorn
 
-from llm_recover.engine import inputs, progress
-from llm_recover.engine.asgi import AgentMiddleware
+from llm_recover.contract.pins import Hub
+from llm_recover.engine import progress
 from llm_recover.engine.lifeline import Lifeline
-from llm_recover.inputs.pins import Hub
+from llm_recover.engine.server import inputs
+from llm_recover.engine.server.asgi import AgentMiddleware
 from small_engine.api import Api, run_server
 from small_engine.cache import IDLE_SLOT, plan_cache
 from small_engine.models import SEEDED, recipe_for

@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 from llm_recover.engine.lifeline import Lifeline
-from llm_recover.engine.models import Models
-from llm_recover.engine.weights import Checkpoint, RankWeights
-from llm_recover.pytorch.reach import Older
+from llm_recover.engine.rank.models import Models
+from llm_recover.engine.rank.weights import Checkpoint, RankWeights
+from llm_recover.pytorch.graph.reach import Older
 from llm_recover.pytorch.reader import Reader
 from small_engine.models import Recipe
 

@@ -1,0 +1,1 @@
+"""The block store, in which snapshots keep process images and weights."""

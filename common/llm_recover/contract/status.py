@@ -1,0 +1,52 @@
+"""What a replica tells its operator."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from llm_recover.contract.plans import Source
+from llm_recover.system.wire import Message
+
+
+class EngineStatus(Struct):
+    id: str
+    state: Literal["starting", "serving", "parked"]
+    started_from: Source
+    pids: list[int]
+    start_seconds: float | None
+
+
+class GmsStatus(Struct):
+    pid: int | None
+    committed_bytes: int
+
+
+class SnapshotStatus(Struct):
+    state: Literal["none", "capturing", "ready"]
+    path: str | None
+    captured_bytes: int  # the progress of a capture
+    expected_bytes: int
+
+
+class Recovery(Struct):
+    cause: str
+    path: str
+    seconds: float
+    phases: dict[str, float]
+    reason: str
+    ended_at: float = 0  # Unix time
+
+
+class Status(Message):
+    state: Literal["starting", "serving", "recovering", "stopping"]
+    address: str
+    pid: int
+    engines: list[EngineStatus]
+    gms: GmsStatus
+    recoveries: list[Recovery]
+    alerts: list[str]
+    snapshot: SnapshotStatus | None  # None while snapshots are off
+    devices: tuple[str, ...] = ()  # the UUIDs of its GPUs, or "host"
+    loader_reason: str | None = None  # why shadows run the ordinary loader; None if they rebuild
+    canary_tolerance: float | None = None
+    changed_inputs: tuple[str, ...] = ()  # how the originals differ from what the replica serves

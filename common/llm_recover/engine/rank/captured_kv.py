@@ -1,0 +1,214 @@
+"""Parks a KV cache that an engine's own constructors build, whatever its layout.
+
+The constructors run while torch's calls are watched. What they allocate gets addresses without
+pages, and what they write there is repeated whenever pages are put under it.
+
+Which bytes serve the first N slots is learnt by building the same cache for N slots, and comparing
+the shapes. Those bytes get pages of their own. Under the rest lies filler, since engines also run
+dummy batches and whole-tensor operations.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from llm_recover.errors import RecoverError
+from llm_recover.memory import open_backend
+from llm_recover.memory.backend import Access, Backend
+from llm_recover.memory.kv import Filler, KvRegion, retry_while_reclaiming
+from llm_recover.pytorch.device.storage import device_name, storage_at
+
+Shapes = Sequence[torch.Size]
+
+_aten = torch.ops.aten
+_FACTORIES = (
+    _aten.empty.memory_format,
+    _aten.zeros.default,
+    _aten.ones.default,
+    _aten.full.default,
+)
+
+
+@dataclass
+class _Buffer:
+    region: KvRegion
+    tensor: torch.Tensor
+    writes: list[Callable[[], object]] = field(default_factory=list)
+
+
+def spans_of_slots(tensor: torch.Tensor, smaller: torch.Size) -> list[range]:
+    """The bytes of a contiguous `tensor` that one of the `smaller` shape would have.
+
+    The last slot counts too: engines send there what has the index -1.
+    """
+    if len(smaller) != tensor.dim():
+        raise RecoverError(f"a KV tensor's layout depends on its size: {tensor.shape}, {smaller}")
+    axis = next((n for n, length in enumerate(smaller) if length < tensor.shape[n]), None)
+    if axis is None:
+        return [range(tensor.nbytes)]
+    slot = math.prod(tensor.shape[axis + 1 :]) * tensor.element_size()
+    run = slot * tensor.shape[axis]
+    spans = []
+    for start in range(0, tensor.nbytes, run):
+        spans.append(range(start, start + smaller[axis] * slot))
+        spans.append(range(start + run - slot, start + run))
+    return spans
+
+
+class CapturedKv:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[int, _Buffer] = {}  # by the place of each in `shapes`
+        self._is_allocating = False
+        self._fillers: defaultdict[object, Filler] = defaultdict(lambda: Filler(self._backend))
+        self._filler_bytes = 0
+        self.shapes: list[torch.Size] = []
+
+    @cached_property
+    def _backend(self) -> Backend:
+        """Not before it is needed: the engine is to start CUDA itself."""
+        return open_backend(device_name(self._device))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.region.size for buffer in self._buffers.values())
+
+    @property
+    def physical_bytes(self) -> int:
+        """What the latest `back` or `back_probe` took."""
+        return self._filler_bytes + sum(b.region.backed_bytes for b in self._buffers.values())
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Around the constructors. They find only filler under their tensors."""
+        try:
+            with _Watcher(self._dispatch):
+                yield
+        finally:
+            self._close_fillers()
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        """Within `building`: tensors that are made here belong to the cache."""
+        was_allocating, self._is_allocating = self._is_allocating, True
+        try:
+            yield
+        finally:
+            self._is_allocating = was_allocating
+
+    def back_probe(self, shapes: Shapes) -> None:
+        """For the slots of a cache with these shapes. What is written beyond them is lost."""
+        self._back(shapes, Access.READ_WRITE)
+
+    def back(self, shapes: Shapes, timeout: float = 0) -> None:
+        """The same for serving: a write beyond the slots faults. All or nothing."""
+        retry_while_reclaiming(partial(self._back, shapes, Access.READ), timeout)
+
+    def park(self) -> None:
+        for buffer in self._buffers.values():
+            buffer.region.drop()
+        self._filler_bytes = 0
+
+    def close(self) -> None:
+        """Give the addresses back too. The tensors must not be used again."""
+        while self._buffers:
+            self._buffers.popitem()[1].region.close()
+
+    def _back(self, shapes: Shapes, gap_access: Access) -> None:
+        if len(shapes) != len(self.shapes):
+            raise RecoverError(
+                f"the KV cache has {len(self.shapes)} tensors, but {len(shapes)} at another size"
+            )
+        self.park()
+        try:
+            for place, buffer in self._buffers.items():
+                buffer.region.back(spans_of_slots(buffer.tensor, shapes[place]))
+                self._fill_gaps(buffer)
+                if buffer.writes:
+                    self._repeat_writes(buffer)
+                buffer.region.set_gap_access(gap_access)
+            self._filler_bytes = sum(filler.nbytes for filler in self._fillers.values())
+        except BaseException:
+            self.park()
+            raise
+        finally:
+            self._close_fillers()
+
+    def _fill_gaps(self, buffer: _Buffer) -> None:
+        # A table of indices must not read another tensor's floats, or its -1.
+        kind = buffer.tensor.dtype, bool(buffer.writes)
+        buffer.region.fill_gaps(self._fillers[kind])
+
+    def _repeat_writes(self, buffer: _Buffer) -> None:
+        buffer.region.set_gap_access(Access.READ_WRITE)
+        with torch.inference_mode():
+            for write in buffer.writes:
+                write()
+        self._backend.synchronize()  # before the access changes again
+
+    def _close_fillers(self) -> None:
+        while self._fillers:
+            self._fillers.popitem()[1].close()
+
+    def _dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._is_allocating and operator in _FACTORIES and self._is_for_our_device(kwargs):
+            return self._make(operator, args, kwargs)
+        call = partial(operator, *args, **kwargs)
+        if buffer := self._written_buffer(operator, args, kwargs):
+            buffer.writes.append(call)
+        return call()
+
+    def _is_for_our_device(self, kwargs: dict[str, Any]) -> bool:
+        device = torch.device(kwargs.get("device") or "cpu")
+        return device.type == self._device.type and not kwargs.get("pin_memory")
+
+    def _make(self, factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        like = factory(*args, **{**kwargs, "device": torch.device("meta")})
+        self.shapes.append(like.shape)
+        if not like.numel():
+            return factory(*args, **kwargs)
+        region = KvRegion(self._backend, like.nbytes)
+        storage = storage_at(region.address, like.nbytes, self._device)
+        tensor = torch.empty(0, dtype=like.dtype, device=self._device)
+        tensor.set_(storage, 0, like.shape, like.stride())
+        # The engine may reshape its tensor in place, so we keep an alias.
+        buffer = self._buffers[len(self.shapes) - 1] = _Buffer(region, tensor.detach())
+        value = {_aten.ones.default: 1, _aten.full.default: args[-1]}.get(factory, 0)
+        if value:  # new pages hold zeros
+            buffer.writes.append(partial(buffer.tensor.fill_, value))
+        self._fill_gaps(buffer)
+        self._repeat_writes(buffer)
+        return tensor
+
+    def _written_buffer(
+        self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> _Buffer | None:
+        if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
+            return None
+        target = kwargs.get("out", args[0])
+        if not isinstance(target, torch.Tensor):
+            return None
+        address = target.untyped_storage().data_ptr()
+        return next((b for b in self._buffers.values() if b.region.address == address), None)
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, dispatch: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dispatch = dispatch
+
+    def __torch_dispatch__(
+        self,
+        operator: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return self._dispatch(operator, args, kwargs or {})

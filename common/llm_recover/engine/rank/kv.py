@@ -1,0 +1,59 @@
+"""A KV cache in parkable memory, for an engine that has no such cache of its own."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from llm_recover.errors import RecoverError
+from llm_recover.memory.kv import retry_while_reclaiming
+from llm_recover.pytorch import ParkableBuffer
+from llm_recover.system.units import round_up
+
+
+class ParkableKv:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[int, ParkableBuffer] = {}
+        self._probe: defaultdict[int, list[range]] = defaultdict(list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.tensor.nbytes for buffer in self._buffers.values())
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        """Bytes without pages. They read as zeros once they have some."""
+        buffer = ParkableBuffer(nbytes, self._device)
+        self._buffers[buffer.tensor.data_ptr()] = buffer
+        return buffer.tensor
+
+    def add_to_probe(self, layers: Iterable[torch.Tensor], blocks: int, of: int) -> None:
+        """The probe is to have the first `blocks` of layers whose first dimension spans `of`."""
+        for layer in filter(torch.Tensor.numel, layers):
+            base = layer.untyped_storage().data_ptr()
+            if base not in self._buffers:
+                raise RecoverError("the engine keeps a KV tensor where it cannot be parked")
+            rows = layer[: round_up(len(layer) * blocks, of) // of]
+            last = sum((n - 1) * step for n, step in zip(rows.shape, rows.stride(), strict=True))
+            start = rows.data_ptr() - base
+            self._probe[base].append(range(start, start + (last + 1) * rows.element_size()))
+
+    def back_probe(self) -> None:
+        for base, spans in self._probe.items():
+            self._buffers[base].back(spans)
+
+    def park(self) -> None:
+        for buffer in self._buffers.values():
+            buffer.park()
+
+    def back(self, timeout: float = 0) -> None:
+        """All or nothing."""
+        retry_while_reclaiming(self._back_all, timeout)
+
+    def _back_all(self) -> None:
+        try:
+            for buffer in self._buffers.values():
+                buffer.back()
+        except BaseException:
+            self.park()
+            raise

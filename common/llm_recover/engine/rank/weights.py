@@ -1,0 +1,144 @@
+"""How the ranks of an engine come by their weights: all of them load, or all of them attach.
+
+Rank 0's lease decides for the whole engine, so that two engines can never each win some of the
+write leases. Rank 0 also commits last: a model counts as committed only when all its ranks are.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from llm_recover.archive.weights import save
+from llm_recover.contract.control import Values
+from llm_recover.contract.plans import WeightsPlan
+from llm_recover.engine.lifeline import Lifeline
+from llm_recover.engine.rank.devices import claim_device
+from llm_recover.errors import GmsError, RecoverError
+from llm_recover.gms.client import Lease, server_for
+from llm_recover.gms.fingerprint import files_identity, fingerprint
+from llm_recover.gms.protocol import Want
+from llm_recover.pytorch import SharedWeights
+from llm_recover.pytorch.device.checksum import checksum
+from llm_recover.pytorch.device.storage import device_name
+
+logger = logging.getLogger(__name__)
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str
+    facts: Mapping[str, object]  # all else that decides the processed bytes
+    find_files: Callable[[], Iterable[str]]  # none if the loader reads from elsewhere
+
+    def identify_files(self) -> dict[str, str]:
+        """By their real paths, since an engine reads them through links of its replica's."""
+        files = [Path(name).resolve() for name in self.find_files()]
+        return {str(file): files_identity([file]) for file in files}
+
+
+class RankWeights:
+    """One rank's lease. `group` holds all ranks of the engine, and runs on the CPU."""
+
+    def __init__(
+        self,
+        lifeline: Lifeline,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        group: dist.ProcessGroup,
+    ) -> None:
+        claim_device(lifeline, device_name(device))
+        self._checkpoint, self.device, self._group = checkpoint, device, group
+        self.lifeline, assignment = lifeline, lifeline.assignment
+        self._rank = dist.get_rank(group)
+        self._socket = server_for(map(Path, assignment.gms_sockets), device_name(device))
+        attach_only = assignment.is_shadow and not assignment.reload_weights
+        if attach_only:
+            # A replica keeps the weights that it started with, whatever happens on disk.
+            inherited = assignment.plans[self._rank].weights
+            source, self._files = inherited.source, inherited.files
+        else:
+            self._files = checkpoint.identify_files()
+            if assignment.is_shadow and self._files != assignment.plans[self._rank].weights.files:
+                raise RecoverError("the weight files are not those that this replica started with")
+            shareable = self._files and not assignment.reload_weights
+            files = ascii(sorted(self._files.items())) if shareable else secrets.token_hex(16)
+            everyones, devices = zip(*self.gather((files, device_name(device))), strict=True)
+            source = fingerprint({"files": everyones[0], "devices": devices})
+        self._identity = {**checkpoint.facts, "source": source, "rank": self._rank}
+        self._label = f"{checkpoint.label}, rank {self._rank}"
+        self.shared = self._open(Want.READ, 0) if attach_only else self._agree(assignment.timeout)
+        key, is_writer = self.shared.key, self.shared.is_writer
+        self.plan = WeightsPlan(source, str(self._socket), key, is_writer, self._label, self._files)
+        self.region = self.shared._region
+        lifeline.offer_in_thread("checksum", self._checksum)
+        lifeline.offer_in_thread("save_weights", self._save)
+        lifeline.before_suspend.append(self._detach)
+        lifeline.after_resume.append(self._reattach)
+
+    def commit(self, commit_own: Callable[[], None]) -> None:
+        if self._checkpoint.identify_files() != self._files:
+            raise RecoverError(f"the files of {self._checkpoint.label} changed while they loaded")
+        if self._rank == 0:
+            dist.barrier(self._group)
+        commit_own()
+        if self._rank != 0:
+            dist.barrier(self._group)
+
+    def _checksum(self) -> Values:
+        slabs = [slab for _, slab in sorted(self.region.slabs.items())]
+        return {str(self._rank): checksum([(s.address, s.size) for s in slabs], self.device)}
+
+    def _save(self, directory: str, compress: bool) -> Values:
+        summary = save(self.region, Path(directory) / f"weights-{self._rank}", compress)
+        return {str(self._rank): msgspec.to_builtins(summary)}
+
+    def _detach(self) -> None:
+        self.region.detach()
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
+                torch.cuda.empty_cache()
+
+    def _reattach(self) -> None:
+        """In a clone the plan may name another GMS, and another GPU under the same ordinal."""
+        self.plan = self.lifeline.assignment.plans[self._rank].weights
+        self.region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
+
+    def _agree(self, timeout: float) -> SharedWeights:
+        shared = self._open(Want.EITHER, timeout) if self._rank == 0 else None
+        if not self.gather(shared is not None and shared.is_writer)[0]:
+            shared = shared or self._try_to_read()
+            if all(self.gather(shared is not None)):
+                assert shared is not None
+                return shared
+            if shared:  # some ranks' sets were evicted, so the others are of no use
+                shared.close()
+            shared = self._open(Want.WRITE, timeout) if self._rank == 0 else None
+            dist.barrier(self._group)
+        return shared or self._open(Want.WRITE, timeout)
+
+    def _try_to_read(self) -> SharedWeights | None:
+        try:
+            return self._open(Want.READ, 0)
+        except GmsError as error:
+            logger.warning("rank %d cannot attach, so all ranks load: %s", self._rank, error)
+            return None
+
+    def _open(self, want: Want, timeout: float) -> SharedWeights:
+        return SharedWeights(
+            self._socket, self._identity, self.device, want=want, timeout=timeout, label=self._label
+        )
+
+    def gather(self, value: _Value) -> list[_Value]:
+        values = [value] * dist.get_world_size(self._group)
+        if len(values) > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values

@@ -1,0 +1,179 @@
+"""What every plugin does with a serve command, before and just after the engine parses it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import yaml
+
+from llm_recover import options
+from llm_recover.contract.control import SERVER, Assignment
+from llm_recover.contract.plugin import Endpoint
+from llm_recover.engine import lifeline
+from llm_recover.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """How an engine's server is started."""
+
+    name: str
+    versions: tuple[str, ...]  # each supported release's major.minor
+    switch: str  # the flag that turns recovery on
+    server_module: str  # run with `python -m`, instead of `ENGINE serve`
+    cli_module: str
+    allow_list: str  # the variable that restricts the engine's plugins
+
+    @property
+    def distribution(self) -> str:
+        return self.name.lower()
+
+    def server_arguments(self, command: Sequence[str]) -> list[str] | None:
+        """What follows `ENGINE serve`, which may itself follow an interpreter or a wrapper."""
+        for index, word in enumerate(command):
+            rest = list(command[index + 1 :])
+            if word == self.server_module:
+                return rest
+            is_cli = word.rpartition("/")[2] in (self.distribution, self.cli_module)
+            if is_cli and rest[:1] == ["serve"]:
+                return rest[1:]
+        return None
+
+    def read(self, command: Sequence[str], parser: argparse.ArgumentParser) -> argparse.Namespace:
+        """Pick `parser`'s flags and ours out of the command and its YAML `--config`.
+
+        The words that remain are in `engine_arguments`.
+        """
+        self._require_allowed()
+        parser.add_argument("--config")
+        options.add_flags(parser)
+        arguments = self.server_arguments(command) or []
+        parsed = _parse(parser, arguments)
+        if parsed.config:
+            parsed = _parse(parser, _from_yaml(parsed.config) + arguments)
+        if parsed.ssl_keyfile and not parsed.ssl_certfile:
+            raise UsageError("--ssl-keyfile needs --ssl-certfile")
+        return parsed
+
+    def wants_hooks(self) -> bool:
+        """False in offline use and benchmarks. Raises if recovery is asked of another version."""
+        if self.server_arguments(sys.orig_argv) is None and not lifeline.is_supervised():
+            return False
+        flagged = any(word.partition("=")[0] == self.switch.split()[0] for word in sys.argv)
+        try:
+            self._supported_version()
+        except UsageError:
+            if flagged or lifeline.is_supervised() or _variable_is_on():
+                raise
+            return False
+        return True
+
+    def check_installation(self) -> str | None:
+        try:
+            installed = self._supported_version()
+        except metadata.PackageNotFoundError:
+            return None
+        self._require_allowed()
+        return f"{self.name} {installed}"
+
+    def _supported_version(self) -> str:
+        installed = metadata.version(self.distribution)
+        if release_of(installed) not in self.versions:
+            supported = " or ".join(f"{release}.x" for release in self.versions)
+            raise UsageError(
+                f"{self.name} {installed} is not supported; recovery needs {self.name} {supported}"
+            )
+        return installed
+
+    def _require_allowed(self) -> None:
+        allowed = os.environ.get(self.allow_list)
+        if allowed is not None and "recover" not in map(str.strip, allowed.split(",")):
+            raise UsageError(f"{self.allow_list}={allowed} omits the plugin; add `recover` to it")
+
+    def activate(
+        self,
+        args: argparse.Namespace,
+        switched_on: bool,
+        check: Callable[[argparse.Namespace], None],
+        endpoint_of: Callable[[argparse.Namespace], Endpoint],
+    ) -> Assignment | None:
+        """Act on the engine's parsed flags: run as stock, become the supervisor, or join it."""
+        if options.is_on(options.STOCK_VARIABLE, os.environ) and not lifeline.is_supervised():
+            return None
+        if not (lifeline.is_supervised() or switched_on or _variable_is_on()):
+            if options.given_flags(args):
+                raise UsageError(f"the --recover-* flags need {self.switch}")
+            return None
+        check(args)
+        if not lifeline.is_supervised():
+            lifeline.hand_over_to_supervisor()
+        assignment = lifeline.join(SERVER).assignment
+        if endpoint_of(args) != assignment.endpoint:
+            raise UsageError(
+                f"{self.name} reads its address as {endpoint_of(args)}, but we listen on "
+                f"{assignment.endpoint}; write the address and TLS flags out in full"
+            )
+        args.ssl_certfile = args.ssl_keyfile = args.ssl_ca_certs = None  # the gateway ends TLS
+        return assignment
+
+
+def release_of(version: str) -> str:
+    """Major and minor: "0.36" for "0.36.1rc2+cu130"."""
+    return ".".join(version.split(".")[:2])
+
+
+def peek(flag: str, engine_arguments: Sequence[str]) -> str | None:
+    """The value of a flag that stays among the engine's arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, nargs="?", dest="value")
+    value: str | None = parser.parse_known_args(engine_arguments)[0].value
+    return value
+
+
+def light_parser(*text_flags: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag in (*text_flags, "--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"):
+        parser.add_argument(flag)
+    return parser
+
+
+def _variable_is_on() -> bool:
+    return options.is_on(options.ENABLE_VARIABLE, os.environ)
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    try:
+        parsed, rest = parser.parse_known_args([_with_dashes(word) for word in arguments])
+    except argparse.ArgumentError as error:
+        raise UsageError(str(error)) from error
+    parsed.engine_arguments = tuple(rest)
+    return parsed
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _from_yaml(path: str) -> list[str]:
+    try:
+        config = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read --config {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise UsageError(f"--config {path} must hold a mapping of flag names to values")
+    arguments = []
+    for name, value in config.items():
+        if value is None:
+            continue
+        if isinstance(value, bool) and not str(name).startswith("recover"):
+            arguments.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            arguments.append(f"--{name}={','.join(map(str, value))}")
+        else:
+            arguments.append(f"--{name}={value}")
+    return arguments

@@ -1,0 +1,72 @@
+"""The one piece of middleware that an engine's HTTP server needs."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from llm_recover.contract import control
+from llm_recover.contract.forwarding import restore_client
+from llm_recover.engine import lifeline
+from llm_recover.engine.server import inputs
+from llm_recover.engine.server.agent import Agent, Engine
+from llm_recover.resume.frames import RESUMABLE_ROUTES
+from llm_recover.resume.middleware import App, Message, Receive, Send, call_with_journal
+
+
+class AgentMiddleware:
+    """Starts the agent and keeps journals. It adds no route: the agent has its own channel."""
+
+    def __init__(self, app: App, make_engine: Callable[[Any, lifeline.Lifeline], Engine]) -> None:
+        self._app, self._make_engine = app, make_engine
+        self._agent: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            restore_client(scope)
+            if scope.get("method") != "HEAD" and not scope["path"].endswith(RESUMABLE_ROUTES):
+                send = _with_typed_names(send)
+            return await call_with_journal(self._app, scope, receive, send)
+
+        async def start_agent_too(event: Message) -> None:
+            await send(event)
+            if event["type"] == "lifespan.startup.complete":
+                self._start_agent(scope["app"])
+
+        return await self._app(scope, receive, start_agent_too)
+
+    def _start_agent(self, application: Any) -> None:
+        line = lifeline.join(control.SERVER)
+        with line.failures_reported():
+            engine = self._make_engine(application, line)
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().remove_signal_handler(signum)
+        lifeline.die_on_signals()
+        self._agent = asyncio.create_task(Agent(engine, line).start())
+
+
+def _with_typed_names(send: Send) -> Send:
+    held: list[Message] = []
+
+    async def send_renamed(message: Message) -> None:
+        if not held and not (message["type"] == "http.response.start" and _is_plain_json(message)):
+            return await send(message)
+        held.append(message)
+        if len(held) > 1 and not message.get("more_body"):
+            body = inputs.with_typed_names(b"".join(part.get("body", b"") for part in held))
+            await send(_with_length(held[0], len(body)))
+            await send({"type": "http.response.body", "body": body})
+        return None
+
+    return send_renamed
+
+
+def _is_plain_json(head: Message) -> bool:
+    headers = dict(head.get("headers", []))
+    is_json = headers.get(b"content-type", b"").startswith(b"application/json")
+    return is_json and b"content-length" in headers and b"content-encoding" not in headers
+
+
+def _with_length(head: Message, length: int) -> Message:
+    others = [header for header in head["headers"] if header[0] != b"content-length"]
+    return {**head, "headers": [*others, (b"content-length", b"%d" % length)]}

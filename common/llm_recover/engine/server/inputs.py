@@ -1,0 +1,65 @@
+"""How an engine's server comes by its pinned inputs, and shows them under the users' names."""
+
+from contextlib import closing
+
+import msgspec
+
+from llm_recover.contract import control
+from llm_recover.contract.pins import FOLDER_PREFIX, Hub, Input, Kind, Location
+from llm_recover.engine import lifeline
+from llm_recover.errors import ProtocolError, RecoverError
+from llm_recover.system import unix
+from llm_recover.system.wire import Channel
+
+_CONNECT_SECONDS = 60
+
+_typed_names: dict[str, str] = {}  # by pinned path
+
+
+def pin(name: str, kind: Kind, hub: Hub | None = None) -> Location:
+    """For what the command names. Every engine of a replica gets the same files."""
+    return _ask(control.PinInput(Input(name, kind, hub)))
+
+
+def pin_adapter(name: str, hub: Hub | None) -> str:
+    """For an adapter that a client loads: its files as they are now. It blocks."""
+    return _ask(control.PinAdapter(Input(name, "adapter", hub))).path
+
+
+def typed_name(path: str) -> str:
+    return _typed_names.get(path, path)
+
+
+def remember(path: str, name: str) -> None:
+    if path != name:
+        _typed_names[path] = name
+
+
+def forget(path: str) -> None:
+    _typed_names.pop(path, None)
+
+
+def with_typed_names(json: bytes) -> bytes:
+    """Routers read a model's path from the engine, and load its tokenizer by that."""
+    if FOLDER_PREFIX.encode() in json:
+        for path, name in list(_typed_names.items()):
+            json = json.replace(_inside_quotes(path), _inside_quotes(name))
+    return json
+
+
+def _inside_quotes(text: str) -> bytes:
+    return msgspec.json.encode(text)[1:-1]
+
+
+def _ask(request: control.PinInput | control.PinAdapter) -> Location:
+    sock = unix.connect(lifeline.control_socket(), _CONNECT_SECONDS)
+    sock.settimeout(None)  # the supervisor has the deadline
+    with closing(Channel(sock, control.CLIENT)) as channel:
+        channel.send(request)
+        reply = channel.receive()
+    if isinstance(reply, control.Refused):
+        raise RecoverError(reply.reason)
+    if not isinstance(reply, control.Pinned):
+        raise ProtocolError(f"expected a pinned input, not {reply}")
+    remember(reply.location.path, request.input.name)
+    return reply.location

@@ -1,0 +1,122 @@
+"""Records, replays and refuses the routes of a FastAPI application, as their classes say.
+
+It stands just before the routes. So a call is recorded only after the user's guards have let it
+pass, and is replayed without credentials, which are never kept and may have expired.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import Future
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import msgspec
+from fastapi import HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
+from starlette.routing import compile_path
+
+from llm_recover.contract.control import Call, Values
+from llm_recover.contract.error_body import error_body
+from llm_recover.engine.lifeline import Lifeline
+from llm_recover.engine.server.routes import Refused, Remember, Replayed, RouteClass
+from llm_recover.resume.middleware import App, Message, Receive, Send, starting_with
+from llm_recover.system.units import MIB, format_bytes
+
+MAX_CALL_BYTES = 32 * MIB
+
+
+class _Refusal(NamedTuple):
+    status: HTTPStatus
+    message: str
+
+
+class RouteKeeper:
+    def __init__(self, application: Any, routes: Mapping[str, RouteClass], line: Lifeline) -> None:
+        self._application, self._routes, self._line = application, routes, line
+        self._patterns = [(compile_path(path)[0], routes[path]) for path in routes if "{" in path]
+        self._loop = asyncio.get_running_loop()
+        self._router: App = application.router.middleware_stack
+        application.router.middleware_stack = self
+        line.offer("replay", self._start_replay)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        path = _route_path(scope)
+        route = self._class_of(path) if scope["type"] == "http" else None
+        remember = route.remember if isinstance(route, Replayed) else None
+        if not (remember or isinstance(route, Refused)):
+            return await self._router(scope, receive, send)
+        body = await Request(scope, receive).body()
+        call = Call(scope["method"], path, scope["query_string"], body)
+        if refusal := _refusal(route, call):
+            return await _refuse(refusal, send)
+        if remember:
+            send = self._reporting(call, remember, send)
+        return await self._router(scope, starting_with(body, receive), send)
+
+    def _class_of(self, path: str) -> RouteClass | None:
+        """None for a route of the user's own."""
+        with_parameters = (route for pattern, route in self._patterns if pattern.match(path))
+        return self._routes.get(path) or next(with_parameters, None)
+
+    def _reporting(self, call: Call, remember: Remember, send: Send) -> Send:
+        """The supervisor hears of a change before the client does."""
+        held: list[Message] = []
+
+        async def send_after_report(message: Message) -> None:
+            held.append(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                answer = b"".join(part.get("body", b"") for part in held)
+                if held[0]["status"] == HTTPStatus.OK and (change := remember(call, answer)):
+                    self._line.send(change)
+                for part in held:
+                    await send(part)
+
+        return send_after_report
+
+    def _start_replay(self, call: Values) -> Future[Values]:
+        replay = self._replay(msgspec.convert(call, Call))
+        return asyncio.run_coroutine_threadsafe(replay, self._loop)
+
+    async def _replay(self, call: Call) -> Values:
+        scope = {
+            "type": "http",
+            "app": self._application,
+            "method": call.method,
+            "path": call.path,
+            "query_string": call.query,
+            "headers": [(b"content-type", b"application/json")],
+        }
+        sent: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            sent.append(message)
+
+        receive = starting_with(call.body, self._loop.create_future)
+        try:
+            await AsyncExitStackMiddleware(self._router)(scope, receive, keep)
+        except (HTTPException, RequestValidationError):
+            return {"accepted": False}
+        return {"accepted": sent[0]["status"] == HTTPStatus.OK}
+
+
+def _route_path(scope: Message) -> str:
+    path: str = scope.get("path", "")
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
+def _refusal(route: RouteClass | None, call: Call) -> _Refusal | None:
+    if isinstance(route, Refused) and not (route.unless and route.unless(call)):
+        return _Refusal(HTTPStatus.FORBIDDEN, f"{call.path} is refused: {route.reason}")
+    if len(call.body) > MAX_CALL_BYTES:
+        limit = format_bytes(MAX_CALL_BYTES)
+        message = f"{call.path} is repeated after a failover, so its body may have {limit} at most"
+        return _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+    return None
+
+
+async def _refuse(refusal: _Refusal, send: Send) -> None:
+    headers = [(b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": refusal.status.value, "headers": headers})
+    await send({"type": "http.response.body", "body": error_body(refusal.status, refusal.message)})

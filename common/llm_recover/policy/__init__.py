@@ -1,0 +1,1 @@
+"""Every recovery decision. Pure: no I/O and no clock."""

@@ -1,0 +1,1 @@
+"""Between torch's storages and allocator and the memory of a device."""

@@ -1,0 +1,1 @@
+"""Walks the Python objects that a model holds, and makes another process's model hold the same."""

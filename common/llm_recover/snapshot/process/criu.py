@@ -1,0 +1,170 @@
+"""Runs CRIU, with its images streamed to and from an archive."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from llm_recover.archive.files import Summary
+from llm_recover.errors import SnapshotError
+from llm_recover.snapshot.process import helper, requirements
+from llm_recover.system import unix
+from llm_recover.system.processes import Child
+
+_TIMEOUT_SECONDS = 900
+_CLEAN_UP_SECONDS = 30
+_NETWORK = "engine-network"
+_OPTIONS = (
+    *("--stream", "--no-default-config", "--log-file", "criu.log", "--manage-cgroups=ignore"),
+    *("--ext-mount-map", "auto", "--enable-external-masters", "--enable-external-sharing"),
+    *("--tcp-established", "--network-lock", "skip", "--file-locks", "--ghost-limit", "1G"),
+    "--link-remap",  # a semaphore stays mapped under the temporary name that it was made with
+)
+
+
+@asynccontextmanager
+async def deadline(what: str, seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise SnapshotError(f"{what} took more than {seconds:g} s") from None
+
+
+@dataclass(frozen=True)
+class Criu:
+    program: Path
+    pasta: Path
+    work_dir: Path  # for its sockets and logs; no image is written here
+
+    @classmethod
+    async def find(cls, chosen: Path | None, work_dir: Path) -> "Criu":
+        """Raises `UsageError`, with the remedy, unless this machine can take snapshots."""
+        requirements.require_root()
+        program, pasta = requirements.locate(chosen)
+        outcomes = await asyncio.gather(
+            requirements.version_of(program),
+            requirements.require_kernel_support(program),
+            return_exceptions=True,
+        )
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return cls(program, pasta, work_dir)
+
+    async def dump(
+        self, pid: int, network: int, archive: Path, compress: bool, watch: Callable[[Child], None]
+    ) -> Summary:
+        """The tree runs on afterwards, also after a failure. `watch` gets the streaming helper."""
+        external = f"net[{os.fstat(network).st_ino}]:{_NETWORK}"
+        options = ["dump", "--tree", str(pid), "--leave-running", "--external", external]
+        async with self._running(options, archive, "lz4" if compress else "raw") as run:
+            watch(run.streamer)
+            await run.finish()
+            return msgspec.json.decode(run.streamer.lines[-1], type=Summary)
+
+    async def restore(
+        self,
+        archive: Path,
+        index_checksum: str,
+        network: int,
+        pipes: dict[str, int],
+        adopt: Callable[[int], None],
+    ) -> None:
+        """`pipes` replace the old tree's, by name.
+
+        `adopt` gets the new tree's first process, our child, if there is one: even after a failure.
+        """
+        options = ["restore", "--restore-detached", "--root", "/", "--pidfile", "pid"]
+        inherited = {**pipes, _NETWORK: network}
+        for name, descriptor in inherited.items():
+            options += ["--inherit-fd", f"fd[{descriptor}]:{name}"]
+        async with self._running(options, archive, index_checksum, [*inherited.values()]) as run:
+            try:
+                await run.finish()
+            finally:
+                await run.stop()
+                if run.criu.status == 0:
+                    adopt(int((run.directory / "pid").read_text()))
+
+    @asynccontextmanager
+    async def _running(
+        self, options: list[str], archive: Path, setting: str, pass_fds: Sequence[int] = ()
+    ) -> AsyncIterator["_Run"]:
+        mode = "capture" if options[0] == "dump" else "serve"
+        with tempfile.TemporaryDirectory(".run", "criu-", self.work_dir) as name:
+            directory = Path(name)
+            with unix.listen_privately(directory / f"streamer-{mode}.sock") as listener:
+                listener.setblocking(True)
+                command = helper.command(
+                    "process.stream", mode, listener.fileno(), archive, setting
+                )
+                streamer = Child(command, [listener.fileno()])
+            try:
+                # An empty --libdir keeps CRIU's CUDA plugin out: it hides its failures.
+                places = ["--images-dir", name, "--libdir", name]
+                # Not tethered: killed in a dump, CRIU would leave its code in the processes.
+                criu = Child(
+                    [str(self.program), *options, *_OPTIONS, *places], pass_fds, tethered=False
+                )
+            except BaseException:
+                await streamer.close()
+                raise
+            run = _Run(options[0], directory, criu, streamer)
+            try:
+                yield run
+            finally:
+                await run.stop()
+
+
+@dataclass(frozen=True)
+class _Run:
+    action: str
+    directory: Path
+    criu: Child
+    streamer: Child
+
+    async def finish(self) -> None:
+        waits = [asyncio.ensure_future(child.wait()) for child in (self.criu, self.streamer)]
+        try:
+            async with deadline(f"criu {self.action}", _TIMEOUT_SECONDS):
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                if self.streamer.status or (await waits[0] and await self._streamer_failed()):
+                    raise helper.failure(await self.streamer.wait(), self.streamer.lines)
+                if self.action == "dump" and not self.criu.status and await waits[1]:
+                    raise helper.failure(await waits[1], self.streamer.lines)
+        finally:
+            for wait in waits:
+                wait.cancel()
+            await asyncio.wait(waits)
+        if self.criu.status:
+            raise SnapshotError(f"criu {self.action} failed: {self._errors()}")
+
+    async def stop(self) -> None:
+        """Without its stream CRIU fails by itself, and undoes what it has done."""
+        await self.streamer.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.criu.wait(), _CLEAN_UP_SECONDS)
+        if self.criu.status is None:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(self.criu.pid).children():
+                    child.kill()
+        await self.criu.close()
+
+    async def _streamer_failed(self) -> bool:
+        """Its pipes close, and CRIU fails, a moment before its exit shows."""
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self.streamer.wait(), 0.2) != 0
+        return False
+
+    def _errors(self) -> str:
+        log = self.directory / "criu.log"
+        lines = log.read_text(errors="replace").splitlines() if log.exists() else self.criu.lines
+        errors = [line for line in lines if "Error" in line and "RLIMIT_NOFILE" not in line]
+        return " | ".join(errors[:4] or lines[-4:])

@@ -1,0 +1,64 @@
+"""What CRIU needs of the machine. Each function raises `UsageError`, with the remedy."""
+
+import asyncio
+import os
+import re
+import shutil
+from pathlib import Path
+
+from llm_recover.errors import UsageError
+from llm_recover.system.processes import Child
+
+_OLDEST = (4, 2)  # 4.1 fails on a private network namespace
+_REMEDY = "`make criu` in a clone of llm-recover unpacks both CRIU and pasta"
+
+
+def require_root() -> None:
+    if os.geteuid():
+        raise UsageError(
+            "snapshots need root; run as root (in a container, a privileged one), "
+            "or leave --recover-snapshot-dir out: shadows need no privilege"
+        )
+
+
+def locate(chosen: Path | None) -> tuple[Path, Path]:
+    """CRIU and pasta."""
+    program = shutil.which(chosen or "criu")
+    if not program:
+        raise UsageError(
+            f"snapshots need CRIU, and {chosen or 'criu on PATH'} is not a program; "
+            f"install it or set --recover-criu. {_REMEDY}"
+        )
+    pasta = shutil.which(Path(program).with_name("pasta")) or shutil.which("pasta")
+    if not pasta:
+        raise UsageError(
+            "snapshots need pasta (the package `passt`) beside CRIU or on PATH, "
+            f"to give engines a network; {_REMEDY}"
+        )
+    return Path(program), Path(pasta)
+
+
+async def version_of(program: Path) -> str:
+    _, output = await _ask(program, "--version")
+    found = re.search(r"Version: ((\d+)\.(\d+)\S*)", output)
+    if not found or (int(found[2]), int(found[3])) < _OLDEST:
+        raise UsageError(f"snapshots need CRIU 4.2 or later, not {output!r}; {_REMEDY}")
+    return found[1]
+
+
+async def require_kernel_support(program: Path) -> None:
+    status, output = await _ask(program, "check")
+    if status:
+        raise UsageError(
+            f"`criu check` fails here; a container must be privileged. It said: {output}"
+        )
+
+
+async def _ask(program: Path, argument: str) -> tuple[int, str]:
+    child = Child([str(program), argument])
+    try:
+        return await asyncio.wait_for(child.wait(), 60), " ".join(child.lines[-5:])
+    except TimeoutError:
+        raise UsageError(f"`{program} {argument}` did not answer within a minute") from None
+    finally:
+        await child.close()

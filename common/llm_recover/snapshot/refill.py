@@ -1,0 +1,61 @@
+"""The program that refills GMS from a snapshot's archives of the weights."""
+
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from llm_recover.archive.blocks import address_of
+from llm_recover.archive.files import Reader
+from llm_recover.archive.weights import MANIFEST_STREAM
+from llm_recover.gms.client import Lease
+from llm_recover.gms.protocol import SetKey, Want
+from llm_recover.memory import open_backend
+from llm_recover.memory.weights import WeightRegion
+from llm_recover.snapshot.process import helper
+from llm_recover.system import unix
+
+
+class Refill(msgspec.Struct):
+    path: str
+    index_checksum: str
+    gms_socket: str
+    key: SetKey
+    label: str
+
+
+def refill(ranks: Sequence[Refill], timeout: float) -> None:
+    """Writes the sets that GMS lacks. As in an engine, rank 0 leases first and commits last."""
+    leases = [Lease(Path(r.gms_socket), r.key, Want.EITHER, timeout, r.label) for r in ranks]
+    missing = [(rank, lease) for rank, lease in zip(ranks, leases, strict=True) if lease.writable]
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        filled = list(pool.map(lambda pair: _fill(*pair), missing))
+    for region, manifest in reversed(filled):
+        region.commit(manifest)
+
+
+def _fill(rank: Refill, lease: Lease) -> tuple[WeightRegion, bytes]:
+    backend = open_backend(rank.key.device)
+    region = WeightRegion(backend, lease)
+    with closing(Reader(Path(rank.path), rank.index_checksum)) as reader:
+        for name in reader.index:
+            if name != MANIFEST_STREAM:
+                address = region.allocate(reader.size_of(name), slab_id=int(name)).address
+                for piece in reader.read(name):
+                    # A copy from pageable memory has left its source when the call returns.
+                    backend.copy(address, address_of(piece), len(piece))
+                    address += len(piece)
+        return region, b"".join(reader.read(MANIFEST_STREAM))
+
+
+def main(ranks: str, timeout: str) -> None:
+    helper.keep_freed_memory()
+    unix.raise_descriptor_limit()
+    refill(msgspec.json.decode(ranks, type=list[Refill]), float(timeout))
+
+
+if __name__ == "__main__":
+    helper.run(lambda: main(*sys.argv[1:]))

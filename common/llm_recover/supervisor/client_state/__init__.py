@@ -1,0 +1,1 @@
+"""What clients have given the serving engine, and the next one must have too."""

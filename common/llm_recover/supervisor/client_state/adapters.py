@@ -1,0 +1,102 @@
+"""The LoRA adapters of the serving engine, which every other one is to have too."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+
+from llm_recover.contract.control import Adapter, AdaptersChanged
+from llm_recover.contract.pins import Input, Location
+from llm_recover.errors import RecoverError
+from llm_recover.inputs import copies, pinning
+from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.state.alerts import Alerts
+
+# An engine reports a load before it answers the request, but on another socket.
+_REPORT_SECONDS = 2
+
+
+class Adapters:
+    """Those that clients load are copied into `folder`.
+
+    `open_requests` returns once the requests that are open at its call have ended.
+    """
+
+    def __init__(
+        self,
+        alerts: Alerts,
+        timeout: float,
+        folder: Path,
+        open_requests: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._alerts, self._timeout = alerts, timeout
+        self._folder, self._open_requests = folder, open_requests
+        self._wanted: dict[str, Adapter] = {}
+        self._copies: dict[str, copies.Folder] = {}  # by the path that engines load
+        self._removals: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def unpinned(self) -> list[str]:
+        return [name for name, adapter in self._wanted.items() if not adapter.is_pinned]
+
+    def begin_with(self, adapters: dict[str, Adapter]) -> None:
+        self._wanted = adapters
+
+    async def pin(self, source: Input, environment: Mapping[str, str]) -> Location:
+        """Each load gets a copy of its own."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        folder = copies.Folder.new(self._folder)
+        path = None
+        try:
+            path = (await pinning.pin(source, folder.path, environment)).path
+        except OSError as error:
+            raise RecoverError(f"cannot keep a copy of the adapter: {error}") from error
+        except RecoverError:
+            pass  # the hub does not have it, which the engine says in its own words
+        finally:
+            if path is None:
+                folder.close()
+        if path is None:
+            return Location(source.name)
+        self._copies[path] = folder
+        self._remove_if_unused(path)  # the load may fail
+        return Location(path)
+
+    def change(self, change: AdaptersChanged) -> None:
+        if replaced := self._wanted.get(change.name):
+            self._remove_if_unused(replaced.path)
+        others = {name: held for name, held in self._wanted.items() if name != change.name}
+        self._wanted = others | ({change.name: change.adapter} if change.adapter else {})
+
+    def is_behind(self, engine: Engine) -> bool:
+        return self._wanted != engine.adapters
+
+    async def give_to(self, engine: Engine) -> None:
+        """An adapter that cannot be loaded raises an alert, and the engine serves without it."""
+        async with engine.state_lock:
+            wanted = self._wanted
+            if wanted == engine.adapters or not engine.is_ready:
+                return
+            command = engine.ask_server("set_adapters", wanted=wanted)
+            problems = await engine.require(command, "load its adapters", self._timeout)
+            if problems is None:
+                return
+            engine.adapters = wanted
+            engine.missing_adapters = sorted(problems)
+            self._alerts.clear("adapters")
+            if problems:
+                named = "; ".join(f"{name!r}: {why!r}" for name, why in problems.items())
+                self._alerts.set("adapters", f"{engine.id} could not load the LoRA adapter {named}")
+
+    def _remove_if_unused(self, path: str) -> None:
+        if path in self._removals:
+            self._removals[path].cancel()
+        if path in self._copies:
+            self._removals[path] = asyncio.create_task(self._remove_later(path))
+
+    async def _remove_later(self, path: str) -> None:
+        """An engine reads an evicted adapter again for a request that began with it."""
+        await self._open_requests()
+        await asyncio.sleep(_REPORT_SECONDS)
+        del self._removals[path]
+        if all(adapter.path != path for adapter in self._wanted.values()):
+            await asyncio.to_thread(self._copies.pop(path).close)

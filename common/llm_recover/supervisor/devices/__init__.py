@@ -1,0 +1,1 @@
+"""Watches the GPUs for faults, and verifies the weights when one casts doubt on them."""

@@ -1,0 +1,193 @@
+"""An engine's processes: one session, whose output we relay and which we can end completely."""
+
+import asyncio
+import ctypes
+import functools
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from llm_recover.errors import UsageError
+from llm_recover.snapshot.process.sandbox import Sandbox, wrap
+from llm_recover.system.processes import wait_for_exit
+from llm_recover.system.wire import close_all
+
+logger = logging.getLogger(__name__)
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LOWEST_PRIORITY = 19
+_KEPT_LINES = 500
+_MAX_LINE_BYTES = 64 * 1024
+_EXIT_TIMEOUT_SECONDS = 60
+_TRACKER_TIMEOUT_SECONDS = 5
+_REAP_INTERVAL_SECONDS = 2
+
+_output_lock = threading.Lock()
+
+
+def adopt_orphans() -> None:
+    """A dead engine's children become ours, so that we can reap them."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) failed")
+
+
+async def reap_strays(leaders: Callable[[], Collection[int]]) -> None:
+    """Orphans of no engine. A child that somebody waits for is gone by the next look."""
+    seen: set[int] = set()
+    while True:
+        await asyncio.sleep(_REAP_INTERVAL_SECONDS)
+        zombies = await asyncio.to_thread(_zombie_children)
+        for pid in (zombies & seen).difference(leaders()):
+            with suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        seen = zombies
+
+
+def _zombie_children() -> set[int]:
+    zombies = set()
+    with suppress(ChildProcessError):
+        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            for child in psutil.Process().children():
+                with suppress(psutil.Error):
+                    if child.status() == psutil.STATUS_ZOMBIE:
+                        zombies.add(child.pid)
+    return zombies
+
+
+class ProcessTree:
+    """Empty until `run` or `adopt`.
+
+    The leader is reaped last, so that until then no stranger can have the session's id.
+    """
+
+    def __init__(self, tag: str, sandbox: Sandbox | None) -> None:
+        self.pid, self.sandbox = 0, sandbox
+        self._leader: subprocess.Popen[Any] | None = None
+        # A sandbox ends when its input closes.
+        self.stdin, self._input = os.pipe()
+        output, self.stdout = os.pipe()
+        self._to_close = [self.stdin, self.stdout]
+        self.last_output: deque[bytes] = deque(maxlen=_KEPT_LINES)
+        self._relay = threading.Thread(
+            target=self._relay_output, args=[f"[{tag}] ".encode(), output], daemon=True
+        )
+        self._relay.start()
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        start = functools.partial(
+            subprocess.Popen,
+            wrap(command) if self.sandbox else command,
+            env=environment,
+            stdin=self.stdin if self.sandbox else subprocess.DEVNULL,
+            stdout=self.stdout,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            self._leader = self.sandbox.spawn(start) if self.sandbox else start()
+        except OSError as error:
+            raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
+        self.adopt(self._leader.pid)
+
+    def adopt(self, pid: int) -> None:
+        """Take our child `pid`, which has been given `stdin` and `stdout`, as the leader."""
+        self.pid = pid
+        self._close_their_ends()
+
+    def outside_path(self, path: Path) -> Path:
+        return Path(f"/proc/{self.pid}/root{path}") if self.sandbox else path
+
+    def members(self) -> list[int]:
+        return [pid for pid in psutil.pids() if self._owns(pid)]
+
+    def kill(self, pids: Sequence[int]) -> None:
+        for pid in pids:
+            if self._owns(pid):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+    def step_aside(self) -> None:
+        """For a killed tree only, since a priority cannot be raised again.
+
+        Tearing down gigabytes of memory takes the CPU that the next engine's first tokens need.
+        """
+        if not self.pid:
+            return
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, self.pid, _LOWEST_PRIORITY)
+        with suppress(OSError):  # where the kernel shares the CPU between sessions first
+            Path(f"/proc/{self.pid}/autogroup").write_text(str(_LOWEST_PRIORITY))
+
+    async def destroy(self) -> int | None:
+        """Kill and reap everything. Returns the leader's exit status, as `subprocess` does."""
+        self._close_their_ends()
+        pids = await asyncio.to_thread(self.members)
+        # Python's resource tracker removes the tree's files from /dev/shm once the rest is gone.
+        trackers = [pid for pid in pids if _is_resource_tracker(pid)]
+        others = [pid for pid in pids if pid not in trackers]
+        self.kill(others)
+        await _wait_for_all(others, _EXIT_TIMEOUT_SECONDS)
+        await _wait_for_all(trackers, _TRACKER_TIMEOUT_SECONDS)
+        pids = await asyncio.to_thread(self.members)
+        self.kill(pids)
+        if not await _wait_for_all(pids, _TRACKER_TIMEOUT_SECONDS):
+            logger.error("some of the processes %s did not end after SIGKILL", pids)
+        status = self._leader.poll() if self._leader else None
+        for pid in pids:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        os.close(self._input)
+        if self.sandbox:
+            await self.sandbox.close()
+        await asyncio.to_thread(self._relay.join, 1)
+        return status
+
+    def _close_their_ends(self) -> None:
+        close_all(self._to_close)
+        self._to_close = []
+
+    def _owns(self, pid: int) -> bool:
+        try:
+            return self.pid != 0 and os.getsid(pid) == self.pid
+        except OSError:
+            return False
+
+    def _relay_output(self, prefix: bytes, output: int) -> None:
+        """In a thread, because a slow reader of our output must not stall the gateway."""
+        with open(output, "rb") as pipe:
+            while line := pipe.readline(_MAX_LINE_BYTES):
+                line = line if line.endswith(b"\n") else line + b"\n"
+                self.last_output.append(line)
+                with _output_lock, suppress(OSError):  # losing our reader must not stop engines
+                    _write_all(prefix + line)
+
+
+def _write_all(data: bytes) -> None:
+    while data:
+        data = data[os.write(sys.stdout.fileno(), data) :]
+
+
+async def _wait_for_all(pids: Sequence[int], timeout: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            for pid in pids:
+                await wait_for_exit(pid)
+            return True
+    return False
+
+
+def _is_resource_tracker(pid: int) -> bool:
+    try:
+        return any("multiprocessing.resource_tracker" in p for p in psutil.Process(pid).cmdline())
+    except psutil.Error:
+        return False

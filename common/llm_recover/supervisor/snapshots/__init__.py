@@ -1,0 +1,1 @@
+"""A replica's snapshot: taking it, keeping it and restoring from it."""

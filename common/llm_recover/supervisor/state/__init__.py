@@ -1,0 +1,1 @@
+"""What a replica has that outlives any one engine."""

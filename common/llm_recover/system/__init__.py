@@ -1,0 +1,1 @@
+"""Linux and terminal plumbing. Nothing here knows of engines or recovery."""

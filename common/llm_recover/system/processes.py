@@ -1,0 +1,158 @@
+"""Child processes that the event loop can wait for, and that never outlive this process."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from llm_recover.errors import UsageError
+from llm_recover.system.wire import close_all
+
+_KEPT_LINES = 100
+
+
+async def wait_for_exit(pid: int) -> None:
+    """Wait without reaping."""
+    try:
+        descriptor = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return
+    loop, exited = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, exited.set)
+    try:
+        await exited.wait()
+    finally:
+        loop.remove_reader(descriptor)
+        os.close(descriptor)
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def _status(pid: int, field: str) -> list[str]:
+    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    return next((line.split()[1:] for line in lines if line.startswith(f"{field}:")), ["0"])
+
+
+def inner_pid(pid: int) -> int:
+    """What the process calls itself, in its own PID namespace."""
+    return int(_status(pid, "NSpid")[-1])
+
+
+def anonymous_bytes(pid: int) -> int:
+    return int(_status(pid, "RssAnon")[0]) << 10
+
+
+def tether(reading_end: int, pid: int) -> None:
+    """Have the kernel kill `pid`, which must keep this end of a pipe, once the other end closes.
+
+    That needs no help from the process, so it also works on one that is stopped or deadlocked.
+    """
+    with suppress(ProcessLookupError):
+        fcntl.fcntl(reading_end, fcntl.F_SETOWN, pid)
+        fcntl.fcntl(reading_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(reading_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+class Child:
+    """A helper program, and the last lines that it printed. End it with `close`.
+
+    `stdout` and `stderr` send one of its streams elsewhere.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        pass_fds: Sequence[int] = (),
+        *,
+        tethered: bool = True,
+        stdout: int | None = None,
+        stderr: int | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        stdin, self._tether = os.pipe()
+        self._output, their_output = os.pipe()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=stdin,
+                stdout=their_output if stdout is None else stdout,
+                stderr=their_output if stderr is None else stderr,
+                pass_fds=pass_fds,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for us alone
+                restore_signals=False,  # a broken pipe is then an error that it can clean up after
+            )
+            self.pid = self._process.pid
+            if tethered:
+                tether(stdin, self.pid)
+        except OSError as error:
+            close_all([self._tether, self._output])
+            raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
+        finally:
+            close_all([stdin, their_output])
+        self._is_closed = False
+        self._lines = deque([b""], maxlen=_KEPT_LINES)  # the last is unfinished
+        self._printed = asyncio.Event()
+        os.set_blocking(self._output, False)
+        asyncio.get_running_loop().add_reader(self._output, self._read)
+
+    @property
+    def lines(self) -> list[str]:
+        return [line.decode(errors="replace") for line in list(self._lines)[:-1]]
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    async def wait(self) -> int:
+        while self.status is None:
+            await self._briefly(wait_for_exit(self.pid))
+        if not self._is_closed:
+            self._read()
+        return self._process.wait()
+
+    async def prints(self, line: str, timeout: float) -> bool:
+        """False if it ends first, or takes too long."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while line not in self.lines and self.status is None:
+                    self._printed.clear()
+                    await self._briefly(self._printed.wait())
+        return line in self.lines
+
+    async def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            asyncio.get_running_loop().remove_reader(self._output)
+            self._process.kill()
+            close_all([self._tether, self._output])
+        await self.wait()
+
+    async def _briefly(self, event: Awaitable[object]) -> None:
+        """A helper that somebody has stopped would hold a recovery up until its deadline."""
+        try:
+            async with asyncio.timeout(1):
+                await event
+        except TimeoutError:
+            if is_stopped(self.pid):
+                self._process.send_signal(signal.SIGCONT)
+
+    def _read(self) -> None:
+        with suppress(BlockingIOError):
+            data = os.read(self._output, 1 << 16)
+            self._lines.extend((self._lines.pop() + data).split(b"\n"))
+            self._printed.set()
+            if not data:
+                asyncio.get_running_loop().remove_reader(self._output)

@@ -1,0 +1,191 @@
+"""Typed messages and file descriptors over a Unix stream socket.
+
+A frame is a 4-byte big-endian length, then the msgpack array `[version, message]`.
+Descriptors travel as SCM_RIGHTS with the frame's first byte.
+"""
+
+import asyncio
+import os
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from llm_recover.errors import ProtocolError
+from llm_recover.system.units import MIB
+
+MAX_MESSAGE_BYTES = 64 * MIB
+MAX_DESCRIPTORS = 250  # the kernel passes 253 at most
+_LENGTH = struct.Struct(">I")
+_ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
+
+Incoming = TypeVar("Incoming")
+
+
+class Message(msgspec.Struct, tag=True):
+    """Encoded as a map whose `type` is the class name."""
+
+
+class Codec(Generic[Incoming]):
+    """One end of a protocol: its version, and the messages that this end accepts."""
+
+    def __init__(self, version: int, incoming: Any) -> None:
+        self._version = version
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
+
+    def encode(self, message: Message) -> bytes:
+        body = msgspec.msgpack.encode((self._version, message))
+        _check_length(len(body))
+        return _LENGTH.pack(len(body)) + body
+
+    def decode(self, body: bytearray) -> Incoming:
+        try:
+            version, message = _ENVELOPE.decode(body)
+            if version != self._version:
+                raise ProtocolError(
+                    f"protocol version {version} is not supported; this side speaks {self._version}"
+                )
+            return self._decoder.decode(message)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise ProtocolError(f"malformed message: {error}") from error
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"a message of {length} bytes exceeds the limit of {MAX_MESSAGE_BYTES}")
+
+
+class _Endpoint(Generic[Incoming]):
+    def __init__(self, sock: socket.socket, codec: Codec[Incoming]) -> None:
+        self.socket = sock
+        self._codec = codec
+        self._frame = bytearray()
+        self._descriptors: list[int] = []
+
+    def take_descriptors(self) -> list[int]:
+        """The descriptors received so far. The caller closes them."""
+        descriptors, self._descriptors = self._descriptors, []
+        return descriptors
+
+    def close(self) -> None:
+        self.socket.close()
+        close_all(self.take_descriptors())
+
+    def _missing(self) -> int:
+        if len(self._frame) < _LENGTH.size:
+            return _LENGTH.size - len(self._frame)
+        length: int = _LENGTH.unpack_from(self._frame)[0]
+        _check_length(length)
+        return _LENGTH.size + length - len(self._frame)
+
+    def _read_some(self) -> None:
+        # Never past the frame's end, so that descriptors stay with their message.
+        data, descriptors, flags, _ = socket.recv_fds(
+            self.socket, min(self._missing(), MIB), MAX_DESCRIPTORS
+        )
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._descriptors += descriptors
+        if flags & socket.MSG_CTRUNC or len(self._descriptors) > MAX_DESCRIPTORS:
+            raise ProtocolError("too many file descriptors; check `ulimit -n`")
+        if not data:
+            raise ConnectionResetError("the connection was closed")
+        self._frame += data
+
+    def _write_some(self, data: memoryview, descriptors: Sequence[int]) -> memoryview:
+        if descriptors:
+            return data[socket.send_fds(self.socket, [data], descriptors) :]
+        return data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+
+    def _take_message(self) -> Incoming:
+        frame, self._frame = self._frame, bytearray()
+        return self._codec.decode(frame[_LENGTH.size :])
+
+
+class Channel(_Endpoint[Incoming]):
+    """The blocking end. The socket's timeout applies to every call."""
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        rest = self._write_some(memoryview(self._codec.encode(message)), descriptors)
+        while rest:
+            rest = self._write_some(rest, ())
+
+    def receive(self) -> Incoming:
+        while self._missing():
+            self._read_some()
+        return self._take_message()
+
+
+class AsyncChannel(_Endpoint[Incoming]):
+    """The asyncio end. A peer may be silent between messages, but not stall within one."""
+
+    def __init__(
+        self, sock: socket.socket, codec: Codec[Incoming], stall_timeout: float = 10
+    ) -> None:
+        super().__init__(sock, codec)
+        sock.setblocking(False)
+        self._stall_timeout = stall_timeout
+        self._sending = asyncio.Lock()
+
+    async def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        loop = asyncio.get_running_loop()
+        rest = memoryview(self._codec.encode(message))
+        async with self._sending, asyncio.timeout(self._stall_timeout):
+            while rest:
+                try:
+                    rest, descriptors = self._write_some(rest, descriptors), ()
+                except BlockingIOError:
+                    await self._until(loop.add_writer, loop.remove_writer)
+
+    async def receive(self) -> Incoming:
+        await self.readable()
+        async with asyncio.timeout(self._stall_timeout):
+            while self._missing():
+                try:
+                    self._read_some()
+                except BlockingIOError:
+                    await self.readable()
+        return self._take_message()
+
+    async def readable(self) -> None:
+        """Wait until the peer sends something or hangs up."""
+        loop = asyncio.get_running_loop()
+        await self._until(loop.add_reader, loop.remove_reader)
+
+    async def _until(self, watch: Callable[..., object], unwatch: Callable[[int], object]) -> None:
+        ready = asyncio.Event()
+        descriptor = self.socket.fileno()
+        watch(descriptor, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            unwatch(descriptor)
+
+
+async def accept_forever(
+    listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]
+) -> None:
+    """Run `serve` for every connection. Cancelling this ends them all."""
+    loop = asyncio.get_running_loop()
+    connections: set[asyncio.Future[None]] = set()
+    try:
+        while True:
+            try:
+                sock, _ = await loop.sock_accept(listener)
+            except OSError:  # out of descriptors: those who are connected must not suffer
+                await asyncio.sleep(0.1)
+                continue
+            connection = asyncio.ensure_future(serve(sock))
+            connections.add(connection)
+            connection.add_done_callback(connections.discard)
+    finally:
+        for remaining in connections:
+            remaining.cancel()
+        await asyncio.gather(*connections, return_exceptions=True)

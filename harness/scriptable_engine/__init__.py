@@ -1,0 +1,1 @@
+"""A tiny engine whose failures are scripted: `python -m harness.scriptable_engine`."""

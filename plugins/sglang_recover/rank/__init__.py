@@ -1,0 +1,1 @@
+"""What runs in SGLang's schedulers, of which each rank has one."""

@@ -1,0 +1,167 @@
+"""SGLang's pools in parkable memory: whatever they allocate in its `kv_cache` region."""
+
+import dataclasses
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
+from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+from sglang.srt.runtime_context import get_schedule
+
+from llm_recover.engine.rank.captured_kv import CapturedKv, Shapes
+from llm_recover.system.units import round_up
+
+# Before promotion a shadow takes only prompts up to this length. Slots are handed out in order,
+# so that its warm-up requests and its canary stay within the probe.
+PROBE_PROMPT_TOKENS = 256
+_PROBE_REQUESTS = 4
+# Of recurrent state, of which a request takes up to five slots when prefixes are cached.
+_PROBE_STATE_SLOTS = 16
+
+_being_built: list[CapturedKv] = []
+
+
+def probe_tokens() -> int:
+    page = int(get_schedule().page_size)
+    return round_up(_PROBE_REQUESTS * (PROBE_PROMPT_TOKENS + 2 * page), page)
+
+
+def region(
+    original: object, adapter: object, tag: str, enable_cpu_backup: bool = False
+) -> AbstractContextManager[None]:
+    """What an attention backend adds to the region later stays resident, within the budget."""
+    if tag == GPU_MEMORY_TYPE_KV_CACHE and _being_built:
+        return _being_built[-1].allocating()
+    return nullcontext()
+
+
+@contextmanager
+def building(kv: CapturedKv) -> Iterator[None]:
+    _being_built.append(kv)
+    try:
+        with kv.building():
+            yield
+    finally:
+        _being_built.pop()
+
+
+class Pools:
+    """The target's pools and any draft model's. Their tensors have the size that stock's have."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._kv = CapturedKv(device)
+        self._built: list[tuple[Any, Any]] = []  # each configurator, with its pools
+        self._probe_shapes: Shapes = ()
+        self._serving_shapes: Shapes = self._kv.shapes
+
+    @property
+    def physical_bytes(self) -> int:
+        return self._kv.physical_bytes
+
+    @property
+    def stock_bytes(self) -> int:
+        return self._kv.nbytes
+
+    def build(self, configurator: Any, configure: Callable[[], Any]) -> Any:
+        with building(self._kv):
+            pools = configure()
+        self._built.append((configurator, pools))
+        return pools
+
+    def find_probe(self) -> None:
+        """Once all are built."""
+        configurator, pools = self._built[0]
+        config = _probe_config(configurator, pools.memory_pool_config)
+        state_slots = _at_most(get_schedule().max_mamba_cache_size, _PROBE_STATE_SLOTS)
+        with get_schedule().override(max_mamba_cache_size=state_slots):
+            self._probe_shapes = self._shapes_for(config)
+
+    def shrink(self, runner: Any, nbytes: int) -> None:
+        """Serve only as many tokens as fit in `nbytes`. The graphs that are captured stay valid."""
+        configurator, stock = runner.kv_cache_configurator, runner.memory_pool_config
+        config = configurator.config_from_budget(nbytes, cap_tokens=stock.max_total_num_tokens)
+        if config.max_total_num_tokens == stock.max_total_num_tokens:
+            return
+        config.mem_fraction_static = stock.mem_fraction_static
+        config = _with_requests(configurator, config, stock.max_running_requests)
+        self._serving_shapes = self._shapes_for(config)
+        gc.collect()  # the discarded pools' lists of free slots
+        # As SGLang does where it sizes a pool after capture.
+        runner.token_to_kv_pool_allocator.resize(config)
+        runner.req_to_token_pool.reset_aux_cache_allocator()
+        runner.memory_pool_config = config
+        runner.max_total_num_tokens = config.max_total_num_tokens
+        if runner.is_hybrid_swa:
+            runner.full_max_total_num_tokens = config.full_max_total_num_tokens
+            runner.swa_max_total_num_tokens = config.swa_max_total_num_tokens
+
+    def back_probe(self) -> None:
+        self._kv.back_probe(self._probe_shapes)
+
+    def hand_out_first_rows(self) -> None:
+        """Until the next flush. SGLang gives a request the last free row of its tables."""
+        for _, pools in self._built:
+            pools.req_to_token_pool.free_slots.sort(reverse=True)
+
+    def back(self, timeout: float = 0) -> None:
+        self._kv.back(self._serving_shapes, timeout)
+
+    def park(self) -> None:
+        self._kv.park()
+
+    def _shapes_for(self, config: Any) -> Shapes:
+        """Builds the same pools at another size, on filler, and discards them."""
+        twins: dict[int, Any] = {}  # a draft model shares these with the target
+        with closing(CapturedKv(self._device)) as kv, building(kv), _without_info_logs():
+            for configurator, pools in self._built:
+                twin = configurator._init_pools(
+                    sizes=configurator._derive_pool_sizes(config=config),
+                    req_to_token_pool=twins.get(id(configurator.req_to_token_pool)),
+                    token_to_kv_pool_allocator=twins.get(
+                        id(configurator.token_to_kv_pool_allocator)
+                    ),
+                )
+                twins[id(pools.req_to_token_pool)] = twin.req_to_token_pool
+                twins[id(pools.token_to_kv_pool_allocator)] = twin.token_to_kv_pool_allocator
+        return kv.shapes
+
+
+def _probe_config(configurator: Any, stock: Any) -> Any:
+    tokens = probe_tokens()
+    window = stock.swa_max_total_num_tokens or tokens
+    config = dataclasses.replace(
+        stock,
+        max_total_num_tokens=min(stock.max_total_num_tokens, tokens),
+        full_max_total_num_tokens=_at_most(stock.full_max_total_num_tokens, tokens),
+        swa_max_total_num_tokens=_at_most(stock.swa_max_total_num_tokens, tokens),
+        c4_max_total_num_tokens=min(stock.c4_max_total_num_tokens, tokens // 4),
+        c128_max_total_num_tokens=min(stock.c128_max_total_num_tokens, tokens // 128),
+        # This state follows the window's pages.
+        c4_state_pool_size=stock.c4_state_pool_size * min(tokens, window) // window,
+    )
+    return _with_requests(configurator, config, min(stock.max_running_requests, _PROBE_REQUESTS))
+
+
+def _with_requests(configurator: Any, config: Any, requests: int) -> Any:
+    config.max_running_requests = requests
+    return create_memory_pool_configurator(configurator).finalize_with_max_running_requests(config)
+
+
+def _at_most(count: int | None, limit: int) -> int | None:
+    return count and min(count, limit)
+
+
+@contextmanager
+def _without_info_logs() -> Iterator[None]:
+    """SGLang would announce pools that it does not keep."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,186 @@
+"""Divides a rank's memory between its KV cache and the shadows.
+
+Every engine builds pools of the size that stock SGLang would, and captures its graphs on the
+probe's pages. The first then measures itself, and hands out fewer slots to leave room for shadows.
+"""
+
+import logging
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+from sglang.srt.runtime_context import get_parallel, get_schedule
+
+from llm_recover.contract.control import Assignment
+from llm_recover.contract.plans import KvPlan
+from llm_recover.engine.rank import gpu
+from llm_recover.engine.rank.budget import Budget, Footprint
+from llm_recover.errors import RecoverError
+from llm_recover.system.units import MIB
+from sglang_recover.rank import free_memory
+from sglang_recover.rank.kv import Pools, probe_tokens
+
+logger = logging.getLogger("sglang.recover")
+
+# The short requests that prove a shadow come after the measurement: logits, cuBLAS's workspace.
+_WARM_UP_BYTES = 256 * MIB
+
+
+class _Measurements(msgspec.Struct):
+    kv_bytes: int  # what the cache is shrunk to
+    free_memory: free_memory.Readings
+
+
+class Memory:
+    """On a CPU there is nothing to divide."""
+
+    def __init__(self, pools: Pools, inherited: KvPlan | None) -> None:
+        self._pools, self._inherited = pools, inherited
+        self.plan = inherited or KvPlan(0, 0)
+        self.stock_kv_bytes = 0
+        self.bytes_with_state = 0
+
+    def begin_load(self) -> None:
+        pass
+
+    def finish_load(self, weight_bytes: int, is_writer: bool) -> None:
+        pass
+
+    def finish_pools(self) -> None:
+        self._pools.find_probe()
+        self._pools.back_probe()
+
+    def settle(self, runner: Any) -> None:
+        """Once the graphs are captured. The first engine gets its pages here."""
+        slots = runner.max_total_num_tokens
+        if not self._inherited:
+            self._pools.back()
+            self.plan = KvPlan(self.stock_kv_bytes, slots, bytes_with_state=self.bytes_with_state)
+        elif slots != self.plan.blocks:
+            raise RecoverError(
+                f"this engine has {slots} KV slots; the first had {self.plan.blocks}"
+            )
+
+    def finish_start(self) -> None:
+        pass
+
+    def promote(self, timeout: float) -> None:
+        self._pools.back(timeout)
+
+
+class GpuMemory(Memory):
+    def __init__(
+        self, pools: Pools, inherited: KvPlan | None, device: torch.device, assignment: Assignment
+    ) -> None:
+        super().__init__(pools, inherited)
+        self._device, self._assignment = device, assignment
+        self._used_before = gpu.used_by_device()
+        self._allocator_peak = 0
+        if inherited:
+            self._measured = msgspec.convert(inherited.measurements, _Measurements)
+            free_memory.answer_sglang_with(free_memory.Replay(self._measured.free_memory))
+        else:
+            record = free_memory.Record(self._free_if_stock)
+            self._measured = _Measurements(0, record.readings)
+            free_memory.answer_sglang_with(record)
+
+    def begin_load(self) -> None:
+        self._context_bytes = gpu.context_bytes(self._device, self._used_before)
+        self._outside_before_load = self._used_outside_allocator()
+        if self._assignment.beside_primary:
+            gpu.limit_allocator(self._device, self.plan.shadow_allocator_limit)
+
+    def finish_load(self, weight_bytes: int, is_writer: bool) -> None:
+        self._weight_bytes = weight_bytes
+        self._loaded_bytes = weight_bytes if is_writer else 0
+        # Until now the writer's allocator has counted the weights.
+        torch.cuda.reset_peak_memory_stats(self._device)
+        self._allocator_peak = 0
+        self._allocated_before_pools = torch.cuda.memory_allocated(self._device)
+
+    def finish_pools(self) -> None:
+        allocated = torch.cuda.memory_allocated(self._device)
+        self._bookkeeping_bytes = allocated - self._allocated_before_pools
+        super().finish_pools()
+
+    def settle(self, runner: Any) -> None:
+        if self._inherited:
+            self._pools.shrink(runner, self._measured.kv_bytes)
+            super().settle(runner)
+            return
+        budget = self._divide(runner)
+        self._measured.kv_bytes = budget.kv
+        self._pools.shrink(runner, budget.kv)
+        super().settle(runner)
+        self._leave_room_for_shadows(budget)
+        logger.info(
+            "Memory budget: %s", budget.summary(self._pools.physical_bytes, self._pools.stock_bytes)
+        )
+
+    def finish_start(self) -> None:
+        measurements = msgspec.to_builtins(self._measured)
+        self.plan = msgspec.structs.replace(self.plan, measurements=measurements)
+        free_memory.answer_sglang_with(lambda place, free: self._free_when_serving())
+
+    def promote(self, timeout: float) -> None:
+        super().promote(timeout)
+        gpu.limit_allocator(self._device, self.plan.serving_allocator_limit)
+
+    def _divide(self, runner: Any) -> Budget:
+        probe = self._pools.physical_bytes
+        grown = self._used_outside_allocator() - self._outside_before_load
+        outside = self._context_bytes + max(grown - probe - self._loaded_bytes, 0)
+        self._note_allocator_peak()
+        # Shrinking and flushing make the lists of free slots anew, beside the old ones.
+        later = _WARM_UP_BYTES + self._bookkeeping_bytes
+        warmed_up = torch.cuda.memory_reserved(self._device) + later
+        # All ranks must arrive at one KV size.
+        largest = torch.tensor([outside, max(self._allocator_peak, warmed_up), probe])
+        dist.all_reduce(largest, dist.ReduceOp.MAX, get_parallel().world_group.cpu_group)
+        budget = Budget(
+            self._weight_bytes,
+            self.stock_kv_bytes,
+            Footprint(*largest.tolist()),
+            self._assignment.shadows,
+            self._assignment.shadow_memory,
+        )
+        stock = create_memory_pool_configurator(runner.kv_cache_configurator).calculate_pool_sizes(
+            self.stock_kv_bytes, get_schedule().page_size
+        )
+        budget.require(
+            probe_tokens() * self.stock_kv_bytes // stock.max_total_num_tokens,
+            "Lower --chunked-prefill-size or --cuda-graph-max-bs-decode, "
+            "raise --mem-fraction-static",
+        )
+        return budget
+
+    def _leave_room_for_shadows(self, budget: Budget) -> None:
+        """SGLang sets no cap, and torch's cache would grow into the shadows' share."""
+        free = torch.cuda.mem_get_info(self._device)[0]
+        limit = torch.cuda.memory_reserved(self._device) + free - budget.shadows * budget.per_shadow
+        gpu.limit_allocator(self._device, limit)
+        self.plan = msgspec.structs.replace(
+            self.plan,
+            shadow_allocator_limit=budget.shadow_allocator_limit,
+            serving_allocator_limit=limit,
+        )
+
+    def _free_if_stock(self, free: int) -> int:
+        """Stock SGLang would have put pages under the whole of its pools."""
+        if self.plan.serving_allocator_limit:
+            return self._free_when_serving()
+        self._note_allocator_peak()  # often, since SGLang resets torch's figure at times
+        return max(free - self._pools.stock_bytes + self._pools.physical_bytes, 0)
+
+    def _free_when_serving(self) -> int:
+        return max(self.plan.serving_allocator_limit - torch.cuda.memory_reserved(self._device), 0)
+
+    def _note_allocator_peak(self) -> None:
+        peak = torch.cuda.max_memory_reserved(self._device)
+        self._allocator_peak = max(self._allocator_peak, peak)
+
+    def _used_outside_allocator(self) -> int:
+        free, total = torch.cuda.mem_get_info(self._device)
+        return total - free - torch.cuda.memory_reserved(self._device)

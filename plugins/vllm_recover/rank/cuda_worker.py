@@ -1,0 +1,192 @@
+"""The worker on a GPU. Its KV cache is vLLM's extensible one, whose addresses never move.
+
+The first engine measures memory as stock vLLM does, then gives the shadows' budget back from
+its KV cache. Later engines measure nothing, since they share the GPU with a busy primary.
+"""
+
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES
+
+from llm_recover.contract.plans import KvPlan
+from llm_recover.engine.rank import gpu
+from llm_recover.engine.rank.budget import Budget, Footprint
+from llm_recover.errors import OutOfMemoryError, RecoverError, UsageError
+from llm_recover.memory.kv import retry_while_reclaiming
+from vllm_recover.rank import same_start
+from vllm_recover.rank.worker import RecoverableWorker
+
+logger = init_logger("vllm.recover")
+
+_OUT_OF_MEMORY = "GPU driver error 2:"  # vLLM raises a plain RuntimeError for every status
+
+
+class CudaWorker(RecoverableWorker):
+    @property
+    def _kv(self) -> Any:
+        return self.model_runner.extensible_kv_cache
+
+    def init_device(self) -> None:
+        used_before = gpu.used_by_device()
+        super().init_device()
+        self._context_bytes = gpu.context_bytes(self.device, used_before)
+        self._hold_to_budget()
+
+    def load_model(self, **kwargs: Any) -> None:
+        super().load_model(**kwargs)
+        if not self.weights.shared.is_writer and not self.inherited:
+            self._count_resident_weights_as_ours()
+
+    def disable_extensible_kv_cache(self) -> None:
+        raise UsageError("recovery needs the extensible KV cache, which vLLM cannot use here")
+
+    def determine_available_memory(self) -> int:
+        if not self.inherited:
+            return int(super().determine_available_memory())
+        with self.lifeline.failures_reported():  # a wrongly rebuilt model first runs here
+            same_start.profile_run(self)
+        return self.inherited.available_bytes
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        super().initialize_from_config(kv_cache_config)
+        self._unpadded_kv_bytes = kv_cache_config.kv_cache_tensors[0].size
+        if self.inherited:
+            if kv_cache_config.num_blocks != self.inherited.blocks:
+                raise RecoverError(
+                    f"this engine planned {kv_cache_config.num_blocks} KV blocks, "
+                    f"but the first had {self.inherited.blocks}"
+                )
+            self._kv.warmup_committable_blocks = self.probe_blocks
+
+    def compile_or_warm_up_model(self) -> Any:
+        if not self.inherited:
+            self._measurements: dict[str, Any] = {}
+            same_start.record_step_costs(self.model_runner, self._measurements)
+            times = super().compile_or_warm_up_model()
+            return times._replace(num_kv_blocks=self._divide_memory(times.num_kv_blocks))
+        same_start.inherit_step_costs(self.model_runner, self.inherited.measurements)
+        with self.lifeline.failures_reported(), same_start.full_size_warm_up(self.model_runner):
+            times = super().compile_or_warm_up_model()
+        self._kv.set_torch_memory_limit(None)  # vLLM derived it from what happens to be free
+        self._hold_to_budget()
+        logger.info("Taking the first engine's %d KV blocks instead", self.inherited.blocks)
+        return times._replace(num_kv_blocks=self.inherited.blocks)
+
+    def extend_kv_cache(self, num_blocks: int) -> None:
+        if self.inherited:  # its reservation already has the final size
+            self._drop_kv()  # with what the warm-up left in block 0
+            self._kv.commit(self.probe_blocks)
+            return
+        super().extend_kv_cache(num_blocks)
+        kv_bytes = self._kv.physical_bytes
+        kv_alone = kv_bytes if self._has_fixed_kv_size else self._budget.kv_without_shadows
+        logger.info("Memory budget: %s", self._budget.summary(kv_bytes, kv_alone))
+
+    def kv_plan(self) -> KvPlan:
+        blocks = self._kv.num_committed_blocks
+        return KvPlan(
+            available_bytes=self._unpadded_kv_bytes // self._kv.capacity_blocks * blocks,
+            blocks=blocks,
+            shadow_allocator_limit=self._budget.shadow_allocator_limit,
+            serving_allocator_limit=self._kv.torch_memory_limit,
+            measurements=self._measurements,
+        )
+
+    def recover_park(self) -> None:
+        self._drop_kv()
+
+    def recover_release(self) -> None:
+        self.checkpoint_prepare()
+
+    def recover_probe(self) -> int:
+        self.checkpoint_restore()
+        self._kv.commit(self.probe_blocks)
+        return self.probe_blocks
+
+    def recover_back_kv(self, timeout: float) -> None:
+        assert self.inherited is not None
+        retry_while_reclaiming(self._try_to_back_kv, timeout)
+        self._kv.set_torch_memory_limit(self.inherited.serving_allocator_limit)
+
+    def _try_to_back_kv(self) -> None:
+        # Asking is one call. Failing halfway is many, and empties torch's cache.
+        needed = self._kv.physical_bytes_for(self._kv.capacity_blocks)
+        if (free := self._free_bytes()) < needed:
+            raise OutOfMemoryError(f"it needs {needed} bytes, and {free} are free")
+        try:
+            self._kv.commit(self._kv.capacity_blocks)
+            torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            self._drop_kv()
+            if _OUT_OF_MEMORY in str(error):
+                raise OutOfMemoryError(str(error)) from error
+            raise
+
+    def _free_bytes(self) -> int:
+        """On an integrated GPU the driver's own figure leaves out the page cache."""
+        return int(current_platform.free_device_memory(self.device))
+
+    def _drop_kv(self) -> None:
+        self._kv.release_physical()
+        self._kv.num_committed_blocks = 0
+
+    def _hold_to_budget(self) -> None:
+        if self.inherited and self.assignment.beside_primary:
+            gpu.limit_allocator(self.device, self.inherited.shadow_allocator_limit)
+
+    def _count_resident_weights_as_ours(self) -> None:
+        """vLLM sizes the KV cache by how far free memory has fallen since its first snapshot."""
+        ours = torch.cuda.memory_reserved(self.device) - self.init_snapshot.torch_memory
+        free = self._free_bytes() + ours + self.weights.shared.nbytes
+        self.init_snapshot.free_memory = self.init_free_memory = free
+
+    @property
+    def _has_fixed_kv_size(self) -> bool:
+        cache = self.cache_config
+        return bool(cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override)
+
+    def _divide_memory(self, measured_blocks: int) -> int:
+        """Settle the budget, and return how many KV blocks the primary may have."""
+        kv = self._kv
+        free = self._free_bytes()
+        reserved = torch.cuda.memory_reserved(self.device)
+        transient = max(kv.reserved_headroom_bytes, kv.torch_reserve_growth_bytes)
+        grown = self.init_free_memory - free - kv.physical_bytes - self.weights.shared.nbytes
+        unaccounted = grown - (reserved - self.init_snapshot.torch_memory)
+        footprint = Footprint(
+            outside_allocator=self._context_bytes + max(unaccounted, 0),
+            allocator_peak=reserved + transient,
+            probe_kv=kv.physical_bytes_for(self.probe_blocks),
+        )
+        if self._has_fixed_kv_size:
+            room = free + kv.physical_bytes - transient - KV_CACHE_NON_TORCH_RESERVE_BYTES
+        else:
+            room = kv.physical_bytes_for(measured_blocks)
+        self._budget = Budget(
+            self.weights.shared.nbytes,
+            room,
+            footprint,
+            self.assignment.shadows,
+            self.assignment.shadow_memory,
+        )
+        if not self._has_fixed_kv_size:
+            self._budget.require(
+                kv.physical_bytes_for(self._fewest_blocks()),
+                "Lower --max-model-len, --max-num-seqs or --max-num-batched-tokens, "
+                "raise --gpu-memory-utilization",
+            )
+            return int(kv.blocks_within(self._budget.kv))
+        kv_bytes = kv.physical_bytes_for(kv.capacity_blocks)
+        self._budget.require(kv_bytes, "Lower --kv-cache-memory-bytes or --num-gpu-blocks-override")
+        kv.set_torch_memory_limit(reserved + transient + max(self._budget.kv - kv_bytes, 0))
+        return int(kv.capacity_blocks)
+
+    def _fewest_blocks(self) -> int:
+        """For one request of the greatest length, unless vLLM may still shorten that."""
+        if self.model_config.original_max_model_len == -1:
+            return self.probe_blocks
+        groups = self.model_runner.kv_cache_config.kv_cache_groups
+        return 1 + sum(g.max_allocated_blocks_per_request(self.vllm_config) for g in groups)

@@ -1,0 +1,111 @@
+"""What runs in vLLM's API server."""
+
+from typing import Any
+
+import msgspec
+from vllm import SamplingParams, envs
+from vllm.inputs import tokens_input
+
+from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
+from llm_recover.contract.loaded import describe_tokenizer
+from llm_recover.contract.plans import RankPlan
+from llm_recover.engine import lifeline
+from llm_recover.engine.server.asgi import AgentMiddleware
+from llm_recover.engine.server.route_keeper import RouteKeeper
+from llm_recover.engine.server.warm_up import send_warm_up_requests
+from llm_recover.resume.middleware import App
+from vllm_recover import compat, hooks, routes
+from vllm_recover.server.lora import LoraHost
+
+
+class Middleware(AgentMiddleware):
+    """Named in `--middleware`, which unlike an endpoint plugin needs no VLLM_PLUGINS."""
+
+    def __init__(self, app: App) -> None:
+        super().__init__(app, VllmEngine)
+
+
+class VllmEngine:
+    def __init__(self, application: Any, line: lifeline.Lifeline) -> None:
+        self._state, self._line = application.state, line
+        self._llm = self._state.engine_client
+        self.adapter_host = LoraHost(self._state.openai_serving_models)
+        RouteKeeper(application, routes.classes(self._state.args.worker_extension_cls), line)
+        hooks.install_in_api_server()
+
+    def describe_inputs(self) -> dict[str, object]:
+        args, chat = self._state.args, self._state.openai_serving_chat
+        tokenizer = self._llm.renderer.tokenizer
+        return {
+            "names and keys": [args.served_model_name, args.api_key],
+            "configuration": self._llm.model_config.hf_config.to_json_string(),
+            "tokenizer": describe_tokenizer(tokenizer),
+            "chat template": [
+                compat.chat_template_of(self._state),
+                getattr(tokenizer, "chat_template", None),
+            ],
+            "sampling defaults": chat.default_sampling_params,
+        }
+
+    async def warm_up(self) -> None:
+        keys = self._state.args.api_key or [envs.VLLM_API_KEY]
+        await send_warm_up_requests(
+            self._line.assignment.http_socket,
+            keys[0],
+            # A chat template may be longer than the blocks that a shadow has before promotion.
+            {"truncate_prompt_tokens": min(256, self._llm.model_config.max_model_len // 2)},
+        )
+
+    async def score_canary(self) -> Canary:
+        """Fixed tokens through the prefill path, then a forced one through the decode path."""
+        model = self._llm.model_config
+        tokens = canary_tokens(model.get_vocab_size(), model.max_model_len - DECODED_TOKENS)
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=DECODED_TOKENS,
+            ignore_eos=True,
+            allowed_token_ids=tokens[:1],
+            logprobs=0,
+            prompt_logprobs=0,
+            skip_reading_prefix_cache=True,
+            detokenize=False,
+        )
+        outputs = self._llm.generate(tokens_input(tokens), params, "llm-recover-canary")
+        result = [output async for output in outputs][-1]
+        self._llm.output_handler.add_done_callback(
+            lambda _: self._line.report_fatal("stopped handling the engine's output")
+        )
+        decoded = result.outputs[0]
+        scored = [
+            *zip(tokens[1:], result.prompt_logprobs[1:], strict=True),
+            *zip(decoded.token_ids, decoded.logprobs, strict=True),
+        ]
+        dtype = str(model.dtype).removeprefix("torch.")
+        return Canary(dtype, [logprobs[token].logprob for token, logprobs in scored])
+
+    async def plans(self) -> list[RankPlan]:
+        return msgspec.convert(await self._llm.collective_rpc("recover_plan"), list[RankPlan])
+
+    async def park(self) -> None:
+        await self._llm.pause_generation(mode="wait", clear_cache=False)
+        await self._llm.renderer.clear_mm_cache_async()
+        await self._call_core("recover_park")
+
+    async def promote(self, timeout: float) -> dict[str, float]:
+        return dict(await self._call_core("recover_promote", timeout))
+
+    def check(self) -> None:
+        if self._llm.errored:
+            raise self._llm.dead_error
+
+    async def ping(self) -> bool:
+        return bool(await self._call_core("recover_has_work"))
+
+    async def release(self) -> None:
+        await self._llm.collective_rpc("recover_release")
+
+    async def enter_probe(self) -> None:
+        await self._call_core("recover_probe")
+
+    async def _call_core(self, method: str, *args: object) -> Any:
+        return await self._llm.engine_core.call_utility_async(method, *args)

@@ -1,0 +1,201 @@
+"""Records and replays a request's output in vLLM's API server. `core` seeds the scheduler."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import Any
+
+from msgspec import Struct
+from vllm import CompletionOutput, RequestOutput, SamplingParams
+from vllm.logprobs import Logprob
+from vllm.outputs import WeightVersionSpan
+from vllm.sampling_params import RequestOutputKind
+
+from llm_recover.resume.journal import Track, current_journal, paced
+from vllm_recover.core import SEED_KEY
+from vllm_recover.server import prompts
+
+_Position = list[tuple[int, float, int | None, str | None]] | None
+_CONTEXT_TOKENS = 4  # that vLLM looks back to complete a character in a log-probability's token
+
+
+class _Choice(Struct, array_like=True, omit_defaults=True):
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[_Position] | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    weight_versions: list[tuple[str, int, int]] | None = None
+
+
+class _Step(Struct, array_like=True, omit_defaults=True):
+    choices: list[_Choice]
+    cached_tokens: tuple[int | None, int | None] | None = None  # in the first step
+    prompt_logprobs: list[_Position] | None = None
+    finished: bool = False
+
+
+class _Collector:
+    """Stands in for a request's `RequestOutputCollector`: first the past, then the engine."""
+
+    def __init__(self, track: Track[_Step]) -> None:
+        self.track = track
+        self._replay = paced(track.past)
+        self._steps_to_replay = len(track.past)
+        self._cached_tokens = track.past[0].cached_tokens if track.past else None
+        self.live: Any = None
+        self.state: Any = None
+
+    def past_of(self, index: int) -> list[_Choice]:
+        return [c for step in self.track.past for c in step.choices if c.index == index]
+
+    @property
+    def request_id(self) -> str:
+        return str(self.live.request_id)
+
+    def close(self) -> None:
+        self.live.close()
+
+    def get_nowait(self) -> RequestOutput | None:
+        output = None if self._steps_to_replay else self.live.get_nowait()
+        return output and self._record(output)
+
+    async def get(self) -> RequestOutput:
+        if not self._steps_to_replay:
+            return self._record(await self.live.get())
+        self._steps_to_replay -= 1
+        step, state = await anext(self._replay), self.state
+        output = RequestOutput(
+            request_id=state.external_req_id,
+            prompt=state.prompt,
+            prompt_token_ids=state.prompt_token_ids or [0] * state.prompt_len,
+            prompt_logprobs=_unpack_logprobs(step.prompt_logprobs),
+            outputs=[_unpack_choice(choice) for choice in step.choices],
+            finished=step.finished,
+            lora_request=state.lora_request,
+        )
+        output.num_cached_tokens, output.num_cache_creation_tokens = self._cached_tokens or (0, 0)
+        return output
+
+    def _record(self, output: RequestOutput) -> RequestOutput:
+        extras = [output.prompt_token_id_logprobs, output.kv_transfer_params]
+        extras += [x for c in output.outputs for x in (c.sampling_mask, c.routed_experts)]
+        if any(extra is not None for extra in extras):
+            self.track.journal.give_up("it asks for more than text and log-probabilities")
+        for choice in output.outputs:
+            if choice.weight_versions:  # the seeded tokens came from the same weights
+                choice.weight_versions[0].start = 0
+        step = _Step([_pack_choice(choice) for choice in output.outputs], finished=output.finished)
+        step.prompt_logprobs = _pack_logprobs(output.prompt_logprobs)
+        if self._cached_tokens is None:
+            step.cached_tokens = output.num_cached_tokens, output.num_cache_creation_tokens
+            self._cached_tokens = step.cached_tokens
+        elif self.track.past:  # usage must not tell of the second prefill
+            output.num_cached_tokens, output.num_cache_creation_tokens = self._cached_tokens
+        self.track.add(step, output.finished)
+        return output
+
+
+_adding: ContextVar[_Collector | None] = ContextVar("adding", default=None)
+
+
+async def add_request(
+    original: Callable[..., Awaitable[Any]],
+    llm: Any,
+    request_id: str,
+    prompt: Any,
+    params: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    journal = current_journal.get()
+    is_stream = isinstance(params, SamplingParams) and params.output_kind is RequestOutputKind.DELTA
+    if journal and not is_stream:
+        journal.give_up("its output does not come token by token")
+    if not (journal and is_stream):
+        return await original(llm, request_id, prompt, params, *args, **kwargs)
+    collector = _Collector(journal.open_track(_Step))
+    token = _adding.set(collector)
+    try:
+        collector.live = await original(llm, request_id, prompt, params, *args, **kwargs)
+    finally:
+        _adding.reset(token)
+    return collector
+
+
+def keep_prompt(original: Callable[[Any], None], request: Any) -> None:
+    if collector := _adding.get():
+        prompts.keep(collector.track, request)
+    original(request)
+
+
+def register_choice(
+    original: Callable[..., None], processor: Any, request: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Called for each of a request's `n` choices, before it goes to the engine core."""
+    original(processor, request, *args, **kwargs)
+    if (collector := _adding.get()) is None:
+        return
+    state = collector.state = processor.request_states[request.request_id]
+    past = collector.past_of(state.request_index)
+    if past and past[-1].finish_reason:
+        processor._finish_request(state)
+        request.abort_immediately = True
+    elif tokens := [token for choice in past for token in choice.token_ids]:
+        _prime(state, past, tokens)
+        seed = {SEED_KEY: " ".join(map(str, tokens))}
+        request.trace_headers = {**(request.trace_headers or {}), **seed}
+
+
+def _prime(state: Any, past: list[_Choice], tokens: list[int]) -> None:
+    """The detokenizer again holds back half a character, or the start of a stop string."""
+    state.detokenizer.update(tokens, False)
+    state.detokenizer._last_output_text_offset = sum(len(choice.text) for choice in past)
+    state.sent_tokens_offset = len(tokens)
+    scores = state.logprobs_processor
+    if scores.logprobs is not None:
+        positions = [position for choice in past for position in choice.logprobs or []]
+        scores.logprobs.extend(_unpack_logprobs(positions[-_CONTEXT_TOKENS:]))
+    if scores.prompt_logprobs is not None:
+        scores.prompt_logprobs = []
+
+
+def _pack_choice(choice: CompletionOutput) -> _Choice:
+    return _Choice(
+        choice.index,
+        choice.text,
+        list(choice.token_ids),
+        _pack_logprobs(choice.logprobs),
+        choice.finish_reason,
+        choice.stop_reason,
+        choice.weight_versions and [(s.version, s.start, s.end) for s in choice.weight_versions],
+    )
+
+
+def _unpack_choice(choice: _Choice) -> CompletionOutput:
+    spans = choice.weight_versions
+    return CompletionOutput(
+        index=choice.index,
+        text=choice.text,
+        token_ids=choice.token_ids,
+        cumulative_logprob=None,  # no streamed event shows it
+        logprobs=_unpack_logprobs(choice.logprobs),
+        finish_reason=choice.finish_reason,
+        stop_reason=choice.stop_reason,
+        weight_versions=spans and [WeightVersionSpan(*span) for span in spans],
+    )
+
+
+def _pack_logprobs(positions: list[dict[int, Logprob] | None] | None) -> list[_Position] | None:
+    if positions is None:
+        return None
+    return [
+        None if p is None else [(t, s.logprob, s.rank, s.decoded_token) for t, s in p.items()]
+        for p in positions
+    ]
+
+
+def _unpack_logprobs(positions: list[_Position] | None) -> list[dict[int, Logprob] | None] | None:
+    if positions is None:
+        return None
+    return [None if p is None else {t: Logprob(*score) for t, *score in p} for p in positions]

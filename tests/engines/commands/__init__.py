@@ -1,0 +1,1 @@
+"""The real engines' flags, installation and drill."""

@@ -1,0 +1,81 @@
+"""SGLang's real launchers and hook registry, with the plugin."""
+
+import json
+
+import pytest
+
+from harness.engines import cpu_environment, model_path
+from harness.servers import ROOT, free_port, run
+
+pytestmark = pytest.mark.engine
+
+PYTHON = ROOT / ".venv-sglang" / "bin" / "python"
+REFUSED = [
+    "--tokenizer-worker-num 2",
+    "--nnodes 2",
+    "--dp-size 2",
+    "--pp-size 2",
+    "--enable-http2",
+    "--enable-memory-saver",
+    "--enable-eplb",
+    "--cpu-offload-gb 1",
+    "--offload-group-size 2",
+    "--nccl-port 1",
+    "--disaggregation-mode prefill",
+    "--weight-cache-mode client",
+    "--startup-weight-load-mode overlap",
+    "--speculative-algorithm UNO",
+]
+CHECK_EACH = """
+import argparse, json, sys
+from sglang.srt.server_args import ServerArgs
+from llm_recover.errors import UsageError
+from sglang_recover.refusals import check_arguments
+
+parser = argparse.ArgumentParser()
+ServerArgs.add_cli_args(parser)
+messages = []
+for flags in sys.argv[1:]:
+    try:
+        messages.append(check_arguments(parser.parse_args(["--model-path", "m", *flags.split()])))
+    except UsageError as error:
+        messages.append(str(error))
+print(json.dumps(messages))
+"""
+
+
+def launch(*flags, **variables):
+    command = ["-m", "sglang.launch_server", "--model-path", model_path(), "--port", free_port()]
+    return run(PYTHON, *command, "--device", "cpu", *flags, env=cpu_environment(**variables))
+
+
+def test_what_cannot_work_is_refused_by_name():
+    result = run(
+        PYTHON, "-c", CHECK_EACH, "--tp-size 2 --ep-size 2", *REFUSED, env=cpu_environment()
+    )
+    allowed, *messages = json.loads(result.stdout.splitlines()[-1])
+    assert allowed is None
+    for flags, message in zip(REFUSED, messages, strict=True):
+        assert flags.split()[0] in message
+
+
+def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(tmp_path):
+    # Stands for an SGLang in which one of our targets has moved.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if 'LLM_RECOVER_ENGINE_ID' in os.environ and 'sglang.launch_server' in sys.orig_argv:\n"
+        "    from sglang_recover import hooks\n"
+        "    hooks.API_SERVER['entrypoints.http_server.moved'] = 'server.frontend.report_leftovers'\n"
+    )
+    result = launch("--enable-recover", PYTHONPATH=tmp_path)
+    assert result.returncode == 1
+    assert "did not apply our hooks on sglang.srt.entrypoints.http_server.moved" in result.stdout
+    assert "starting e2" not in result.stderr
+
+
+def test_an_unsupported_version_is_named(tmp_path):
+    (tmp_path / "sglang-0.5.0.dist-info").mkdir()
+    (tmp_path / "sglang-0.5.0.dist-info" / "METADATA").write_text("Name: sglang\nVersion: 0.5.0\n")
+    result = launch(LLM_RECOVER=1, PYTHONPATH=tmp_path)
+    assert result.returncode == 2
+    assert "SGLang 0.5.0 is not supported; recovery needs SGLang 1.0.x" in result.stderr

@@ -1,0 +1,97 @@
+"""vLLM's real parser, with the plugin."""
+
+import pytest
+
+from harness.engines import cpu_environment
+from harness.servers import BIN, free_port, run
+from llm_recover.errors import UsageError
+
+pytestmark = pytest.mark.engine
+
+
+def vllm(*arguments, **variables):
+    return run(BIN / "vllm", *arguments, env=cpu_environment(**variables))
+
+
+def serve(*flags, **variables):
+    return vllm("serve", "m", "--host", "127.0.0.1", "--port", free_port(), *flags, **variables)
+
+
+@pytest.fixture(scope="module")
+def parse():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLM_RECOVER_CPU", "1")
+        from vllm.entrypoints.common.cli_args import make_arg_parser
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        return make_arg_parser(FlexibleArgumentParser()).parse_args
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--api-server-count 2",
+        "--headless",
+        "--grpc",
+        "--enable-ssl-refresh",
+        "--worker-cls my.Worker",
+        "--nnodes 2",
+        "--distributed-executor-backend ray",
+        "--data-parallel-size 2",
+        "--pipeline-parallel-size 2",
+        "--enable-fault-tolerance",
+        "--enable-sleep-mode",
+        "--enable-cumem-allocator",
+        "--checkpoint-prepare-on-startup",
+        "--load-format ipc_cache",
+        "--enable-eplb",
+        "--enable-elastic-ep",
+        "--weight-transfer-config {}",
+        "--cpu-offload-gb 1",
+        "--offload-group-size 2",
+        '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
+        "--kv-offloading-size 1",
+        "--kv-events-config {}",
+        "--ec-transfer-config {}",
+        "--ec-events-config {}",
+        "--model-share-config {}",
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(parse, flags):
+    from vllm_recover.refusals import check_arguments
+
+    check_arguments(parse(["m", "-tp", "2", "--load-format", "dummy", "--enable-lora"]))
+    with pytest.raises(UsageError, match=flags.split()[0]):
+        check_arguments(parse(["m", *flags.split()]))
+
+
+def test_a_refusal_ends_the_command_before_anything_starts():
+    result = serve("--plugin", "recover", "--enable-sleep-mode")
+    assert result.returncode == 2
+    assert "recovery cannot be combined with --enable-sleep-mode" in result.stderr
+    assert "starting e1" not in result.stderr
+
+
+def test_help_lists_our_flags_and_ignores_the_variable():
+    result = vllm("serve", "--help=Recovery", LLM_RECOVER=1)
+    assert result.returncode == 0
+    assert "--recover-shadows" in result.stdout
+
+
+def test_our_flags_without_the_switch_do_not_run_unprotected():
+    assert "need --plugin recover" in serve("--recover-shadows", "2").stderr
+
+
+def test_a_bad_flag_fails_once_with_vllms_message():
+    command = [BIN / "vllm", "serve", "m", "--host", "127.0.0.1", "--port", free_port(), "--oops"]
+    result = run(BIN / "llm-recover", "serve", "--", *command, env=cpu_environment())
+    assert result.returncode == 2
+    assert result.stdout.count("unrecognized arguments: --oops") == 1
+
+
+def test_an_unsupported_version_is_named(tmp_path):
+    (tmp_path / "vllm-0.99.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.99.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
+    result = serve("--plugin", "recover", PYTHONPATH=tmp_path)
+    assert result.returncode == 2
+    assert "vLLM 0.99.0 is not supported; recovery needs vLLM 0.35.x or 0.36.x" in result.stderr

@@ -1,0 +1,1 @@
+"""The real engines on the simulated GPU."""

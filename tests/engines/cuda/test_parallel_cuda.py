@@ -1,0 +1,106 @@
+"""The engines' own CUDA workers on two simulated H100s, with graphs and default sizes."""
+
+import json
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from harness.checkpoints import write_llama
+from harness.engines import ENGINES, SGLANG, Protected, Stock, gpu_environment
+from harness.servers import wait_until
+from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
+from tests.simulated_gpu import H100, SimulatedGpu
+
+pytestmark = pytest.mark.engine
+
+FLAGS = {
+    "vllm": (),
+    # The backends whose kernels the simulation computes, in a type that repeats its results.
+    "sglang": (
+        *("--attention-backend", "triton", "--sampling-backend", "pytorch", "--dtype", "float32"),
+        *("--grammar-backend", "none", "--sleep-on-idle"),
+    ),
+}
+PROMPT, TOKENS = "Once upon a time", 32
+GRAPHS_BEFORE_THE_KILL = 12  # a prefill takes three, and each later token one
+
+
+def start(server_class, kind, directory, model, **options):
+    gpu = SimulatedGpu(directory / "gpu", card=H100, computes=kind is SGLANG)
+    env = gpu_environment(kind.name, gpu, VLLM_WORKER_MULTIPROC_METHOD="fork")
+    flags = "--tensor-parallel-size", "2", *FLAGS[kind.name]
+    return gpu, server_class(kind, directory, *flags, model=model, env=env, **options)
+
+
+def graph_launches(gpu, pid):
+    return gpu.calls(pid).get("cudaGraphLaunch", 0)
+
+
+def stream_through_the_death_of(rank, replica, gpu):
+    """The rank stops in the middle of the answer, so its peer waits in a collective as it dies."""
+    stops_at = graph_launches(gpu, rank) + GRAPHS_BEFORE_THE_KILL
+    gpu.hang("cudaGraphLaunch", skip=GRAPHS_BEFORE_THE_KILL, pid=rank)
+    request = replica.request(PROMPT, TOKENS, stream=True)
+    with replica.http.stream("POST", "/v1/completions", json=request) as response:
+        lines = filter(None, response.raise_for_status().iter_lines())
+        first = next(lines)
+        replica.wait_until(lambda: graph_launches(gpu, rank) > stops_at)
+        os.kill(rank, signal.SIGKILL)
+        *events, last = [line.removeprefix("data: ") for line in [first, *lines]]
+    assert last == "[DONE]"
+    return "".join(json.loads(event)["choices"][0]["text"] for event in events)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("model")
+    write_llama(directory)
+    return directory
+
+
+@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.long)])
+def failover(request, model, tmp_path_factory):
+    """What a replica did before and after the death of one rank."""
+    kind = ENGINES[request.param]
+    directory = tmp_path_factory.mktemp(kind.name)
+    gpu, replica = start(Protected, kind, directory, model, via=kind.supervisor)
+    with replica:
+        shadows = kind.workers(replica.wait_for("parked").pids)
+        seen = SimpleNamespace(kind=kind, answers_before=answers(replica))
+        seen.unbroken = replica.complete(PROMPT, TOKENS)["text"]
+        seen.used_shares = [gpu.used_bytes(device) / gpu.memory_bytes for device in range(2)]
+        while_parked = [graph_launches(gpu, pid) for pid in shadows]
+
+        rank_1 = kind.workers(replica.wait_for("serving").pids)[1]
+        seen.resumed = stream_through_the_death_of(rank_1, replica, gpu)
+        seen.recovery = replica.wait_for_recovery()
+        seen.answers_after = answers(replica)
+        seen.replays = [
+            graph_launches(gpu, pid) - earlier
+            for pid, earlier in zip(shadows, while_parked, strict=True)
+        ]
+    wait_until(lambda: gpu.used_bytes(0) == gpu.used_bytes(1) == 0)
+    assert "simulated GPU:" not in replica.log  # how it reports a misuse of the driver
+    return seen
+
+
+def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
+    assert (failover.recovery.path, "rank 1" in failover.recovery.reason) == ("shadow", True)
+    assert min(failover.used_shares) > 0.75  # so a second KV cache would not have fitted
+    assert len(failover.replays) == 2
+    assert min(failover.replays) > TOKENS
+    assert failover.resumed == failover.unbroken
+    assert_same_answers(failover.answers_after, failover.answers_before)
+
+
+@pytest.mark.long
+def test_the_output_is_stock(failover, model, tmp_path):
+    _, stock = start(Stock, failover.kind, tmp_path, model)
+    with stock:
+        reference = answers(stock.wait_until_up())
+        assert failover.resumed == stock.complete(PROMPT, TOKENS)["text"]
+    assert_same_answers(failover.answers_after, reference)
+    if failover.kind is SGLANG:  # vLLM's tokens are hashes
+        assert_transformers_agrees(model, reference)

@@ -1,0 +1,1 @@
+"""The gateway and resumed streams, with the scriptable engine."""

@@ -1,0 +1,1 @@
+"""Runs an engine's loader alone, for models that it cannot serve here."""

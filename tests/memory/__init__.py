@@ -1,0 +1,1 @@
+"""GMS, the memory backends and the library."""

@@ -1,0 +1,1 @@
+"""Parts of the plugins that need no running engine."""

@@ -1,0 +1,1 @@
+"""The policy, alone and under the real replica."""

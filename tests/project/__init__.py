@@ -1,0 +1,1 @@
+"""The docs, the deployment files and the GPU kit."""

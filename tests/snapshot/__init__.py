@@ -1,0 +1,1 @@
+"""Snapshots: their store, CRIU and the CUDA checkpoint."""

@@ -1,0 +1,176 @@
+"""The stored form of a snapshot: blocks, archives and the manifest's envelope."""
+
+import random
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import lz4.block
+import msgspec
+import pytest
+import xxhash
+
+from harness.servers import ROOT
+from harness.snapshots import flip_bit
+from llm_recover.archive import blocks, files
+from llm_recover.archive.blocks import BLOCK_BYTES, RUN_BYTES, Run
+from llm_recover.archive.files import Reader, Writer
+from llm_recover.errors import UnusableSnapshotError
+from llm_recover.snapshot.store import Snapshot
+
+NOISE = random.Random(0).randbytes(RUN_BYTES)
+STREAMS = {
+    "empty": b"",
+    "mixed": bytes(BLOCK_BYTES) + NOISE + b"words " * 500_000 + b"\0" * 77,
+    "noise": NOISE + b"x",
+}
+
+
+def write(path, streams=STREAMS, compress=True):
+    def chunks(data):
+        return (data[start : start + RUN_BYTES] for start in range(0, len(data), RUN_BYTES))
+
+    with closing(Writer(path, compress)) as writer, ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: writer.write(name, chunks(streams[name])), streams))
+        return writer.finish()
+
+
+def read(path, summary):
+    with closing(Reader(path, summary.index_checksum)) as reader:
+        return {name: b"".join(reader.read(name)) for name in reader.index}
+
+
+def partly_zero(share):
+    noise = int(BLOCK_BYTES * (1 - share))
+    return NOISE[:noise] + bytes(BLOCK_BYTES - noise)
+
+
+def test_a_block_is_nothing_lz4_or_raw_by_what_that_saves():
+    run, _ = blocks.pack(bytes(BLOCK_BYTES) + partly_zero(0.14) + partly_zero(0.12), compress=True)
+    assert (run.blocks[0], run.blocks[2]) == (0, BLOCK_BYTES)
+    assert 0.86 < run.blocks[1] / BLOCK_BYTES < 0.875
+
+
+def test_an_all_raw_run_has_no_table():
+    assert blocks.pack(NOISE, compress=True)[0].blocks is None
+    assert blocks.pack(bytes(RUN_BYTES), compress=False)[0].stored_size == RUN_BYTES
+
+
+@pytest.mark.parametrize("compress", [True, False])
+def test_streams_that_were_written_at_once_come_back(tmp_path, compress):
+    summary = write(tmp_path / "a", compress=compress)
+    assert read(tmp_path / "a", summary) == STREAMS
+    assert summary.size == sum(map(len, STREAMS.values()))
+    assert (summary.stored_size < summary.size) == compress
+
+
+def test_reading_takes_bounded_memory(tmp_path):
+    with closing(Writer(tmp_path / "a", compress=True)) as writer:
+        writer.write("long", (b"ab" * (RUN_BYTES // 2) for _ in range(200)))
+        summary = writer.finish()
+    tracemalloc.start()
+    with closing(Reader(tmp_path / "a", summary.index_checksum)) as reader:
+        assert sum(map(len, reader.read("long"))) == 200 * RUN_BYTES
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * (files._WINDOW + 1) * RUN_BYTES
+
+
+@pytest.mark.parametrize("suffix", [".data", ".index"])
+def test_every_flipped_bit_and_every_change_of_length_is_caught(tmp_path, suffix):
+    summary, file = write(tmp_path / "a"), (tmp_path / "a").with_suffix(suffix)
+    for position in range(21):
+        flip_bit(file, position / 20)
+        with pytest.raises(UnusableSnapshotError, match=r"a\.data is damaged"):
+            read(tmp_path / "a", summary)
+        flip_bit(file, position / 20)
+    whole = file.read_bytes()
+    for content in (whole[:-1], b"", whole + b"\0"):
+        file.write_bytes(content)
+        with pytest.raises(UnusableSnapshotError):
+            Reader(tmp_path / "a", summary.index_checksum)
+
+
+@pytest.mark.parametrize("stored", [b"\xff" * 9, lz4.block.compress(bytes(99), store_size=False)])
+def test_a_bad_block_under_a_right_checksum_is_caught(stored):
+    with pytest.raises(UnusableSnapshotError, match="block"):
+        blocks.unpack(Run(0, 100, xxhash.xxh3_64_intdigest(stored), [len(stored)]), stored)
+
+
+def mutate(chance, encoded):
+    """Of bytes, or of the values in them."""
+    if chance.random() < 0.5:
+        start = chance.randrange(len(encoded))
+        return (
+            encoded[:start]
+            + chance.randbytes(chance.randrange(3))
+            + encoded[start + chance.randrange(3) :]
+        )
+    index = msgspec.msgpack.decode(encoded)
+    run = chance.choice(index["mixed"])
+    values = chance.choice([run, run[3] or run, index["mixed"]])
+    odd = [
+        -1,
+        0,
+        1,
+        BLOCK_BYTES - 1,
+        BLOCK_BYTES,
+        RUN_BYTES + 1,
+        2**63,
+        None,
+        [],
+        [0] * 9,
+        "x",
+        [0, 1, 0, None],
+    ]
+    values[chance.randrange(len(values))] = chance.choice(odd)
+    return msgspec.msgpack.encode(index)
+
+
+def test_a_fuzzed_index_is_refused_or_stays_within_its_file(tmp_path):
+    write(tmp_path / "a")
+    encoded, data = (tmp_path / "a.index").read_bytes(), (tmp_path / "a.data").read_bytes()
+    chance, accepted = random.Random(0), 0
+    for _ in range(20_000):
+        with suppress(UnusableSnapshotError):
+            index = blocks.parse_index(mutate(chance, encoded), len(data))
+            accepted += 1
+            runs = [run for stream in index.values() for run in stream]
+            assert sum(run.stored_size for run in runs) == len(data)
+            assert all(0 <= run.offset <= len(data) - run.stored_size for run in runs)
+            if accepted % 20 == 0:
+                for run in runs:
+                    pieces = blocks.unpack(run, data[run.offset : run.offset + run.stored_size])
+                    assert sum(map(len, pieces)) == run.size
+    assert 100 < accepted < 10_000
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    """Written by the first release. Every later one must open it."""
+    for file in (ROOT / "tests" / "data" / "snapshot-format-1").iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    return tmp_path
+
+
+def test_a_snapshot_of_format_1_opens_whole(format_1):
+    with closing(Snapshot(format_1)) as snapshot:
+        archives = snapshot.manifest.archives
+    assert read(format_1 / "images", archives["images"]) == {
+        "pages-1.img": bytes(BLOCK_BYTES) + b"page " * 1000,
+        "inventory.img": b"raw",
+    }
+    assert read(format_1 / "weights-0", archives["weights-0"]) == {
+        "manifest": b"a manifest",
+        "1": bytes(RUN_BYTES),
+    }
+
+
+def test_every_flipped_bit_in_a_manifest_is_caught(format_1):
+    whole = (format_1 / "manifest.json").read_bytes()
+    for position in range(len(whole)):
+        flipped = bytearray(whole)
+        flipped[position] ^= 1 << position % 8
+        (format_1 / "manifest.json").write_bytes(flipped)
+        with pytest.raises(UnusableSnapshotError):
+            Snapshot(format_1)

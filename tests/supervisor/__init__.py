@@ -1,0 +1,1 @@
+"""The supervisor, with the scriptable engine."""
