@@ -15,7 +15,7 @@ from benchmarks.timing import say, settle
 from harness import engines
 from harness.engines import Protected
 from llm_recover.servers.background import kill_engine
-from llm_recover.servers.client import Client
+from llm_recover.servers.client import CompletionClient
 
 PROMPT_TOKENS, TOKENS_BEFORE_KILL, TOKENS = 10, 8, 16
 ALLOWANCE_SECONDS = 0.1
@@ -42,7 +42,7 @@ def pause_seconds(replica):
             kill_engine(primary)
 
     request = replica.request(new_prompt(PROMPT_TOKENS), TOKENS)
-    answer = Client(replica.port, engines.API_KEY).stream(request, kill_midway)
+    answer = CompletionClient(replica.port, engines.API_KEY).stream(request, kill_midway)
     assert answer.finish_reason == "length", answer.error
     return answer.longest_pause()
 

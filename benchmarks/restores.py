@@ -14,7 +14,7 @@ from contextlib import closing
 from unittest import mock
 
 from harness.snapshots import CRIU
-from llm_recover.archive.files import Reader, Writer
+from llm_recover.archive.files import ArchiveReader, ArchiveWriter
 from llm_recover.snapshot.process import criu as driver
 from llm_recover.snapshot.process import helper
 from llm_recover.snapshot.process.sandbox import Sandbox
@@ -30,8 +30,8 @@ def compare(path, directory, repeats):
         images = snapshot.manifest.images
     (plain := directory / "plain").mkdir(parents=True)
     with (
-        closing(Reader(path / "images", images.archive.index_checksum)) as reader,
-        closing(Writer(directory / "raw", compress=False)) as writer,
+        closing(ArchiveReader(path / "images", images.archive.index_checksum)) as reader,
+        closing(ArchiveWriter(directory / "raw", compress=False)) as writer,
     ):
         for name in reader.index:
             writer.write(name, map(b"".join, reader.read_runs(name)))

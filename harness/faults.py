@@ -37,9 +37,9 @@ def stall_before_commit():
     """With STALL_RANK set, that rank holds its write lease and never commits."""
     if "STALL_RANK" not in os.environ:
         return
-    from llm_recover.pytorch.writer import Writer
+    from llm_recover.pytorch.writer import ModelWriter
 
-    commit = Writer.commit
+    commit = ModelWriter.commit
 
     def stall(*args):
         if torch.distributed.get_rank() == int(os.environ["STALL_RANK"]):
@@ -47,23 +47,23 @@ def stall_before_commit():
             threading.Event().wait(600)
         commit(*args)
 
-    Writer.commit = stall
+    ModelWriter.commit = stall
 
 
 def corrupt_reader():
     """In the engine that CORRUPT_READER names, two rows of one matrix change places."""
     if os.environ.get("CORRUPT_READER") != os.environ.get("LLM_RECOVER_ENGINE_ID", ""):
         return
-    from llm_recover.pytorch.reader import Reader
+    from llm_recover.pytorch.reader import ModelReader
 
-    attach = Reader.attach
+    attach = ModelReader.attach
 
     def attach_wrongly(reader, model, *args, **kwargs):
         attach(reader, model, *args, **kwargs)
         weight = [p for n, p in model.named_parameters() if n.endswith("down_proj.weight")][-1]
         weight.data = weight.data[[1, 0, *range(2, len(weight))]]
 
-    Reader.attach = attach_wrongly
+    ModelReader.attach = attach_wrongly
 
 
 def digest(tensors):

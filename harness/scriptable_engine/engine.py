@@ -240,7 +240,7 @@ class Engine:
     async def release(self):
         await self.while_scripted("slow-release")
 
-    async def enter_probe(self):
+    async def enter_warm_up(self):
         await self.while_scripted("slow-resume")
         self.parked = False
 

@@ -11,7 +11,7 @@ from llm_recover.engine import serve_command
 from llm_recover.engine.server.routes import always_refused
 from sglang_recover import routes
 
-LAUNCHER = serve_command.Launcher(
+LAUNCHER = serve_command.ServeCommand(
     name="SGLang",
     versions=("1.0",),
     switch="--enable-recover",

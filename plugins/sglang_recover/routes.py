@@ -5,7 +5,7 @@ import msgspec
 from llm_recover.contract.control import Call, Setting, SettingChanged
 from llm_recover.engine.refusals import CONNECTS, OWN_MEMORY, WRITES_WEIGHTS
 from llm_recover.engine.server import routes
-from llm_recover.engine.server.routes import Refused, Replayed, RouteClass, Stateless
+from llm_recover.engine.server.routes import RefusedRoute, ReplayedRoute, RouteClass, StatelessRoute
 
 _DESCRIBING = """
     / /docs /docs/oauth2-redirect /redoc /openapi.json /metrics /health /health_generate /ping
@@ -81,23 +81,25 @@ def _open_session(call: Call, answer: bytes) -> SettingChanged:
 
 
 CLASSES: dict[str, RouteClass] = {
-    **dict.fromkeys((_DESCRIBING + _ANSWERING + _ACTING).split(), Stateless()),
-    "/load_lora_adapter": Replayed(),
-    "/unload_lora_adapter": Replayed(),
-    "/configure_logging": Replayed(_logging),
-    "/set_internal_state": Replayed(_internal_state),
+    **dict.fromkeys((_DESCRIBING + _ANSWERING + _ACTING).split(), StatelessRoute()),
+    "/load_lora_adapter": ReplayedRoute(),
+    "/unload_lora_adapter": ReplayedRoute(),
+    "/configure_logging": ReplayedRoute(_logging),
+    "/set_internal_state": ReplayedRoute(_internal_state),
     "/set_trace_level": routes.latest("the trace level"),
     "/update_weight_version": routes.latest("the weight version"),
     "/slow_down": routes.latest("the slowing down"),
     "/pause_generation": routes.latest("the pause", while_parked=False),
     "/continue_generation": routes.ends("the pause"),
-    "/add_external_corpus": Replayed(_add_corpus),
-    "/remove_external_corpus": Replayed(_remove_corpus),
-    "/open_session": Replayed(_open_session),
-    "/close_session": Replayed(),  # `sessions` reports it
-    **dict.fromkeys(_MEMORY.split(), Refused(OWN_MEMORY)),
-    **dict.fromkeys(_WEIGHTS.split(), Refused(WRITES_WEIGHTS)),
-    **dict.fromkeys(_CONNECTING.split(), Refused(CONNECTS)),
-    "/dumper/{method}": Refused("a failover would undo it; set the DUMPER_* variables instead"),
-    "/load_lora_adapter_from_tensors": Refused("a shadow needs files; use /load_lora_adapter"),
+    "/add_external_corpus": ReplayedRoute(_add_corpus),
+    "/remove_external_corpus": ReplayedRoute(_remove_corpus),
+    "/open_session": ReplayedRoute(_open_session),
+    "/close_session": ReplayedRoute(),  # `sessions` reports it
+    **dict.fromkeys(_MEMORY.split(), RefusedRoute(OWN_MEMORY)),
+    **dict.fromkeys(_WEIGHTS.split(), RefusedRoute(WRITES_WEIGHTS)),
+    **dict.fromkeys(_CONNECTING.split(), RefusedRoute(CONNECTS)),
+    "/dumper/{method}": RefusedRoute(
+        "a failover would undo it; set the DUMPER_* variables instead"
+    ),
+    "/load_lora_adapter_from_tensors": RefusedRoute("a shadow needs files; use /load_lora_adapter"),
 }

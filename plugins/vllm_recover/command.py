@@ -11,7 +11,7 @@ from llm_recover.engine import serve_command
 from llm_recover.engine.server.routes import always_refused
 from vllm_recover import routes
 
-LAUNCHER = serve_command.Launcher(
+LAUNCHER = serve_command.ServeCommand(
     name="vLLM",
     versions=("0.35", "0.36"),
     switch="--plugin recover",

@@ -9,7 +9,7 @@ from vllm.outputs import RequestError
 from vllm.v1.request import RequestStatus
 
 from llm_recover.engine import lifeline
-from vllm_recover.rank.probe import Probe
+from vllm_recover.rank.warm_up_blocks import Probe
 
 # Among a request's trace headers, of which a client can set only the standard ones.
 SEED_KEY = "llm-recover-output"
@@ -25,7 +25,7 @@ def run_busy_loop(original: Callable[[Any], None], core: Any) -> None:
     lifeline.die_on_signals()
     with line.failures_reported():
         if line.assignment.is_shadow:
-            _enter_probe(core, min(core.collective_rpc("recover_probe_blocks")))
+            _enter_warm_up(core, min(core.collective_rpc("recover_warm_up_blocks")))
         original(core)
 
 
@@ -48,7 +48,7 @@ def promote(core: Any, timeout: float) -> dict[str, float]:
 
 
 def probe(core: Any) -> None:
-    _enter_probe(core, min(core.collective_rpc("recover_probe")))
+    _enter_warm_up(core, min(core.collective_rpc("recover_warm_up")))
     core.resume_scheduler()
 
 
@@ -56,7 +56,7 @@ def has_work(core: Any) -> bool:
     """Requests that wait for their grammar to compile, or for the end of a pause, are not work."""
     global _workers_asked_at
     if not core.has_work() and time.monotonic() - _workers_asked_at > _IDLE_WORKER_CHECK_SECONDS:
-        core.collective_rpc("recover_probe_blocks")
+        core.collective_rpc("recover_warm_up_blocks")
         _workers_asked_at = time.monotonic()
     compiling = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
     waiting = sum(request.status is compiling for request in core.scheduler.requests.values())
@@ -87,6 +87,6 @@ def seed_grammar(original: Callable[[Any, Any], bool], scheduler: Any, request: 
     return False
 
 
-def _enter_probe(core: Any, backed_blocks: int) -> None:
+def _enter_warm_up(core: Any, backed_blocks: int) -> None:
     global _probe
     _probe = Probe(core.scheduler.kv_cache_manager, backed_blocks)

@@ -78,5 +78,5 @@ def install_in_core() -> None:
     # communicators, opens routes that we would have to hide, and does not run on a CPU.
     EngineCoreProc.recover_park = core.park
     EngineCoreProc.recover_promote = core.promote
-    EngineCoreProc.recover_probe = core.probe
+    EngineCoreProc.recover_warm_up = core.probe
     EngineCoreProc.recover_has_work = core.has_work

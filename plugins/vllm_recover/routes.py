@@ -8,7 +8,7 @@ import msgspec
 from llm_recover.contract.control import Call
 from llm_recover.engine.refusals import OWN_MEMORY, WRITES_WEIGHTS
 from llm_recover.engine.server import routes
-from llm_recover.engine.server.routes import Refused, Replayed, RouteClass, Stateless
+from llm_recover.engine.server.routes import RefusedRoute, ReplayedRoute, RouteClass, StatelessRoute
 
 _DESCRIBING = """
     /docs /docs/oauth2-redirect /redoc /openapi.json /static /version /metrics /load /server_info
@@ -49,15 +49,15 @@ def classes(worker_extension: str = "") -> Mapping[str, RouteClass]:
         return bool(worker_extension) and method in dir(pkgutil.resolve_name(worker_extension))
 
     return {
-        **dict.fromkeys((_DESCRIBING + _ANSWERING + _ACTING).split(), Stateless()),
-        **dict.fromkeys(_ADAPTERS.split(), Replayed()),
+        **dict.fromkeys((_DESCRIBING + _ANSWERING + _ACTING).split(), StatelessRoute()),
+        **dict.fromkeys(_ADAPTERS.split(), ReplayedRoute()),
         "/pause": routes.latest("the pause", while_parked=False),
         "/resume": routes.ends("the pause"),
         "/update_weight_version": routes.latest("the weight version"),
-        **dict.fromkeys(_MEMORY.split(), Refused(OWN_MEMORY)),
-        **dict.fromkeys(_WEIGHTS.split(), Refused(WRITES_WEIGHTS)),
-        "/v1/fault_tolerance/apply": Refused("both would handle a failure"),
-        "/collective_rpc": Refused(
+        **dict.fromkeys(_MEMORY.split(), RefusedRoute(OWN_MEMORY)),
+        **dict.fromkeys(_WEIGHTS.split(), RefusedRoute(WRITES_WEIGHTS)),
+        "/v1/fault_tolerance/apply": RefusedRoute("both would handle a failure"),
+        "/collective_rpc": RefusedRoute(
             "a failover would undo what a worker's own method does; those of "
             "--worker-extension-cls work",
             unless=calls_users_code,

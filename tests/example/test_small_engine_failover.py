@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.engines import model_path
-from llm_recover.servers.client import Client
+from llm_recover.servers.client import CompletionClient
 from llm_recover.system.units import GIB, MIB
 from tests.simulated_gpu import H100, SimulatedGpu
 from tests.support.drills import assert_passed, drill
@@ -31,7 +31,7 @@ def answers(server, background, kill=lambda: None):
         if len(answer.pieces) == 4 and once.acquire(blocking=False):
             kill()
 
-    client = Client(server.port, timeout=server.timeout)
+    client = CompletionClient(server.port, timeout=server.timeout)
     asked = [background(client.stream, r | {"max_tokens": 24}, on_piece) for r in REQUESTS]
     assert [future.result().error for future in asked] == [None] * len(REQUESTS)
     return [future.result().text for future in asked]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from llm_recover.gateway import isolation
-from llm_recover.gateway.isolation import MAX_FAILURES, Lineup, Record
+from llm_recover.gateway.isolation import MAX_FAILURES, Record, Suspects
 
 
 class _NoWaiting(selectors.DefaultSelector):
@@ -24,28 +24,28 @@ class Engines:
     """Each fails at once when asked to, and the next serves a moment later."""
 
     def __init__(self):
-        self.failures, self.lineup, self.failed = 0, Lineup(), asyncio.Event()
+        self.failures, self.suspects, self.failed = 0, Suspects(), asyncio.Event()
 
     def fail(self):
-        self.lineup.engine_failed()
+        self.suspects.engine_failed()
         self.failed.set()
-        self.failures, self.lineup, self.failed = self.failures + 1, Lineup(), asyncio.Event()
+        self.failures, self.suspects, self.failed = self.failures + 1, Suspects(), asyncio.Event()
 
     async def serve(self, arrival, steps, is_stream=False, crash_at=()):
         """Whether it was answered. A step takes 0.1 s, and a stream keeps those that it took."""
         await asyncio.sleep(arrival)
         record, done = Record(arrived_at=arrival), 0
         for _ in range(100):
-            lineup, failed = self.lineup, self.failed
-            await lineup.wait_for_turn(record)
+            suspects, failed = self.suspects, self.failed
+            await suspects.wait_for_turn(record)
             if not failed.is_set():
                 done *= is_stream
                 while done < steps and not await self._fails_in_step(failed, done in crash_at):
                     done += 1
                     if is_stream:
-                        lineup.progressed(record)
-                if done == steps or lineup.convicts(record):
-                    lineup.leave(record)
+                        suspects.progressed(record)
+                if done == steps or suspects.convicts(record):
+                    suspects.leave(record)
                     return done == steps
             await asyncio.sleep(0.01)
         raise AssertionError("it is sent again and again")

@@ -58,7 +58,7 @@ def test_the_spans_hold_exactly_the_first_slots_and_the_last():
 
 def test_the_probes_slots_keep_their_values_whatever_is_written_beyond_them(kv):
     cache, *_ = build(kv, SLOTS)
-    kv.back_probe(shapes_for(16))
+    kv.back_warm_up_pages(shapes_for(16))
     cache[:, :16] = torch.arange(32.0).view(2, 16, 1)
     cache[:, 16:] = 99
     assert cache[:, :16, 0].flatten().tolist() == list(range(32))
@@ -66,13 +66,13 @@ def test_the_probes_slots_keep_their_values_whatever_is_written_beyond_them(kv):
 
 def test_a_probe_takes_little_of_a_large_cache(kv):
     build(kv, 64 * SLOTS)
-    kv.back_probe(shapes_for(16))
+    kv.back_warm_up_pages(shapes_for(16))
     assert kv.physical_bytes < kv.nbytes / 50
 
 
 def test_new_pages_get_what_the_constructors_wrote_and_nothing_later(kv):
     cache, scores, positions, resident = build(kv, SLOTS)
-    kv.back_probe(shapes_for(16))
+    kv.back_warm_up_pages(shapes_for(16))
     for tensor in (cache, scores, positions, resident):
         tensor.fill_(7)
     kv.park()
@@ -120,6 +120,6 @@ def test_backing_is_all_or_nothing(kv, monkeypatch):
 def test_a_cache_that_is_built_differently_at_another_size_is_refused(kv):
     build(kv, SLOTS)
     with pytest.raises(RecoverError, match="3 tensors, but 2"):
-        kv.back_probe(kv.shapes[1:])
+        kv.back_warm_up_pages(kv.shapes[1:])
     with pytest.raises(RecoverError, match="layout depends on its size"):
-        kv.back_probe([torch.Size([1])] * 3)
+        kv.back_warm_up_pages([torch.Size([1])] * 3)

@@ -14,7 +14,7 @@ from harness.servers import ROOT
 from harness.snapshots import flip_bit
 from llm_recover.archive import blocks, files
 from llm_recover.archive.blocks import BLOCK_BYTES, RUN_BYTES, Run
-from llm_recover.archive.files import Reader, Writer
+from llm_recover.archive.files import ArchiveReader, ArchiveWriter
 from llm_recover.errors import UnusableSnapshotError
 from llm_recover.snapshot.store import Snapshot
 
@@ -30,13 +30,13 @@ def write(path, streams=STREAMS, compress=True):
     def chunks(data):
         return (data[start : start + RUN_BYTES] for start in range(0, len(data), RUN_BYTES))
 
-    with closing(Writer(path, compress)) as writer, ThreadPoolExecutor() as pool:
+    with closing(ArchiveWriter(path, compress)) as writer, ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: writer.write(name, chunks(streams[name])), streams))
         return writer.finish()
 
 
 def read(path, summary):
-    with closing(Reader(path, summary.index_checksum)) as reader:
+    with closing(ArchiveReader(path, summary.index_checksum)) as reader:
         return {name: b"".join(reader.read(name)) for name in reader.index}
 
 
@@ -65,11 +65,11 @@ def test_streams_that_were_written_at_once_come_back(tmp_path, compress):
 
 
 def test_reading_takes_bounded_memory(tmp_path):
-    with closing(Writer(tmp_path / "a", compress=True)) as writer:
+    with closing(ArchiveWriter(tmp_path / "a", compress=True)) as writer:
         writer.write("long", (b"ab" * (RUN_BYTES // 2) for _ in range(200)))
         summary = writer.finish()
     tracemalloc.start()
-    with closing(Reader(tmp_path / "a", summary.index_checksum)) as reader:
+    with closing(ArchiveReader(tmp_path / "a", summary.index_checksum)) as reader:
         assert sum(map(len, reader.read("long"))) == 200 * RUN_BYTES
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -88,7 +88,7 @@ def test_every_flipped_bit_and_every_change_of_length_is_caught(tmp_path, suffix
     for content in (whole[:-1], b"", whole + b"\0"):
         file.write_bytes(content)
         with pytest.raises(UnusableSnapshotError):
-            Reader(tmp_path / "a", summary.index_checksum)
+            ArchiveReader(tmp_path / "a", summary.index_checksum)
 
 
 @pytest.mark.parametrize("stored", [b"\xff" * 9, lz4.block.compress(bytes(99), store_size=False)])

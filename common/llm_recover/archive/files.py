@@ -56,7 +56,7 @@ def _create(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
 
-class Writer:
+class ArchiveWriter:
     """Several threads may each write a stream at the same time."""
 
     def __init__(self, path: Path, compress: bool) -> None:
@@ -88,7 +88,7 @@ class Writer:
         self._data.close()
 
 
-class Reader:
+class ArchiveReader:
     """Yields no byte before its checksum has passed. Several threads may read at once."""
 
     def __init__(self, path: Path, index_checksum: str) -> None:

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from llm_recover.archive.blocks import RUN_BYTES
-from llm_recover.archive.files import Summary, Writer
+from llm_recover.archive.files import ArchiveWriter, Summary
 from llm_recover.memory.backend import Backend
 from llm_recover.memory.weights import Slab, WeightRegion
 
@@ -17,7 +17,7 @@ MANIFEST_STREAM = "manifest"
 
 
 def save(region: WeightRegion, path: Path, compress: bool) -> Summary:
-    with closing(Writer(path, compress)) as writer:
+    with closing(ArchiveWriter(path, compress)) as writer:
         starts = range(0, len(region.manifest), RUN_BYTES)
         writer.write(
             MANIFEST_STREAM, (region.manifest[start : start + RUN_BYTES] for start in starts)

@@ -7,7 +7,7 @@ from llm_recover.contract.status import EngineStatus
 from llm_recover.errors import RecoverError, UsageError
 from llm_recover.options import CPU_VARIABLE
 from llm_recover.servers.background import free_port, in_background, kill_engine, usable_gpus
-from llm_recover.servers.client import Answer, Client
+from llm_recover.servers.client import Answer, CompletionClient
 from llm_recover.servers.progress import plain_console, step
 from llm_recover.supervisor.client import get_status
 from llm_recover.supervisor.state.recoveries import format_phases
@@ -66,7 +66,7 @@ def _ask(port: int, model: str, victim: EngineStatus | None = None, kill_after: 
     console.print(f"\n> {_QUESTION}", style="bold")
     messages = [{"role": "user", "content": _QUESTION}]
     request = {"model": model, "messages": messages, "max_tokens": _TOKENS, "temperature": 0}
-    answer = Client(port).stream(request, show)
+    answer = CompletionClient(port).stream(request, show)
     console.print()
     if answer.error:
         raise RecoverError(answer.error)

@@ -12,8 +12,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
 from llm_recover.errors import SnapshotError, UnusableSnapshotError, UsageError
 from llm_recover.snapshot import dependencies
-from llm_recover.snapshot.shelf import require_fresh
-from llm_recover.snapshot.store import Snapshot, Store
+from llm_recover.snapshot.choice import require_fresh
+from llm_recover.snapshot.store import Snapshot, SnapshotStore
 from llm_recover.system.console import print_table, printable
 from llm_recover.system.units import format_bytes
 
@@ -32,7 +32,7 @@ def progress_bar() -> Progress:
 
 
 def print_list(directory: Path, as_json: bool) -> None:
-    entries = [_describe(path) for path in Store(directory, create=False).paths()]
+    entries = [_describe(path) for path in SnapshotStore(directory, create=False).paths()]
     if as_json:
         return print(msgspec.json.encode(entries).decode())
     return print_table(
@@ -45,7 +45,7 @@ def print_list(directory: Path, as_json: bool) -> None:
 
 
 def inspect(directory: Path, name: str, as_json: bool) -> None:
-    path = _only(Store(directory, create=False), name)
+    path = _only(SnapshotStore(directory, create=False), name)
     with closing(Snapshot(path)) as snapshot:
         manifest = snapshot.manifest
     if as_json:
@@ -78,7 +78,7 @@ def inspect(directory: Path, name: str, as_json: bool) -> None:
 
 def verify(directory: Path, name: str) -> None:
     damaged = 0
-    for path in _matching(Store(directory, create=False), name):
+    for path in _matching(SnapshotStore(directory, create=False), name):
         try:
             with closing(Snapshot(path)) as snapshot, progress_bar() as bar:
                 total = sum(archive.size for archive in snapshot.manifest.archives.values())
@@ -94,7 +94,7 @@ def verify(directory: Path, name: str) -> None:
 
 
 def prune(directory: Path, name: str, everything: bool) -> None:
-    store = Store(directory, create=False)
+    store = SnapshotStore(directory, create=False)
     if name:
         doomed = [_only(store, name)]
     else:
@@ -122,7 +122,7 @@ def _describe(path: Path) -> _Entry:
     return entry
 
 
-def _matching(store: Store, name: str) -> list[Path]:
+def _matching(store: SnapshotStore, name: str) -> list[Path]:
     paths = store.paths(Path(name).name)
     if not paths:
         which = f" whose name starts with {name!r}" if name else ""
@@ -130,7 +130,7 @@ def _matching(store: Store, name: str) -> list[Path]:
     return paths
 
 
-def _only(store: Store, name: str) -> Path:
+def _only(store: SnapshotStore, name: str) -> Path:
     paths = _matching(store, name)
     if len(paths) > 1:
         raise UsageError(f"name one of these snapshots: {', '.join(path.name for path in paths)}")

@@ -9,7 +9,7 @@ FOLDER_PREFIX = "pinned-"
 # Engines guess a model's family from its path, so a copy's path ends in the original's name.
 _PINNED_PATH = re.compile(rf".*/{FOLDER_PREFIX}\d+/(?:hub/|disk(?=/))(.*)", re.DOTALL)
 
-Kind = Literal[
+InputKind = Literal[
     "model",  # has weights, which are linked, and which the first engine downloads
     "files",  # a tokenizer, a template, a configuration
     "adapter",  # its weights are copied too
@@ -25,7 +25,7 @@ class Input(Struct, frozen=True):
     """A file, folder or repository, as the user named it."""
 
     name: str
-    kind: Kind
+    kind: InputKind
     hub: Hub | None = None  # None if the name cannot be a repository's
 
 
@@ -36,7 +36,7 @@ class Location(Struct, frozen=True):
     revision: str | None = None
 
 
-class Link(Struct, frozen=True):
+class PinnedLink(Struct, frozen=True):
     target: str
     identity: str
 
@@ -49,7 +49,7 @@ class Pin(Struct, frozen=True):
     path: str | None = None  # None if engines use the input's own name
     commit: str | None = None
     digests: dict[str, str] = {}  # of the copies' contents
-    links: dict[str, Link] = {}
+    links: dict[str, PinnedLink] = {}
 
 
 def name_in(path: str) -> str:

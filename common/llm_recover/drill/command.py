@@ -10,7 +10,7 @@ from llm_recover import options
 from llm_recover.contract.plugin import Service, plugin_for
 from llm_recover.errors import UsageError
 from llm_recover.servers.background import free_port, usable_gpus
-from llm_recover.servers.client import Client
+from llm_recover.servers.client import CompletionClient
 from llm_recover.supervisor.client import running_replicas
 
 # What a live replica may be using. The drill has its own directory and GMS, and no snapshots.
@@ -25,7 +25,7 @@ class DrillCommand:
     flags: Mapping[str, str]  # for the supervisor
     options: options.Options
     environment: Mapping[str, str]
-    client: Client
+    client: CompletionClient
     gpus: Sequence[str]  # those that it may use
 
     @property
@@ -61,7 +61,7 @@ def prepare(
     flags["drain_timeout"] = "1"  # nobody waits for the answers of a drill that is ending
     resolved = options.resolve(flags, environment)
     patience = resolved.hold_timeout + resolved.hang_timeout
-    client = Client(port, api_key, tls=moved.tls is not None, timeout=patience)
+    client = CompletionClient(port, api_key, tls=moved.tls is not None, timeout=patience)
     return DrillCommand(words, service, flags, resolved, environment, client, gpus)
 
 

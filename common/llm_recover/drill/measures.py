@@ -10,7 +10,7 @@ import psutil
 from llm_recover.contract.status import EngineStatus
 from llm_recover.drill.command import DrillCommand
 from llm_recover.errors import DeviceError
-from llm_recover.servers.client import Client, RequestError
+from llm_recover.servers.client import CompletionClient, RequestError
 from llm_recover.system.device_usage import used_by_device
 from llm_recover.system.units import MIB
 
@@ -28,7 +28,7 @@ def kv_tokens(command: DrillCommand) -> int | None:
     return None
 
 
-def resumed_streams(client: Client) -> int:
+def resumed_streams(client: CompletionClient) -> int:
     found = re.findall(r"^llm_recover_requests_resumed_total (.+)", client.get("/metrics"), re.M)
     return int(float(found[0]))
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llm_recover.errors import RecoverError
-from llm_recover.servers.client import Answer, Client
+from llm_recover.servers.client import Answer, CompletionClient
 
 Question = Mapping[str, Any]
 
@@ -34,7 +34,7 @@ _PROMPTS = (
 )
 
 
-def write_questions(client: Client) -> list[Question]:
+def write_questions(client: CompletionClient) -> list[Question]:
     model = json.loads(client.get("/v1/models"))["data"][0]
     context = model.get("max_model_len") or _UNSTATED_CONTEXT
     if context < _SMALLEST_CONTEXT:
@@ -51,7 +51,7 @@ def write_questions(client: Client) -> list[Question]:
     return [request | {"prompt": prompt[-characters:]} for prompt in _PROMPTS]
 
 
-def _answer_tokens(client: Client, request: Question, most: int) -> int:
+def _answer_tokens(client: CompletionClient, request: Question, most: int) -> int:
     for tokens in _ANSWER_TOKENS[:-1]:
         if tokens >= most:
             break
@@ -62,7 +62,9 @@ def _answer_tokens(client: Client, request: Question, most: int) -> int:
 
 
 def ask_together(
-    client: Client, questions: Sequence[Question], midway: Callable[[], None] = lambda: None
+    client: CompletionClient,
+    questions: Sequence[Question],
+    midway: Callable[[], None] = lambda: None,
 ) -> list[Answer]:
     """Calls `midway` once, as soon as one answer is well under way."""
     once = threading.Lock()

@@ -18,7 +18,7 @@ from llm_recover.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Launcher:
+class ServeCommand:
     """How an engine's server is started."""
 
     name: str

@@ -35,7 +35,7 @@ class Record:
         return self.strikes >= STRIKES_OF_A_SUSPECT
 
 
-class Lineup:
+class Suspects:
     """The suspects of one engine."""
 
     def __init__(self) -> None:

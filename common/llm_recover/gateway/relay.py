@@ -85,7 +85,7 @@ async def _relay_frames(
                 exchange.forget()
                 tied_to_engine.enter_context(upstream.streaming())
             if news:  # a keep-alive has none
-                upstream.lineup.progressed(exchange.record)
+                upstream.suspects.progressed(exchange.record)
             if exchange.response is None:
                 await exchange.begin(_stream_like(answer))
             await exchange.write(events)

@@ -132,7 +132,7 @@ class Gateway:
                 raise unavailable("the engine is recovering")
             upstream = await self.switch.upstream(resent=attempt > 0)
             try:
-                await upstream.lineup.wait_for_turn(exchange.record)
+                await upstream.suspects.wait_for_turn(exchange.record)
                 if upstream.is_cut_off:
                     continue
                 if websocket:
@@ -147,7 +147,7 @@ class Gateway:
             except EngineBusyError:
                 await asyncio.sleep(_BUSY_PAUSE_SECONDS)
             finally:
-                upstream.lineup.leave(exchange.record)
+                upstream.suspects.leave(exchange.record)
         raise unavailable(f"no engine took this request in {_MAX_ATTEMPTS} attempts")
 
 
@@ -156,7 +156,7 @@ def _refuse_unless_resendable(exchange: Exchange, failed: Upstream) -> None:
         raise RefusalError(
             HTTPStatus.BAD_GATEWAY, "the engine failed in mid-answer, and it cannot be resumed"
         )
-    if not failed.is_retired and failed.lineup.convicts(exchange.record):
+    if not failed.is_retired and failed.suspects.convicts(exchange.record):
         reason = f"{exchange.record.failures} engines failed while they held this request"
         request = exchange.request
         logger.error("refused %r from %s: %s", request.path, request.remote, reason)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
-from llm_recover.gateway.isolation import Lineup
+from llm_recover.gateway.isolation import Suspects
 from llm_recover.gateway.replies import RefusalError, unavailable
 from llm_recover.system.units import MIB
 
@@ -39,7 +39,7 @@ class Upstream:
         on_answer: Callable[[], None],
     ) -> None:
         self._is_healthy, self.on_answer = is_healthy, on_answer
-        self.lineup = Lineup()
+        self.suspects = Suspects()
         self.is_retired = False  # it was ended on purpose, and no request is to blame
         self.streams = 0
         self._stream_ended = asyncio.Event()
@@ -64,7 +64,7 @@ class Upstream:
     def cut_off(self) -> Awaitable[None]:
         """Break every connection now; a dead engine's sockets close only after its memory."""
         self._closing = self._closing or asyncio.ensure_future(self.session.close())
-        self.lineup.engine_failed()
+        self.suspects.engine_failed()
         for answer in self._answers:
             _interrupt(answer)
         return self._closing

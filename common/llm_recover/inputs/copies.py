@@ -15,7 +15,7 @@ from pathlib import Path
 
 import xxhash
 
-from llm_recover.contract.pins import FOLDER_PREFIX, Link
+from llm_recover.contract.pins import FOLDER_PREFIX, PinnedLink
 from llm_recover.errors import RecoverError
 from llm_recover.system.units import MIB
 
@@ -73,7 +73,7 @@ def copy(source: Path, target: Path, expected_digest: str | None = None) -> str:
     return hasher.hexdigest()
 
 
-def link(links: Mapping[str, Link], folder: Path) -> None:
+def link(links: Mapping[str, PinnedLink], folder: Path) -> None:
     for name, linked in links.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from llm_recover.contract.pins import Link, Pin
+from llm_recover.contract.pins import Pin, PinnedLink
 from llm_recover.gms.fingerprint import files_identity
 from llm_recover.inputs import hub
 from llm_recover.system.units import MIB
@@ -28,7 +28,7 @@ _TRAINING_STATE = ("optimizer*", "scheduler*", "rng_state*", "training_args*")
 @dataclass
 class Survey:
     to_copy: list[str] = field(default_factory=list)
-    links: dict[str, Link] = field(default_factory=dict)
+    links: dict[str, PinnedLink] = field(default_factory=dict)
 
 
 def survey(origin: Path, ours: Collection[Path] = ()) -> Survey:
@@ -57,9 +57,9 @@ def survey_adapter(origin: Path) -> Survey:
     return Survey([name for name in files if not _matches(name, _TRAINING_STATE)])
 
 
-def link_to(path: Path) -> Link:
+def link_to(path: Path) -> PinnedLink:
     real = path.resolve()
-    return Link(str(real), "" if real.is_dir() else files_identity([real]))
+    return PinnedLink(str(real), "" if real.is_dir() else files_identity([real]))
 
 
 def changes(pin: Pin, ours: Collection[Path] = ()) -> list[str]:
@@ -118,7 +118,7 @@ def _changes_in_cache(pin: Pin, origin: Path) -> list[str]:
     return [f"{path} is gone" for path in gone] + [f"{path} has changed" for path in changed]
 
 
-def _is_intact(link: Link) -> bool:
+def _is_intact(link: PinnedLink) -> bool:
     try:
         return link_to(Path(link.target)) == link
     except OSError:

@@ -12,7 +12,7 @@ from llm_recover.pytorch.device.addresses import AddressSpace, Link
 from llm_recover.pytorch.device.storage import bytes_of
 from llm_recover.pytorch.graph import outline, reach
 from llm_recover.pytorch.graph.outline import Built, Entry, Line
-from llm_recover.pytorch.graph.reach import Older, Path
+from llm_recover.pytorch.graph.reach import ExistingObjects, Path
 from llm_recover.pytorch.provenance import Provenance
 from llm_recover.system.units import MIB
 
@@ -71,7 +71,7 @@ def describe(
     model: nn.Module,
     device: torch.device,
     *,
-    older: Older | None,
+    older: ExistingObjects | None,
     built: Built | None,
     provenance: Provenance,
 ) -> dict[int, torch.UntypedStorage]:

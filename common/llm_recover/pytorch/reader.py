@@ -13,13 +13,13 @@ from llm_recover.pytorch.device.storage import bytes_of, storage_at
 from llm_recover.pytorch.graph import reach
 from llm_recover.pytorch.graph.ignore_writes import IgnoreWrites
 from llm_recover.pytorch.graph.outline import Entry
-from llm_recover.pytorch.graph.reach import Kind, Older
+from llm_recover.pytorch.graph.reach import ExistingObjects, Kind
 from llm_recover.pytorch.graph.restore import MismatchError, Restoration
 from llm_recover.pytorch.manifest import Manifest, StorageRecord, TensorRecord
 from llm_recover.pytorch.swap import Swap
 
 
-class Reader:
+class ModelReader:
     """For one model. A private tensor that it has made on the device stays, and never moves."""
 
     def __init__(self, region: WeightRegion, device: torch.device, index: int) -> None:
@@ -53,7 +53,7 @@ class Reader:
                 raise MismatchError(f"its {reach.name_of(entry.path)} is built differently")
 
     @contextmanager
-    def processing_again(self, model: nn.Module, older: Older) -> Iterator[None]:
+    def processing_again(self, model: nn.Module, older: ExistingObjects) -> Iterator[None]:
         """Before `attach`, for an engine's code that derives the rest from the final weights.
 
         The model has its parameters and buffers. Copies over the shared ones are dropped.
@@ -66,7 +66,7 @@ class Reader:
         with IgnoreWrites(self._shared_spans()):
             yield
 
-    def attach(self, model: nn.Module, older: Older | None, keep_built: bool) -> None:
+    def attach(self, model: nn.Module, older: ExistingObjects | None, keep_built: bool) -> None:
         """To a model that was built on the meta device.
 
         With `keep_built`, private tensors that it has made since then keep their contents.

@@ -18,8 +18,8 @@ from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import manifest
 from llm_recover.pytorch.device.storage import device_name, resolve_device
 from llm_recover.pytorch.graph.reach import Kind
-from llm_recover.pytorch.reader import Reader
-from llm_recover.pytorch.writer import Writer
+from llm_recover.pytorch.reader import ModelReader
+from llm_recover.pytorch.writer import ModelWriter
 
 # Tensors outlive the object that mapped them, and so must its lease.
 _open: set["SharedWeights"] = set()
@@ -50,7 +50,7 @@ class SharedWeights:
         lease = Lease(Path(socket), self.key, Want(want), timeout, label)
         self.is_writer = lease.writable
         self._region = WeightRegion(self._backend, lease)
-        self._writer = Writer(self._region, self._device)
+        self._writer = ModelWriter(self._region, self._device)
         _open.add(self)
 
     @property
@@ -89,12 +89,12 @@ class SharedWeights:
         self._region.close()
         _open.discard(self)
 
-    def _committed(self) -> Reader:
+    def _committed(self) -> ModelReader:
         if not self._region.manifest:
             raise UsageError("nothing is published yet: this process is the writer")
-        return Reader(self._region, self._device, 0)
+        return ModelReader(self._region, self._device, 0)
 
-    def _writing(self) -> Writer:
+    def _writing(self) -> ModelWriter:
         if self._region.manifest:
             raise UsageError("these weights are already published; use `attach`")
         return self._writer

@@ -10,7 +10,7 @@ from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch.device.addresses import AddressSpace, write_links
 from llm_recover.pytorch.device.storage import live_tensors, repoint, return_idle_memory, storage_at
 from llm_recover.pytorch.graph import reach
-from llm_recover.pytorch.graph.reach import Older
+from llm_recover.pytorch.graph.reach import ExistingObjects
 from llm_recover.pytorch.graph.restore import MismatchError
 from llm_recover.pytorch.manifest import Manifest, ModelRecord, StorageRecord, TensorRecord
 from llm_recover.pytorch.provenance import Provenance
@@ -30,7 +30,7 @@ class Swap:
 
     def run(self, load: Callable[[], nn.Module], most_pinned: int) -> nn.Module:
         provenance = Provenance(self._device)  # as in the writer, for equal padding
-        older = Older()
+        older = ExistingObjects()
         if self._device.type != "cuda":
             with provenance:
                 model = load()
@@ -49,7 +49,7 @@ class Swap:
         relink()
         return model
 
-    def _note_links(self, provenance: Provenance, older: Older) -> Callable[[], None]:
+    def _note_links(self, provenance: Provenance, older: ExistingObjects) -> Callable[[], None]:
         """The result makes tables of addresses point to where the tensors have moved since."""
         # Only these: older ones, such as a parked cache, may have no pages to read.
         tensors = [t for t in live_tensors(self._device) if t not in older]

@@ -12,14 +12,14 @@ from llm_recover.pytorch import manifest
 from llm_recover.pytorch.device.addresses import write_links
 from llm_recover.pytorch.device.pool import WeightPool
 from llm_recover.pytorch.graph.outline import Built
-from llm_recover.pytorch.graph.reach import Older
+from llm_recover.pytorch.graph.reach import ExistingObjects
 from llm_recover.pytorch.manifest import ModelRecord
 from llm_recover.pytorch.placement import Item, Placement
 from llm_recover.pytorch.provenance import Provenance
 
 
-class Writer:
-    _older: Older | None
+class ModelWriter:
+    _older: ExistingObjects | None
     _built: Built | None
 
     def __init__(self, region: WeightRegion, device: torch.device) -> None:
@@ -29,7 +29,7 @@ class Writer:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        self._older = self._older or Older()
+        self._older = self._older or ExistingObjects()
         with self._pool.active() if self._pool else nullcontext(), self._provenance:
             yield
 

@@ -8,15 +8,15 @@ from llm_recover.resume.events import DivergedError, Splicer
 from llm_recover.resume.frames import JOURNAL_HEADER, frame
 from llm_recover.resume.journal import Journal, current_journal
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
+AsgiMessage = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[AsgiMessage]]
+Send = Callable[[AsgiMessage], Awaitable[None]]
+App = Callable[[AsgiMessage, Receive, Send], Awaitable[None]]
 
 _HEADER = JOURNAL_HEADER.encode()
 
 
-async def call_with_journal(app: App, scope: Message, receive: Receive, send: Send) -> None:
+async def call_with_journal(app: App, scope: AsgiMessage, receive: Receive, send: Send) -> None:
     current_journal.set(None)  # a connection's next request may inherit this one's context
     size = _take_journal_size(scope)
     if size is None:
@@ -37,7 +37,7 @@ async def call_with_journal(app: App, scope: Message, receive: Receive, send: Se
             raise
 
 
-def _take_journal_size(scope: Message) -> int | None:
+def _take_journal_size(scope: AsgiMessage) -> int | None:
     headers = dict(scope["headers"])
     if _HEADER not in headers:
         return None
@@ -60,15 +60,15 @@ async def _read_body(receive: Receive) -> bytes | None:
 
 
 def starting_with(body: bytes, receive: Receive) -> Receive:
-    first: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+    first: list[AsgiMessage] = [{"type": "http.request", "body": body, "more_body": False}]
 
-    async def receive_body_first() -> Message:
+    async def receive_body_first() -> AsgiMessage:
         return first.pop() if first else await receive()
 
     return receive_body_first
 
 
-def _is_event_stream(start: Message) -> bool:
+def _is_event_stream(start: AsgiMessage) -> bool:
     headers = dict(start.get("headers", []))
     return (
         start["status"] == HTTPStatus.OK
@@ -83,10 +83,10 @@ class _Response:
     def __init__(self, journal: Journal, send: Send) -> None:
         self._journal, self._send = journal, send
         self._splicer: Splicer | None = None
-        self._head: Message | None = None
+        self._head: AsgiMessage | None = None
         self.is_refused = False
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: AsgiMessage) -> None:
         if self._journal.cannot_go_on and not self.is_refused:
             await self._refuse(self._journal.cannot_go_on)
         if self.is_refused:
@@ -103,7 +103,7 @@ class _Response:
                 await self._refuse(str(error))
                 raise
 
-    async def _send_events(self, splicer: Splicer, message: Message) -> None:
+    async def _send_events(self, splicer: Splicer, message: AsgiMessage) -> None:
         more = message.get("more_body", False)
         events = splicer.feed(message.get("body", b""), is_last=not more)
         if events or not more:

@@ -45,7 +45,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Client:
+class CompletionClient:
     port: int
     api_key: str | None = None
     tls: bool = False

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from llm_recover.archive.blocks import address_of
-from llm_recover.archive.files import Reader
+from llm_recover.archive.files import ArchiveReader
 from llm_recover.archive.weights import MANIFEST_STREAM
 from llm_recover.gms.client import Lease
 from llm_recover.gms.protocol import SetKey, Want
@@ -40,7 +40,7 @@ def refill(ranks: Sequence[Refill], timeout: float) -> None:
 def _fill(rank: Refill, lease: Lease) -> tuple[WeightRegion, bytes]:
     backend = open_backend(rank.key.device)
     region = WeightRegion(backend, lease)
-    with closing(Reader(Path(rank.path), rank.index_checksum)) as reader:
+    with closing(ArchiveReader(Path(rank.path), rank.index_checksum)) as reader:
         for name in reader.index:
             if name != MANIFEST_STREAM:
                 address = region.allocate(reader.size_of(name), slab_id=int(name)).address

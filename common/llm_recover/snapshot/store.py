@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from llm_recover.archive.files import Reader, write_private
+from llm_recover.archive.files import ArchiveReader, write_private
 from llm_recover.errors import UnusableSnapshotError, UsageError
 from llm_recover.snapshot import manifest
 from llm_recover.snapshot.manifest import Manifest
@@ -69,11 +69,11 @@ class Snapshot:
     def verify_indexes(self) -> None:
         """Quick. It also finds every truncation."""
         for name, summary in self.manifest.archives.items():
-            Reader(self.opened / name, summary.index_checksum).close()
+            ArchiveReader(self.opened / name, summary.index_checksum).close()
 
     def verify(self, advance: Callable[[int], object]) -> None:
         for name, summary in self.manifest.archives.items():
-            with closing(Reader(self.opened / name, summary.index_checksum)) as reader:
+            with closing(ArchiveReader(self.opened / name, summary.index_checksum)) as reader:
                 for stream in reader.index:
                     for piece in reader.read(stream):
                         advance(len(piece))
@@ -104,7 +104,7 @@ class Draft:
         os.close(self._lock)
 
 
-class Store:
+class SnapshotStore:
     def __init__(self, directory: Path, create: bool) -> None:
         self.directory = directory
         try:

@@ -12,9 +12,9 @@ from llm_recover.errors import GmsError
 from llm_recover.options import Options
 from llm_recover.policy.actions import Start
 from llm_recover.snapshot.process import sandbox
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.process_tree import ProcessTree
-from llm_recover.supervisor.snapshots.keeper import Snapshots
+from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.inputs import Inputs
@@ -34,13 +34,13 @@ class Launcher:
     options: Options
     run_dir: RunDir
     gms: Gms
-    snapshots: Snapshots | None
+    snapshots: SnapshotKeeper | None
 
     async def start(
         self,
         start: Start,
         baseline: Baseline,
-        make_engine: Callable[[control.Assignment, ProcessTree], Engine],
+        make_engine: Callable[[control.Assignment, ProcessTree], EngineHandle],
     ) -> None:
         await self.gms.ensure_running()
         if start.source == "snapshot":
@@ -63,7 +63,7 @@ class Launcher:
         tree = ProcessTree(start.engine, box)
         await self._run(make_engine(self._assign(start, baseline, tree), tree))
 
-    async def _run(self, engine: Engine) -> None:
+    async def _run(self, engine: EngineHandle) -> None:
         box = engine.tree.sandbox
         scratch = sandbox.SCRATCH if box else self.run_dir.scratch(engine.id)
         if box:

@@ -23,7 +23,7 @@ from llm_recover.supervisor.handover import hand_over
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.metrics import Metrics
 from llm_recover.supervisor.replica import Replica
-from llm_recover.supervisor.snapshots.keeper import Snapshots
+from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.inputs import Inputs
 from llm_recover.supervisor.state.run_dir import RunDir, registry
@@ -57,7 +57,7 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         snapshots = None
         if options.snapshot_dir:
             arguments = service.engine_arguments
-            snapshots = await Snapshots.open(inputs, arguments, options, run_dir, gms)
+            snapshots = await SnapshotKeeper.open(inputs, arguments, options, run_dir, gms)
             cleanup.callback(snapshots.close)
         gateway = Gateway(service, options)
         replica = Replica(

@@ -13,10 +13,10 @@ from llm_recover.gateway.upstream import Upstream
 from llm_recover.policy import actions
 from llm_recover.policy.rules import MAX_CRASHES, Phase, Policy
 from llm_recover.supervisor import status
-from llm_recover.supervisor.client_state.adapters import Adapters
-from llm_recover.supervisor.client_state.settings import Settings
+from llm_recover.supervisor.client_state.adapters import WantedAdapters
+from llm_recover.supervisor.client_state.settings import WantedSettings
 from llm_recover.supervisor.devices.integrity import Integrity
-from llm_recover.supervisor.engines.handle import Cause, Engine
+from llm_recover.supervisor.engines.handle import Cause, EngineHandle
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.snapshots.schedule import CaptureSchedule
@@ -45,7 +45,7 @@ class Replica:
     def __init__(self, launcher: Launcher, gateway: Gateway) -> None:
         self._launcher, self._gateway = launcher, gateway
         self._options, self._gms = launcher.options, launcher.gms
-        self.engines: dict[str, Engine] = {}
+        self.engines: dict[str, EngineHandle] = {}
         self.ended = asyncio.Event()
         self.stopping = False
         self.exit_status = 0
@@ -61,8 +61,10 @@ class Replica:
         self._tasks = Tasks(lambda: self._end(1))
         self._last_failure = ""
         timeout, folder = self._options.start_timeout, launcher.run_dir.adapters
-        self.adapters = Adapters(self._alerts, timeout, folder, gateway.until_open_requests_end)
-        self.settings = Settings(self._alerts, timeout)
+        self.adapters = WantedAdapters(
+            self._alerts, timeout, folder, gateway.until_open_requests_end
+        )
+        self.settings = WantedSettings(self._alerts, timeout)
         self._captures = None
         if snapshots:
             self._captures = CaptureSchedule(
@@ -139,8 +141,8 @@ class Replica:
         self.ended.set()
 
     async def _start(self, start: actions.Start) -> None:
-        def make_engine(assignment: control.Assignment, tree: ProcessTree) -> Engine:
-            self.engines[start.engine] = Engine(
+        def make_engine(assignment: control.Assignment, tree: ProcessTree) -> EngineHandle:
+            self.engines[start.engine] = EngineHandle(
                 assignment,
                 start.source,
                 tree,
@@ -165,7 +167,7 @@ class Replica:
                 self._captures.snapshots.reject(str(error))
             self._failed(start.engine, str(error))
 
-    def _engine_ready(self, engine: Engine, ready: control.Ready) -> None:
+    def _engine_ready(self, engine: EngineHandle, ready: control.Ready) -> None:
         baseline = self._baseline
         if baseline.loaded is None:
             baseline.loaded = ready.loaded
@@ -215,7 +217,7 @@ class Replica:
             if self.settings.is_behind(engine) and not capture_is_due:
                 self._tasks.spawn(self.settings.give_to(engine), name)
 
-    def _reject(self, engine: Engine, reason: str) -> None:
+    def _reject(self, engine: EngineHandle, reason: str) -> None:
         if not self._baseline.checksums or self.policy.sources[engine.id] == "cold":
             return engine.fail("exit", reason)
         engine.failure = reason
@@ -236,7 +238,7 @@ class Replica:
         except GmsError as error:
             logger.error("the weights will not outlive the engine: %s", error)
 
-    async def _promote(self, engine: Engine) -> None:
+    async def _promote(self, engine: EngineHandle) -> None:
         self.recoveries.mark("wait_for_engine")
         await self.adapters.give_to(engine)
         phases = await engine.promote(_PROMOTION_TIMEOUT_SECONDS)
@@ -248,7 +250,7 @@ class Replica:
             self.recoveries.mark("signal_engine", phases)
             self._act(self.policy.promoted(engine.id))
 
-    def _route(self, engine: Engine, rung: Rung | None) -> None:
+    def _route(self, engine: EngineHandle, rung: Rung | None) -> None:
         upstream = Upstream(engine.http_socket, engine.is_healthy, self.policy.answered)
         engine.has_served = True
         self._gateway.switch.route_to(upstream)
@@ -270,7 +272,7 @@ class Replica:
             if not self._options.shadows:
                 self._alerts.clear("engines")
 
-    def _engine_failed(self, engine: Engine, cause: Cause, reason: str) -> None:
+    def _engine_failed(self, engine: EngineHandle, cause: Cause, reason: str) -> None:
         phase = self.policy.phases[engine.id]
         if phase is Phase.SERVING:
             self.recoveries.begin(cause, reason)
@@ -308,7 +310,7 @@ class Replica:
                 self._launcher.run_dir.keep_failure(engine.last_output, name, engine.failure)
         self._act(self.policy.gone(name))
 
-    async def _verify(self, engine: Engine) -> None:
+    async def _verify(self, engine: EngineHandle) -> None:
         await self.integrity.let_faults_settle()
         self.policy.verifying(engine.id)
         mismatch = await self.integrity.verify(engine)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from llm_recover.contract.status import EngineStatus
 from llm_recover.policy.rules import Phase, Policy
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 
 _SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
     Phase.STARTING: "starting",
@@ -23,7 +23,7 @@ def of_replica(policy: Policy) -> Literal["starting", "serving", "recovering"]:
     return "recovering" if policy.has_served else "starting"
 
 
-def of_engines(engines: Iterable[Engine], policy: Policy) -> list[EngineStatus]:
+def of_engines(engines: Iterable[EngineHandle], policy: Policy) -> list[EngineStatus]:
     return [
         EngineStatus(e.id, _SHOWN_AS[phase], e.started_from, e.pids, e.start_seconds)
         for e in engines

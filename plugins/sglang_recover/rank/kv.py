@@ -17,17 +17,17 @@ from llm_recover.system.units import round_up
 
 # Before promotion a shadow takes only prompts up to this length. Slots are handed out in order,
 # so that its warm-up requests and its canary stay within the probe.
-PROBE_PROMPT_TOKENS = 256
-_PROBE_REQUESTS = 4
+WARM_UP_PROMPT_TOKENS = 256
+_WARM_UP_REQUESTS = 4
 # Of recurrent state, of which a request takes up to five slots when prefixes are cached.
-_PROBE_STATE_SLOTS = 16
+_WARM_UP_STATE_SLOTS = 16
 
 _being_built: list[CapturedKv] = []
 
 
-def probe_tokens() -> int:
+def warm_up_tokens() -> int:
     page = int(get_schedule().page_size)
-    return round_up(_PROBE_REQUESTS * (PROBE_PROMPT_TOKENS + 2 * page), page)
+    return round_up(_WARM_UP_REQUESTS * (WARM_UP_PROMPT_TOKENS + 2 * page), page)
 
 
 def region(
@@ -56,7 +56,7 @@ class Pools:
         self._device = device
         self._kv = CapturedKv(device)
         self._built: list[tuple[Any, Any]] = []  # each configurator, with its pools
-        self._probe_shapes: Shapes = ()
+        self._warm_up_shapes: Shapes = ()
         self._serving_shapes: Shapes = self._kv.shapes
 
     @property
@@ -73,13 +73,13 @@ class Pools:
         self._built.append((configurator, pools))
         return pools
 
-    def find_probe(self) -> None:
+    def find_warm_up_pages(self) -> None:
         """Once all are built."""
         configurator, pools = self._built[0]
-        config = _probe_config(configurator, pools.memory_pool_config)
-        state_slots = _at_most(get_schedule().max_mamba_cache_size, _PROBE_STATE_SLOTS)
+        config = _warm_up_config(configurator, pools.memory_pool_config)
+        state_slots = _at_most(get_schedule().max_mamba_cache_size, _WARM_UP_STATE_SLOTS)
         with get_schedule().override(max_mamba_cache_size=state_slots):
-            self._probe_shapes = self._shapes_for(config)
+            self._warm_up_shapes = self._shapes_for(config)
 
     def shrink(self, runner: Any, nbytes: int) -> None:
         """Serve only as many tokens as fit in `nbytes`. The graphs that are captured stay valid."""
@@ -100,8 +100,8 @@ class Pools:
             runner.full_max_total_num_tokens = config.full_max_total_num_tokens
             runner.swa_max_total_num_tokens = config.swa_max_total_num_tokens
 
-    def back_probe(self) -> None:
-        self._kv.back_probe(self._probe_shapes)
+    def back_warm_up_pages(self) -> None:
+        self._kv.back_warm_up_pages(self._warm_up_shapes)
 
     def hand_out_first_rows(self) -> None:
         """Until the next flush. SGLang gives a request the last free row of its tables."""
@@ -131,8 +131,8 @@ class Pools:
         return kv.shapes
 
 
-def _probe_config(configurator: Any, stock: Any) -> Any:
-    tokens = probe_tokens()
+def _warm_up_config(configurator: Any, stock: Any) -> Any:
+    tokens = warm_up_tokens()
     window = stock.swa_max_total_num_tokens or tokens
     config = dataclasses.replace(
         stock,
@@ -144,7 +144,7 @@ def _probe_config(configurator: Any, stock: Any) -> Any:
         # This state follows the window's pages.
         c4_state_pool_size=stock.c4_state_pool_size * min(tokens, window) // window,
     )
-    return _with_requests(configurator, config, min(stock.max_running_requests, _PROBE_REQUESTS))
+    return _with_requests(configurator, config, min(stock.max_running_requests, _WARM_UP_REQUESTS))
 
 
 def _with_requests(configurator: Any, config: Any, requests: int) -> Any:

@@ -19,8 +19,8 @@ from llm_recover.contract.pins import name_in
 from llm_recover.engine.rank.models import undone_on_failure
 from llm_recover.engine.rank.weights import Checkpoint
 from llm_recover.engine.refusals import NEEDS_DECODER, refuse
-from llm_recover.pytorch.graph.reach import Older
-from llm_recover.pytorch.reader import Reader
+from llm_recover.pytorch.graph.reach import ExistingObjects
+from llm_recover.pytorch.reader import ModelReader
 
 _FILE_LOADERS = stock.DefaultModelLoader, stock.ModelOptModelLoader
 _DRAFT_FLAGS = (
@@ -88,7 +88,7 @@ def _draft_configuration() -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
-class Source:
+class SglangSource:
     loader: Any
     model_config: Any
     from_disk: Callable[[], Any]
@@ -103,7 +103,7 @@ class Source:
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return {}
 
-    def rebuild(self, reader: Reader, older: Older) -> Any:
+    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> Any:
         config, load_config = self.model_config, self.loader.load_config
         quantisation = stock._get_quantization_config(config, load_config)
         with undone_on_failure(_ROPE_DICT):

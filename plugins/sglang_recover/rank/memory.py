@@ -20,7 +20,7 @@ from llm_recover.engine.rank.budget import Budget, Footprint
 from llm_recover.errors import RecoverError
 from llm_recover.system.units import MIB
 from sglang_recover.rank import free_memory
-from sglang_recover.rank.kv import Pools, probe_tokens
+from sglang_recover.rank.kv import Pools, warm_up_tokens
 
 logger = logging.getLogger("sglang.recover")
 
@@ -49,8 +49,8 @@ class Memory:
         pass
 
     def finish_pools(self) -> None:
-        self._pools.find_probe()
-        self._pools.back_probe()
+        self._pools.find_warm_up_pages()
+        self._pools.back_warm_up_pages()
 
     def settle(self, runner: Any) -> None:
         """Once the graphs are captured. The first engine gets its pages here."""
@@ -150,7 +150,7 @@ class GpuMemory(Memory):
             self.stock_kv_bytes, get_schedule().page_size
         )
         budget.require(
-            probe_tokens() * self.stock_kv_bytes // stock.max_total_num_tokens,
+            warm_up_tokens() * self.stock_kv_bytes // stock.max_total_num_tokens,
             "Lower --chunked-prefill-size or --cuda-graph-max-bs-decode, "
             "raise --mem-fraction-static",
         )

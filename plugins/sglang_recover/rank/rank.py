@@ -38,7 +38,7 @@ class Rank:
         )
         self._has_target = False
 
-    def load(self, source: loader.Source) -> Any:
+    def load(self, source: loader.SglangSource) -> Any:
         is_target = not self._has_target
         if is_target:
             self._open_weights(source)
@@ -54,10 +54,10 @@ class Rank:
         self.models.finish()
         self.memory.finish_load(self._weights.shared.nbytes, self._weights.shared.is_writer)
 
-    def enter_probe(self) -> None:
+    def enter_warm_up(self) -> None:
         scheduler = self._scheduler
         self._when_serving = scheduler.max_req_input_len, scheduler.idle_sleeper
-        self._admit_only_probes()
+        self._admit_only_warm_up()
         if self._rank == 0:  # the other ranks wait for it
             scheduler.idle_sleeper = IdleSleeper([scheduler.ipc_channels.recv_from_tokenizer])
 
@@ -74,9 +74,9 @@ class Rank:
         queued = scheduler.waiting_queue or not scheduler.running_batch.is_empty()
         return bool(queued and not scheduler.pause_state.paused)
 
-    def recover_probe(self) -> None:
-        self.pools.back_probe()
-        self._admit_only_probes()
+    def recover_warm_up(self) -> None:
+        self.pools.back_warm_up_pages()
+        self._admit_only_warm_up()
 
     def recover_park(self) -> None:
         if not self._scheduler.flush_cache(empty_cache=False):
@@ -88,7 +88,7 @@ class Rank:
         self.memory.promote(timeout)
         self._scheduler.max_req_input_len, self._scheduler.idle_sleeper = self._when_serving
 
-    def _open_weights(self, target: loader.Source) -> None:
+    def _open_weights(self, target: loader.SglangSource) -> None:
         self.memory.begin_load()
         checkpoint = loader.describe_checkpoint(target.loader, target.model_config, self._device)
         group = get_parallel().world_group.cpu_group
@@ -96,6 +96,6 @@ class Rank:
         self.models = Models(self._weights, self._assignment.run_loader, logger)
         self._has_target = True
 
-    def _admit_only_probes(self) -> None:
-        self._scheduler.max_req_input_len = min(self._when_serving[0], kv.PROBE_PROMPT_TOKENS)
+    def _admit_only_warm_up(self) -> None:
+        self._scheduler.max_req_input_len = min(self._when_serving[0], kv.WARM_UP_PROMPT_TOKENS)
         self.pools.hand_out_first_rows()

@@ -12,7 +12,7 @@ from llm_recover.engine import progress
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.system.units import GIB
 from sglang_recover import seeds
-from sglang_recover.rank.loader import Source
+from sglang_recover.rank.loader import SglangSource
 from sglang_recover.rank.rank import Rank
 
 _Original = Callable[..., Any]
@@ -31,7 +31,7 @@ def start(original: _Original, scheduler: Any, server_args: Any, port_args: Any)
 def run_event_loop(original: _Original, scheduler: Any) -> None:
     with _rank.lifeline.failures_reported():
         if _rank.inherited:
-            _rank.enter_probe()
+            _rank.enter_warm_up()
         original(scheduler)
 
 
@@ -58,7 +58,7 @@ def get_model_loader(original: _Original, *args: Any, **kwargs: Any) -> Any:
 
     def load_model(*, model_config: Any, device_config: Any) -> Any:
         load = functools.partial(stock_load, model_config=model_config, device_config=device_config)
-        return _rank.load(Source(loader, model_config, load))
+        return _rank.load(SglangSource(loader, model_config, load))
 
     loader.load_model = load_model
     return loader

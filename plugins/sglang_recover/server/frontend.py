@@ -124,8 +124,8 @@ class SglangEngine:
     async def release(self) -> None:
         """SGLang has no way to give up its communicators."""
 
-    async def enter_probe(self) -> None:
-        await self._call_ranks("probe")
+    async def enter_warm_up(self) -> None:
+        await self._call_ranks("warm_up")
 
     async def _call_ranks(self, method: str, **parameters: float) -> list[Any]:
         request = RpcReqInput(method=f"recover_{method}", parameters=parameters)

@@ -8,7 +8,7 @@ from sglang.srt.managers.io_struct import (
     UnloadLoRAAdapterReqInput,
 )
 
-from llm_recover.engine.server.adapters import Adapters
+from llm_recover.engine.server.adapters import LoadedAdapters
 from llm_recover.errors import RecoverError
 from sglang_recover.server.inputs import on_hub
 
@@ -21,7 +21,7 @@ class LoraHost:
     def at_start(self) -> list[tuple[str, str, dict[str, Any]]]:
         return [_describe(held) for held in self._manager.lora_ref_cache.values()]
 
-    def watch(self, adapters: Adapters) -> None:
+    def watch(self, adapters: LoadedAdapters) -> None:
         async def load(request: Any, *args: Any) -> Any:
             try:
                 request.lora_path = await adapters.pin(request.lora_path, on_hub())

@@ -32,8 +32,8 @@ class CpuWorker(RecoverableWorker, CPUWorker):
             super().initialize_from_config(kv_cache_config)
         finally:
             utils._allocate_kv_cache_buffer = stock
-        self._kv.add_to_probe(self.model_runner.kv_caches, self.probe_blocks, of=self._blocks)
-        self.recover_probe()
+        self._kv.add_warm_up_pages(self.model_runner.kv_caches, self.warm_up_count, of=self._blocks)
+        self.recover_warm_up()
         if not self.inherited:
             self._kv.back()
 
@@ -49,9 +49,9 @@ class CpuWorker(RecoverableWorker, CPUWorker):
     def recover_park(self) -> None:
         self._kv.park()
 
-    def recover_probe(self) -> int:
-        self._kv.back_probe()
-        return self.probe_blocks
+    def recover_warm_up(self) -> int:
+        self._kv.back_warm_up_pages()
+        return self.warm_up_count
 
     def recover_back_kv(self, timeout: float) -> None:
         self._kv.back(timeout)

@@ -59,7 +59,7 @@ class CudaWorker(RecoverableWorker):
                     f"this engine planned {kv_cache_config.num_blocks} KV blocks, "
                     f"but the first had {self.inherited.blocks}"
                 )
-            self._kv.warmup_committable_blocks = self.probe_blocks
+            self._kv.warmup_committable_blocks = self.warm_up_count
 
     def compile_or_warm_up_model(self) -> Any:
         if not self.inherited:
@@ -78,7 +78,7 @@ class CudaWorker(RecoverableWorker):
     def extend_kv_cache(self, num_blocks: int) -> None:
         if self.inherited:  # its reservation already has the final size
             self._drop_kv()  # with what the warm-up left in block 0
-            self._kv.commit(self.probe_blocks)
+            self._kv.commit(self.warm_up_count)
             return
         super().extend_kv_cache(num_blocks)
         kv_bytes = self._kv.physical_bytes
@@ -101,10 +101,10 @@ class CudaWorker(RecoverableWorker):
     def recover_release(self) -> None:
         self.checkpoint_prepare()
 
-    def recover_probe(self) -> int:
+    def recover_warm_up(self) -> int:
         self.checkpoint_restore()
-        self._kv.commit(self.probe_blocks)
-        return self.probe_blocks
+        self._kv.commit(self.warm_up_count)
+        return self.warm_up_count
 
     def recover_back_kv(self, timeout: float) -> None:
         assert self.inherited is not None
@@ -159,7 +159,7 @@ class CudaWorker(RecoverableWorker):
         footprint = Footprint(
             outside_allocator=self._context_bytes + max(unaccounted, 0),
             allocator_peak=reserved + transient,
-            probe_kv=kv.physical_bytes_for(self.probe_blocks),
+            warm_up_kv=kv.physical_bytes_for(self.warm_up_count),
         )
         if self._has_fixed_kv_size:
             room = free + kv.physical_bytes - transient - KV_CACHE_NON_TORCH_RESERVE_BYTES
@@ -187,6 +187,6 @@ class CudaWorker(RecoverableWorker):
     def _fewest_blocks(self) -> int:
         """For one request of the greatest length, unless vLLM may still shorten that."""
         if self.model_config.original_max_model_len == -1:
-            return self.probe_blocks
+            return self.warm_up_count
         groups = self.model_runner.kv_cache_config.kv_cache_groups
         return 1 + sum(g.max_allocated_blocks_per_request(self.vllm_config) for g in groups)

@@ -28,8 +28,8 @@ from llm_recover.contract.pins import name_in
 from llm_recover.engine.rank.models import Models, undone_on_failure
 from llm_recover.engine.rank.weights import Checkpoint
 from llm_recover.errors import UsageError
-from llm_recover.pytorch.graph.reach import Older
-from llm_recover.pytorch.reader import Reader
+from llm_recover.pytorch.graph.reach import ExistingObjects
+from llm_recover.pytorch.reader import ModelReader
 from vllm_recover import compat
 
 logger = init_logger("vllm.recover")
@@ -147,7 +147,7 @@ class _Source:
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return dict(compat.export_model_attrs(model))
 
-    def rebuild(self, reader: Reader, older: Older) -> Any:
+    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> Any:
         """As vLLM's `build_model_from_processed_weights`, which makes up any missing tensor."""
         compilation = self.config.compilation_config
         layers = compilation.static_forward_context, compilation.static_all_moe_layers

@@ -14,7 +14,7 @@ from llm_recover.engine import lifeline, progress
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
-from vllm_recover.rank import probe
+from vllm_recover.rank import warm_up_blocks
 from vllm_recover.rank.loader import describe_checkpoint, loading_through
 
 logger = init_logger("vllm.recover")
@@ -48,8 +48,8 @@ class RecoverableWorker(Worker, ABC):
             progress.count_layers(self.get_model())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        blocks = probe.count_blocks(kv_cache_config.kv_cache_groups, self.vllm_config)
-        self.probe_blocks: int = min(blocks, kv_cache_config.num_blocks)
+        blocks = warm_up_blocks.count_blocks(kv_cache_config.kv_cache_groups, self.vllm_config)
+        self.warm_up_count: int = min(blocks, kv_cache_config.num_blocks)
         super().initialize_from_config(kv_cache_config)
 
     # Only one rank's exceptions reach the core. The others' would leave it waiting.
@@ -75,8 +75,8 @@ class RecoverableWorker(Worker, ABC):
             self.lifeline.report_fatal("is shutting down")
         super().shutdown()
 
-    def recover_probe_blocks(self) -> int:
-        return self.probe_blocks
+    def recover_warm_up_blocks(self) -> int:
+        return self.warm_up_count
 
     @abstractmethod
     def kv_plan(self) -> KvPlan:
@@ -89,7 +89,7 @@ class RecoverableWorker(Worker, ABC):
         """Give up what a snapshot cannot hold."""
 
     @abstractmethod
-    def recover_probe(self) -> int:
+    def recover_warm_up(self) -> int:
         """Undo `recover_release` and back the first blocks. Returns how many."""
 
     @abstractmethod

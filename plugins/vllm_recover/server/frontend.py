@@ -104,8 +104,8 @@ class VllmEngine:
     async def release(self) -> None:
         await self._llm.collective_rpc("recover_release")
 
-    async def enter_probe(self) -> None:
-        await self._call_core("recover_probe")
+    async def enter_warm_up(self) -> None:
+        await self._call_core("recover_warm_up")
 
     async def _call_core(self, method: str, *args: object) -> Any:
         return await self._llm.engine_core.call_utility_async(method, *args)

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
 
-from llm_recover.engine.server.adapters import Adapters
+from llm_recover.engine.server.adapters import LoadedAdapters
 from llm_recover.engine.server.inputs import typed_name
 from llm_recover.errors import RecoverError
 from vllm_recover.hooks import wrap
@@ -21,7 +21,7 @@ class LoraHost:
     def at_start(self) -> list[tuple[str, str, dict[str, Any]]]:
         return [self._describe(name) for name in self._models.lora_requests]
 
-    def watch(self, adapters: Adapters) -> None:
+    def watch(self, adapters: LoadedAdapters) -> None:
         async def load(request: Any, *args: Any, **kwargs: Any) -> Any:
             try:
                 path = await adapters.pin(request.lora_path, on_hub())

@@ -65,7 +65,7 @@ def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(
         "import os, sys\n"
         "if 'LLM_RECOVER_ENGINE_ID' in os.environ and 'sglang.launch_server' in sys.orig_argv:\n"
         "    from sglang_recover import hooks\n"
-        "    hooks.API_SERVER['entrypoints.http_server.moved'] = 'server.frontend.report_leftovers'\n"
+        "    hooks.API_SERVER['entrypoints.http_server.moved'] = 'flags.add_flags'\n"
     )
     result = launch("--enable-recover", PYTHONPATH=tmp_path)
     assert result.returncode == 1

@@ -205,7 +205,7 @@ def measure(build):
         with kv.building(captured):
             pool = build(LARGE)
         found = {"stock": sum(map(len, storages_in(pool, {}, {}).values()))}
-        captured.back_probe(probe)
+        captured.back_warm_up_pages(probe)
         found["probe"] = used_bytes() - before
         for state, shapes in {"half": half, "full": captured.shapes}.items():
             captured.back(shapes)
@@ -226,7 +226,7 @@ def compare(build):
         pairs = [
             (bytes_of(s), b) for s, b in zip(storages, stock, strict=True) if not s.resizable()
         ]
-        captured.back_probe(shapes_for(build, PROBE))
+        captured.back_warm_up_pages(shapes_for(build, PROBE))
         for ours, _ in pairs:
             ours[:4096].fill_(7)
             ours[-4096:].fill_(7)

@@ -6,7 +6,7 @@ import time
 
 from gpu_kit.programs.common import print_result, require_room
 from llm_recover.servers.background import free_port, in_background, kill_engine
-from llm_recover.servers.client import Answer, Client
+from llm_recover.servers.client import Answer, CompletionClient
 from llm_recover.supervisor.client import get_status
 from small_engine.settings import parse_size
 
@@ -16,7 +16,7 @@ _QUESTION = {"prompt": "A failover begins with", "max_tokens": 16, "temperature"
 def measure(size: str, model: str) -> dict[str, object]:
     weights = parse_size(model.removeprefix("seeded:"))
     require_room(parse_size(size) + weights)
-    client = Client(free_port())
+    client = CompletionClient(free_port())
     engine = [sys.executable, "-m", "small_engine", model, "--device=cuda"]
     engine += [f"--kv-cache-size={size}", f"--port={client.port}"]
     with in_background([], engine, os.environ) as replica:
@@ -40,7 +40,7 @@ def measure(size: str, model: str) -> dict[str, object]:
     }
 
 
-def _ask(client: Client) -> Answer:
+def _ask(client: CompletionClient) -> Answer:
     answer = client.stream(_QUESTION)
     if answer.error:
         sys.exit(answer.error)

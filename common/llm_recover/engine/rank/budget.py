@@ -17,12 +17,12 @@ class Footprint:
 
     outside_allocator: int  # context, kernels, communicators
     allocator_peak: int  # buffers, graphs and the largest step's activations
-    probe_kv: int
+    warm_up_kv: int
 
     @property
     def fixed(self) -> int:
         """The part that a cap on torch's allocator does not cover."""
-        return self.outside_allocator + self.probe_kv + _DRIVER_RESERVE
+        return self.outside_allocator + self.warm_up_kv + _DRIVER_RESERVE
 
 
 @dataclass(frozen=True)

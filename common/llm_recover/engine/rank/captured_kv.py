@@ -82,7 +82,7 @@ class CapturedKv:
 
     @property
     def physical_bytes(self) -> int:
-        """What the latest `back` or `back_probe` took."""
+        """What the latest `back` or `back_warm_up_pages` took."""
         return self._filler_bytes + sum(b.region.backed_bytes for b in self._buffers.values())
 
     @contextmanager
@@ -103,7 +103,7 @@ class CapturedKv:
         finally:
             self._is_allocating = was_allocating
 
-    def back_probe(self, shapes: Shapes) -> None:
+    def back_warm_up_pages(self, shapes: Shapes) -> None:
         """For the slots of a cache with these shapes. What is written beyond them is lost."""
         self._back(shapes, Access.READ_WRITE)
 

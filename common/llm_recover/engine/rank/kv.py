@@ -27,7 +27,7 @@ class ParkableKv:
         self._buffers[buffer.tensor.data_ptr()] = buffer
         return buffer.tensor
 
-    def add_to_probe(self, layers: Iterable[torch.Tensor], blocks: int, of: int) -> None:
+    def add_warm_up_pages(self, layers: Iterable[torch.Tensor], blocks: int, of: int) -> None:
         """The probe is to have the first `blocks` of layers whose first dimension spans `of`."""
         for layer in filter(torch.Tensor.numel, layers):
             base = layer.untyped_storage().data_ptr()
@@ -38,7 +38,7 @@ class ParkableKv:
             start = rows.data_ptr() - base
             self._probe[base].append(range(start, start + (last + 1) * rows.element_size()))
 
-    def back_probe(self) -> None:
+    def back_warm_up_pages(self) -> None:
         for base, spans in self._probe.items():
             self._buffers[base].back(spans)
 

@@ -16,9 +16,9 @@ from llm_recover.contract import control
 from llm_recover.engine.rank.weights import RankWeights
 from llm_recover.errors import RebuildError, RecoverError
 from llm_recover.pytorch.graph import restore
-from llm_recover.pytorch.graph.reach import Older
-from llm_recover.pytorch.reader import Reader
-from llm_recover.pytorch.writer import Writer
+from llm_recover.pytorch.graph.reach import ExistingObjects
+from llm_recover.pytorch.reader import ModelReader
+from llm_recover.pytorch.writer import ModelWriter
 from llm_recover.system import host_memory
 from llm_recover.system.units import MIB, format_bytes
 
@@ -27,7 +27,7 @@ _STAGING_MARGIN = 1.15
 _STAGING_SLACK = 64 * MIB
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     """An engine's ways of making one model."""
 
     def load(self, on_built: Callable[[nn.Module], None]) -> nn.Module:
@@ -36,7 +36,7 @@ class Source(Protocol):
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         """What `rebuild` will find in the reader's metadata."""
 
-    def rebuild(self, reader: Reader, older: Older) -> nn.Module:
+    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> nn.Module:
         """Build on the meta device and attach. A failure must leave nothing registered."""
 
 
@@ -56,10 +56,12 @@ def undone_on_failure(*registries: dict[Any, Any] | list[Any]) -> Iterator[None]
 class Models:
     def __init__(self, weights: RankWeights, run_loader: bool, logger: logging.Logger) -> None:
         self._weights, self._run_loader, self._logger = weights, run_loader, logger
-        self._writer = Writer(weights.region, weights.device) if weights.shared.is_writer else None
+        self._writer = (
+            ModelWriter(weights.region, weights.device) if weights.shared.is_writer else None
+        )
         self._count = 0
 
-    def next(self, source: Source) -> nn.Module:
+    def next(self, source: ModelSource) -> nn.Module:
         self._count += 1
         if self._writer:
             return self._write(self._writer, source)
@@ -76,7 +78,7 @@ class Models:
         verb = "Published" if self._writer else "Attached"
         self._logger.info("%s %s of weights, for %d model(s)", verb, size, self._count)
 
-    def _write(self, writer: Writer, source: Source) -> nn.Module:
+    def _write(self, writer: ModelWriter, source: ModelSource) -> nn.Module:
         with writer.loading():
             model = source.load(writer.note_built)
         reason = "" if writer.saw_it_built else "its loader does not show the model as built"
@@ -104,15 +106,15 @@ class Models:
                 format_bytes(available),
             )
 
-    def _read(self, source: Source) -> nn.Module:
-        reader = Reader(self._weights.region, self._weights.device, self._count - 1)
+    def _read(self, source: ModelSource) -> nn.Module:
+        reader = ModelReader(self._weights.region, self._weights.device, self._count - 1)
         reason = reader.metadata["why_no_rebuild"]
         if self._run_loader:
             reason = reason or "shadows that were rebuilt have failed"
         if reason := self._agree(reason):
             return self._load_again(reader, source, reason)
         try:
-            model = source.rebuild(reader, Older())
+            model = source.rebuild(reader, ExistingObjects())
         except Exception as error:  # the engine's code may do anything with a meta tensor
             self._logger.debug("The rebuild failed", exc_info=True)
             reason = f"{type(error).__name__}: {error}"
@@ -128,7 +130,7 @@ class Models:
         except Exception as error:  # a new process would have none of the rebuild's remains
             raise RebuildError(f"the loader failed after the rebuild had ({reason})") from error
 
-    def _load_again(self, reader: Reader, source: Source, reason: str) -> nn.Module:
+    def _load_again(self, reader: ModelReader, source: ModelSource, reason: str) -> nn.Module:
         self._weights.lifeline.send(control.RunsLoader(reason))
         needed, available = self._host_memory(reader.peak_bytes)
         if needed > available:

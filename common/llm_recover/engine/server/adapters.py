@@ -13,13 +13,13 @@ from llm_recover.engine.server import inputs
 from llm_recover.errors import RecoverError
 
 
-class Host(Protocol):
+class AdapterHost(Protocol):
     """An engine's own calls for adapters. They raise `RecoverError` if the engine says no."""
 
     def at_start(self) -> Iterable[tuple[str, str, dict[str, Any]]]:
         """The name, path and options of each that the command names."""
 
-    def watch(self, adapters: "Adapters") -> None:
+    def watch(self, adapters: "LoadedAdapters") -> None:
         """Load what a client names from the path that `pin` gives.
 
         Call `loaded` and `unloaded` after each such request, and before its answer is sent.
@@ -30,8 +30,8 @@ class Host(Protocol):
     async def unload(self, name: str) -> None: ...
 
 
-class Adapters:
-    def __init__(self, host: Host, report: Callable[[AdaptersChanged], None]) -> None:
+class LoadedAdapters:
+    def __init__(self, host: AdapterHost, report: Callable[[AdaptersChanged], None]) -> None:
         self._host, self._report = host, report
         self.at_start = {name: _describe(path, options) for name, path, options in host.at_start()}
         self._held = dict(self.at_start)

@@ -13,14 +13,14 @@ from llm_recover.contract.canary import SCORINGS, Canary, summarise
 from llm_recover.contract.control import Values
 from llm_recover.contract.plans import RankPlan
 from llm_recover.engine.lifeline import Lifeline
-from llm_recover.engine.server.adapters import Adapters, Host
+from llm_recover.engine.server.adapters import AdapterHost, LoadedAdapters
 
 
 class Engine(Protocol):
-    """An initialised engine. A shadow starts in the probe state: only its first blocks work."""
+    """An initialised engine. A shadow starts in the warm-up state: only its first blocks work."""
 
     @property
-    def adapter_host(self) -> Host: ...
+    def adapter_host(self) -> AdapterHost: ...
 
     def describe_inputs(self) -> Mapping[str, object]:
         """What decides its answers besides the weights, from the objects that it serves with."""
@@ -48,15 +48,15 @@ class Engine(Protocol):
     async def release(self) -> None:
         """Parked, give up what a CUDA checkpoint cannot hold, apart from the weights."""
 
-    async def enter_probe(self) -> None:
-        """Undo `release`, and go from parked to the probe state."""
+    async def enter_warm_up(self) -> None:
+        """Undo `release`, and go from parked to the warm-up state."""
 
 
 class Agent:
     def __init__(self, engine: Engine, lifeline: Lifeline) -> None:
         self._engine, self._lifeline = engine, lifeline
         self._loop = asyncio.get_running_loop()
-        self._adapters = Adapters(engine.adapter_host, lifeline.send)
+        self._adapters = LoadedAdapters(engine.adapter_host, lifeline.send)
         self._loaded: dict[str, str] = {}
         self._offer("set_adapters", self._set_adapters)
         self._offer("check", self._check)
@@ -115,6 +115,6 @@ class Agent:
         return {}
 
     async def _prove(self) -> Values:
-        await self._engine.enter_probe()
+        await self._engine.enter_warm_up()
         await self._report_ready()
         return {}

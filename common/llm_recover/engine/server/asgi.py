@@ -11,7 +11,7 @@ from llm_recover.engine import lifeline
 from llm_recover.engine.server import inputs
 from llm_recover.engine.server.agent import Agent, Engine
 from llm_recover.resume.frames import RESUMABLE_ROUTES
-from llm_recover.resume.middleware import App, Message, Receive, Send, call_with_journal
+from llm_recover.resume.middleware import App, AsgiMessage, Receive, Send, call_with_journal
 
 
 class AgentMiddleware:
@@ -21,14 +21,14 @@ class AgentMiddleware:
         self._app, self._make_engine = app, make_engine
         self._agent: asyncio.Task[None] | None = None
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             restore_client(scope)
             if scope.get("method") != "HEAD" and not scope["path"].endswith(RESUMABLE_ROUTES):
                 send = _with_typed_names(send)
             return await call_with_journal(self._app, scope, receive, send)
 
-        async def start_agent_too(event: Message) -> None:
+        async def start_agent_too(event: AsgiMessage) -> None:
             await send(event)
             if event["type"] == "lifespan.startup.complete":
                 self._start_agent(scope["app"])
@@ -46,9 +46,9 @@ class AgentMiddleware:
 
 
 def _with_typed_names(send: Send) -> Send:
-    held: list[Message] = []
+    held: list[AsgiMessage] = []
 
-    async def send_renamed(message: Message) -> None:
+    async def send_renamed(message: AsgiMessage) -> None:
         if not held and not (message["type"] == "http.response.start" and _is_plain_json(message)):
             return await send(message)
         held.append(message)
@@ -61,12 +61,12 @@ def _with_typed_names(send: Send) -> Send:
     return send_renamed
 
 
-def _is_plain_json(head: Message) -> bool:
+def _is_plain_json(head: AsgiMessage) -> bool:
     headers = dict(head.get("headers", []))
     is_json = headers.get(b"content-type", b"").startswith(b"application/json")
     return is_json and b"content-length" in headers and b"content-encoding" not in headers
 
 
-def _with_length(head: Message, length: int) -> Message:
+def _with_length(head: AsgiMessage, length: int) -> AsgiMessage:
     others = [header for header in head["headers"] if header[0] != b"content-length"]
     return {**head, "headers": [*others, (b"content-length", b"%d" % length)]}

@@ -5,7 +5,7 @@ from contextlib import closing
 import msgspec
 
 from llm_recover.contract import control
-from llm_recover.contract.pins import FOLDER_PREFIX, Hub, Input, Kind, Location
+from llm_recover.contract.pins import FOLDER_PREFIX, Hub, Input, InputKind, Location
 from llm_recover.engine import lifeline
 from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.system import unix
@@ -16,7 +16,7 @@ _CONNECT_SECONDS = 60
 _typed_names: dict[str, str] = {}  # by pinned path
 
 
-def pin(name: str, kind: Kind, hub: Hub | None = None) -> Location:
+def pin(name: str, kind: InputKind, hub: Hub | None = None) -> Location:
     """For what the command names. Every engine of a replica gets the same files."""
     return _ask(control.PinInput(Input(name, kind, hub)))
 

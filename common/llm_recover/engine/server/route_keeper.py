@@ -19,8 +19,8 @@ from starlette.routing import compile_path
 from llm_recover.contract.control import Call, Values
 from llm_recover.contract.error_body import error_body
 from llm_recover.engine.lifeline import Lifeline
-from llm_recover.engine.server.routes import Refused, Remember, Replayed, RouteClass
-from llm_recover.resume.middleware import App, Message, Receive, Send, starting_with
+from llm_recover.engine.server.routes import RefusedRoute, Remember, ReplayedRoute, RouteClass
+from llm_recover.resume.middleware import App, AsgiMessage, Receive, Send, starting_with
 from llm_recover.system.units import MIB, format_bytes
 
 MAX_CALL_BYTES = 32 * MIB
@@ -40,11 +40,11 @@ class RouteKeeper:
         application.router.middleware_stack = self
         line.offer("replay", self._start_replay)
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         path = _route_path(scope)
         route = self._class_of(path) if scope["type"] == "http" else None
-        remember = route.remember if isinstance(route, Replayed) else None
-        if not (remember or isinstance(route, Refused)):
+        remember = route.remember if isinstance(route, ReplayedRoute) else None
+        if not (remember or isinstance(route, RefusedRoute)):
             return await self._router(scope, receive, send)
         body = await Request(scope, receive).body()
         call = Call(scope["method"], path, scope["query_string"], body)
@@ -61,9 +61,9 @@ class RouteKeeper:
 
     def _reporting(self, call: Call, remember: Remember, send: Send) -> Send:
         """The supervisor hears of a change before the client does."""
-        held: list[Message] = []
+        held: list[AsgiMessage] = []
 
-        async def send_after_report(message: Message) -> None:
+        async def send_after_report(message: AsgiMessage) -> None:
             held.append(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 answer = b"".join(part.get("body", b"") for part in held)
@@ -87,9 +87,9 @@ class RouteKeeper:
             "query_string": call.query,
             "headers": [(b"content-type", b"application/json")],
         }
-        sent: list[Message] = []
+        sent: list[AsgiMessage] = []
 
-        async def keep(message: Message) -> None:
+        async def keep(message: AsgiMessage) -> None:
             sent.append(message)
 
         receive = starting_with(call.body, self._loop.create_future)
@@ -100,14 +100,14 @@ class RouteKeeper:
         return {"accepted": sent[0]["status"] == HTTPStatus.OK}
 
 
-def _route_path(scope: Message) -> str:
+def _route_path(scope: AsgiMessage) -> str:
     path: str = scope.get("path", "")
     root = scope.get("root_path", "")
     return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 def _refusal(route: RouteClass | None, call: Call) -> _Refusal | None:
-    if isinstance(route, Refused) and not (route.unless and route.unless(call)):
+    if isinstance(route, RefusedRoute) and not (route.unless and route.unless(call)):
         return _Refusal(HTTPStatus.FORBIDDEN, f"{call.path} is refused: {route.reason}")
     if len(call.body) > MAX_CALL_BYTES:
         limit = format_bytes(MAX_CALL_BYTES)

@@ -16,12 +16,12 @@ Remember = Callable[[Call, bytes], SettingChanged | None]
 
 
 @dataclass(frozen=True)
-class Stateless:
+class StatelessRoute:
     """It leaves nothing behind that a later request could depend on."""
 
 
 @dataclass(frozen=True)
-class Replayed:
+class ReplayedRoute:
     """The next engine gets the same call before it serves.
 
     Without `remember`, other code of the plugin's reports the change, as for adapters.
@@ -31,27 +31,27 @@ class Replayed:
 
 
 @dataclass(frozen=True)
-class Refused:
+class RefusedRoute:
     reason: str
     unless: Callable[[Call], bool] | None = None
 
 
-RouteClass = Stateless | Replayed | Refused
+RouteClass = StatelessRoute | ReplayedRoute | RefusedRoute
 
 
 def always_refused(routes: Mapping[str, RouteClass]) -> dict[str, str]:
-    refused = {path: route for path, route in routes.items() if isinstance(route, Refused)}
+    refused = {path: route for path, route in routes.items() if isinstance(route, RefusedRoute)}
     return {path: route.reason for path, route in refused.items() if route.unless is None}
 
 
-def latest(about: str, while_parked: bool = True) -> Replayed:
+def latest(about: str, while_parked: bool = True) -> ReplayedRoute:
     """For a route whose last call says it all."""
-    return Replayed(lambda call, _: SettingChanged(about, Setting(about, call, while_parked)))
+    return ReplayedRoute(lambda call, _: SettingChanged(about, Setting(about, call, while_parked)))
 
 
-def ends(about: str) -> Replayed:
+def ends(about: str) -> ReplayedRoute:
     """For the route that undoes one of `latest`, which is not replayed while parked."""
-    return Replayed(lambda *_: SettingChanged(about, None))
+    return ReplayedRoute(lambda *_: SettingChanged(about, None))
 
 
 def remember_fields(about: str, call: Call, fields: Mapping[str, Any]) -> SettingChanged:

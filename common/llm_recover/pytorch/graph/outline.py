@@ -16,7 +16,7 @@ from msgspec import Struct
 from torch import nn
 
 from llm_recover.pytorch.graph import names, reach, values
-from llm_recover.pytorch.graph.reach import Edge, Kind, Older, Path
+from llm_recover.pytorch.graph.reach import Edge, ExistingObjects, Kind, Path
 
 What = Literal[
     "tensor",  # its data is an index among the manifest's tensors; before that, dtype and shape
@@ -51,7 +51,7 @@ class Line(NamedTuple):
 class Built:
     """A model before loading. It keeps none of the model's tensors alive."""
 
-    def __init__(self, model: nn.Module, older: Older | None) -> None:
+    def __init__(self, model: nn.Module, older: ExistingObjects | None) -> None:
         self._objects: dict[int, tuple[Callable[[], object], Path]] = {}
         self._note(model, reach.MODEL, older)
         for edge in reach.walk(model, older):
@@ -62,7 +62,7 @@ class Built:
         reference, path = self._objects.get(id(value), (None, None))
         return path if reference and reference() is value else None
 
-    def _note(self, value: object, path: Path, older: Older | None) -> None:
+    def _note(self, value: object, path: Path, older: ExistingObjects | None) -> None:
         if older and value in older:
             self._objects.setdefault(id(value), (lambda: value, path))
         elif not reach.is_dense(value):
@@ -70,7 +70,7 @@ class Built:
                 self._objects.setdefault(id(value), (weakref.ref(value), path))
 
 
-def lines(model: nn.Module, older: Older | None, built: Built | None) -> Iterator[Line]:
+def lines(model: nn.Module, older: ExistingObjects | None, built: Built | None) -> Iterator[Line]:
     whole: set[Path] = set()  # described with all that they hold
     for edge in reach.walk(model, older):
         if edge.path[:-1] in whole:
@@ -82,7 +82,9 @@ def lines(model: nn.Module, older: Older | None, built: Built | None) -> Iterato
         yield Line(entry, edge)
 
 
-def what_travels(model: nn.Module, older: Older | None, built: Built | None) -> list[Line]:
+def what_travels(
+    model: nn.Module, older: ExistingObjects | None, built: Built | None
+) -> list[Line]:
     """Without `built`, only the tensors and the containers that lead to them."""
     found = list(lines(model, older, built))
     if built is None:
@@ -136,7 +138,9 @@ def _removed(built: Built, origins: dict[Path, Path], present: set[Path]) -> lis
     return removed
 
 
-def _describe(edge: Edge, older: Older | None, built: Built | None) -> tuple[What, object]:
+def _describe(
+    edge: Edge, older: ExistingObjects | None, built: Built | None
+) -> tuple[What, object]:
     value = edge.value
     cls: type = type(value)
     is_older = older is not None and value in older and edge.kind != "parameter"

@@ -38,7 +38,7 @@ class Edge(NamedTuple):
     first_path: Path  # another one if the value has been entered there
 
 
-class Older:
+class ExistingObjects:
     """The objects that exist now. A later model may refer to them, but they are not its own."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ def is_dense(value: object) -> bool:
     )
 
 
-def walk(model: nn.Module, older: Older | None = None) -> Iterator[Edge]:
+def walk(model: nn.Module, older: ExistingObjects | None = None) -> Iterator[Edge]:
     """Every edge once, a holder before what it holds. Modules are entered under their own names."""
     tree = [(_tree_path(name), module) for name, module in model.named_modules()]
     entered = {id(module): path for path, module in tree}
@@ -87,7 +87,7 @@ def walk(model: nn.Module, older: Older | None = None) -> Iterator[Edge]:
             yield Edge(here, kind, holder, value, entered.get(id(value), here))
 
 
-def global_tensors(model: nn.Module, older: Older | None) -> Iterator[Edge]:
+def global_tensors(model: nn.Module, older: ExistingObjects | None) -> Iterator[Edge]:
     """The new tensors in the variables and class attributes beside the model's code."""
     classes = {base for module in model.modules() for base in type(module).__mro__}
     roots = {f"{c.__module__}:{c.__qualname__}" for c in classes} | {c.__module__ for c in classes}

@@ -12,7 +12,7 @@ from torch import nn
 from llm_recover.errors import RecoverError
 from llm_recover.pytorch.graph import names, outline, reach, values
 from llm_recover.pytorch.graph.outline import Entry
-from llm_recover.pytorch.graph.reach import Older, Path
+from llm_recover.pytorch.graph.reach import ExistingObjects, Path
 
 # Given a tensor's entry, and what the model has in its place.
 ChooseTensor = Callable[[Entry, object], torch.Tensor]
@@ -44,7 +44,7 @@ class Restoration:
         self._as_built = {path: reach.get_or_none(model, path) for path in paths}
         self._watched: list[outline.Line] = []
 
-    def watch_values(self, older: Older | None) -> None:
+    def watch_values(self, older: ExistingObjects | None) -> None:
         """Before the engine's own code runs on the model. It may change only what travels."""
         found = outline.lines(self._model, older, None)
         self._watched = [line for line in found if line.entry.what == "value"]

@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 
 from llm_recover.archive.blocks import RUN_BYTES, address_of
-from llm_recover.archive.files import Reader, Writer
+from llm_recover.archive.files import ArchiveReader, ArchiveWriter
 from llm_recover.snapshot.process import helper
 from llm_recover.system.units import MIB
 
@@ -50,7 +50,7 @@ def _in_thread(
     return thread
 
 
-def capture(criu: socket.socket, writer: Writer) -> None:
+def capture(criu: socket.socket, writer: ArchiveWriter) -> None:
     """Prints the bytes taken so far, and last the archive's summary."""
 
     def chunks(pipe: int) -> Iterator[bytes]:
@@ -88,7 +88,7 @@ def _lend(pipe: int, pieces: list[bytes], lent: deque[list[bytes]]) -> None:
         lent.popleft()
 
 
-def serve(criu: socket.socket, reader: Reader) -> None:
+def serve(criu: socket.socket, reader: ArchiveReader) -> None:
     def send(name: str, pipe: int) -> None:
         lent: deque[list[bytes]] = deque()
         _lent_for_good.append(lent)
@@ -109,9 +109,9 @@ def main(mode: str, listener: str, path: str, setting: str) -> None:
     helper.keep_freed_memory()
     criu, _ = socket.socket(fileno=int(listener)).accept()
     if mode == "capture":
-        capture(criu, Writer(Path(path), compress=setting == "lz4"))
+        capture(criu, ArchiveWriter(Path(path), compress=setting == "lz4"))
     else:
-        serve(criu, Reader(Path(path), index_checksum=setting))
+        serve(criu, ArchiveReader(Path(path), index_checksum=setting))
 
 
 if __name__ == "__main__":

@@ -8,14 +8,14 @@ from llm_recover.contract.control import Adapter, AdaptersChanged
 from llm_recover.contract.pins import Input, Location
 from llm_recover.errors import RecoverError
 from llm_recover.inputs import copies, pinning
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.state.alerts import Alerts
 
 # An engine reports a load before it answers the request, but on another socket.
 _REPORT_SECONDS = 2
 
 
-class Adapters:
+class WantedAdapters:
     """Those that clients load are copied into `folder`.
 
     `open_requests` returns once the requests that are open at its call have ended.
@@ -67,10 +67,10 @@ class Adapters:
         others = {name: held for name, held in self._wanted.items() if name != change.name}
         self._wanted = others | ({change.name: change.adapter} if change.adapter else {})
 
-    def is_behind(self, engine: Engine) -> bool:
+    def is_behind(self, engine: EngineHandle) -> bool:
         return self._wanted != engine.adapters
 
-    async def give_to(self, engine: Engine) -> None:
+    async def give_to(self, engine: EngineHandle) -> None:
         """An adapter that cannot be loaded raises an alert, and the engine serves without it."""
         async with engine.state_lock:
             wanted = self._wanted

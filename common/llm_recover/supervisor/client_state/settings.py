@@ -3,13 +3,13 @@
 import logging
 
 from llm_recover.contract.control import Call, Setting, SettingChanged
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.state.alerts import Alerts
 
 logger = logging.getLogger(__name__)
 
 
-class Settings:
+class WantedSettings:
     def __init__(self, alerts: Alerts, timeout: float) -> None:
         self._alerts, self._timeout = alerts, timeout
         self._wanted: dict[str, Setting] = {}  # by subject, in the order of their last changes
@@ -23,10 +23,10 @@ class Settings:
         if change.setting:
             self._wanted[change.subject] = change.setting
 
-    def is_behind(self, parked: Engine) -> bool:
+    def is_behind(self, parked: EngineHandle) -> bool:
         return bool(self._outdated(parked) or self._due(parked, is_promoted=False))
 
-    async def give_to(self, engine: Engine, is_promoted: bool = False) -> None:
+    async def give_to(self, engine: EngineHandle, is_promoted: bool = False) -> None:
         """An engine that cannot take an essential setting has failed."""
         async with engine.state_lock:
             if not engine.is_ready:
@@ -46,11 +46,11 @@ class Settings:
             logger.warning("lost with the engine: %s (%d in all)", lost[0], len(lost))
             self._wanted = {subject: s for subject, s in self._wanted.items() if s.call}
 
-    def _outdated(self, engine: Engine) -> list[str]:
+    def _outdated(self, engine: EngineHandle) -> list[str]:
         held = engine.settings.items()
         return [subject for subject, setting in held if self._wanted.get(subject) is not setting]
 
-    def _due(self, engine: Engine, is_promoted: bool) -> dict[str, Setting]:
+    def _due(self, engine: EngineHandle, is_promoted: bool) -> dict[str, Setting]:
         return {
             subject: setting
             for subject, setting in self._wanted.items()
@@ -59,7 +59,7 @@ class Settings:
             and engine.settings.get(subject) is not setting
         }
 
-    async def _give(self, engine: Engine, subject: str, setting: Setting) -> None:
+    async def _give(self, engine: EngineHandle, subject: str, setting: Setting) -> None:
         assert setting.call is not None
         engine.settings[subject] = setting
         engine.has_taken_settings = True
@@ -71,7 +71,7 @@ class Settings:
             engine.missing_settings[subject] = setting.about
             self._alerts.set("settings", f"{engine.id} did not accept {setting.about}")
 
-    async def _replay(self, engine: Engine, call: Call) -> bool:
+    async def _replay(self, engine: EngineHandle, call: Call) -> bool:
         if engine.is_dead:
             return False
         command = engine.ask_server("replay", call=call)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from llm_recover.memory.host import HOST
 from llm_recover.policy.device_faults import Fault, Verdict
 from llm_recover.supervisor.devices.watch import DeviceWatch
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.link import CommandError
 from llm_recover.supervisor.state.alerts import Alerts
 from llm_recover.supervisor.state.baseline import Baseline
@@ -69,7 +69,7 @@ class Integrity:
         devices, self._corrupt_devices = self._corrupt_devices, set()
         return sorted(devices)
 
-    async def record(self, engine: Engine) -> None:
+    async def record(self, engine: EngineHandle) -> None:
         """While the engine serves, on a side stream."""
         try:
             self._baseline.checksums = await asyncio.wait_for(
@@ -78,7 +78,7 @@ class Integrity:
         except (CommandError, TimeoutError) as error:
             logger.warning("no checksums of the weights were recorded: %s", error)
 
-    async def verify(self, engine: Engine) -> str | None:
+    async def verify(self, engine: EngineHandle) -> str | None:
         """Why the weights cannot be trusted, if so. An engine that cannot tell has failed."""
         recorded = self._baseline.checksums  # any that come later prove nothing
         found = await engine.require(

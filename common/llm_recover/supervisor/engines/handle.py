@@ -26,7 +26,7 @@ _RESUME_TIMEOUT_SECONDS = 300
 _LAST_WORDS_SECONDS = 15
 
 
-class Engine:
+class EngineHandle:
     """Reports its first failure, of whatever kind, to `on_failure`, and nothing after that."""
 
     def __init__(
@@ -36,8 +36,8 @@ class Engine:
         tree: ProcessTree,
         control_socket: Path,
         hang_timeout: float,
-        on_ready: Callable[["Engine", control.Ready], None],
-        on_failure: Callable[["Engine", Cause, str], None],
+        on_ready: Callable[["EngineHandle", control.Ready], None],
+        on_failure: Callable[["EngineHandle", Cause, str], None],
         on_news: Callable[[control.News], None],
     ) -> None:
         self.id, self.assignment = assignment.engine, assignment

@@ -12,12 +12,12 @@ from llm_recover.contract.pins import FOLDER_PREFIX
 from llm_recover.errors import DeviceError, SnapshotError
 from llm_recover.options import Options
 from llm_recover.snapshot import dependencies
+from llm_recover.snapshot.choice import SnapshotChoice
 from llm_recover.snapshot.manifest import Images, Manifest, Weights
 from llm_recover.snapshot.process import cuda, descriptors
 from llm_recover.snapshot.process.criu import Criu, deadline
 from llm_recover.snapshot.process.sandbox import SCRATCH
-from llm_recover.snapshot.shelf import Shelf
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.inputs import Inputs
@@ -37,11 +37,11 @@ class CorruptWeightsError(SnapshotError):
     pass
 
 
-class Capture:
+class CaptureJob:
     def __init__(
         self,
         criu: Criu,
-        engine: Engine,
+        engine: EngineHandle,
         baseline: Baseline,
         inputs: Inputs,
         gms: Gms,
@@ -64,17 +64,17 @@ class Capture:
     def interrupt(self) -> None:
         self._interrupted.set()
 
-    async def run(self, shelf: Shelf) -> None:
+    async def run(self, choice: SnapshotChoice) -> None:
         began, baseline = time.monotonic(), self._baseline
         assert baseline.canary is not None
-        draft = await asyncio.to_thread(shelf.draft)
+        draft = await asyncio.to_thread(choice.draft)
         try:
             images = await self._dump_and_resume(draft.path)
             weights = await self._save_weights(draft.path)
             manifest = Manifest(
                 created=time.time(),
-                facts=shelf.wanted.facts,
-                gpus=shelf.wanted.gpus,
+                facts=choice.wanted.facts,
+                gpus=choice.wanted.gpus,
                 plans=baseline.plans,
                 canary=baseline.canary,
                 images=images,
@@ -82,7 +82,7 @@ class Capture:
                 inputs=self._inputs.pins,
                 loaded=baseline.loaded or {},
             )
-            await asyncio.to_thread(shelf.publish, draft, manifest)
+            await asyncio.to_thread(choice.publish, draft, manifest)
         finally:
             await asyncio.to_thread(draft.close)
         logger.info(

@@ -7,14 +7,14 @@ from llm_recover.contract.status import SnapshotStatus
 from llm_recover.errors import UnusableSnapshotError, UsageError
 from llm_recover.options import Options
 from llm_recover.snapshot import dependencies
+from llm_recover.snapshot.choice import SnapshotChoice, Wanted
 from llm_recover.snapshot.process import cuda
 from llm_recover.snapshot.process.criu import Criu
 from llm_recover.snapshot.process.sandbox import SCRATCH, Sandbox
-from llm_recover.snapshot.shelf import Shelf, Wanted
-from llm_recover.snapshot.store import Store
-from llm_recover.supervisor.engines.handle import Engine
-from llm_recover.supervisor.snapshots.capture import Capture
-from llm_recover.supervisor.snapshots.restore import Restore
+from llm_recover.snapshot.store import SnapshotStore
+from llm_recover.supervisor.engines.handle import EngineHandle
+from llm_recover.supervisor.snapshots.capture import CaptureJob
+from llm_recover.supervisor.snapshots.restore import RestoreJob
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.inputs import Inputs
@@ -27,19 +27,19 @@ _CHANCES_IF_UNPROVEN, _CHANCES_IF_PROVEN = 2, 6
 _RETRY_SECONDS = (5, 15, 60, 300, 3600)
 
 
-class Snapshots:
+class SnapshotKeeper:
     def __init__(
-        self, criu: Criu, shelf: Shelf, inputs: Inputs, options: Options, gms: Gms
+        self, criu: Criu, choice: SnapshotChoice, inputs: Inputs, options: Options, gms: Gms
     ) -> None:
-        self._criu, self._shelf, self._inputs = criu, shelf, inputs
+        self._criu, self._choice, self._inputs = criu, choice, inputs
         self._options, self._gms = options, gms
-        self._capture: Capture | None = None
+        self._capture: CaptureJob | None = None
         self._chances, self._setbacks = _CHANCES_IF_UNPROVEN, 0
 
     @classmethod
     async def open(
         cls, inputs: Inputs, arguments: Sequence[str], options: Options, run_dir: RunDir, gms: Gms
-    ) -> "Snapshots":
+    ) -> "SnapshotKeeper":
         """Raises `UsageError`, with the remedy, unless snapshots can work here."""
         assert options.snapshot_dir is not None
         criu, gpus = await Criu.find(options.criu, run_dir.path), await cuda.describe_gpus()
@@ -52,15 +52,17 @@ class Snapshots:
             facts["the GPU driver"] = gpus.driver
             facts["the room for shadows"] = f"{options.shadows or 1} x {options.shadow_memory}"
             facts["--recover-snapshot-multi-gpu"] = str(options.snapshot_multi_gpu)
-        store = Store(options.snapshot_dir, create=True)
+        store = SnapshotStore(options.snapshot_dir, create=True)
         key = dependencies.key_of(inputs.command[0], arguments)
-        shelf = Shelf(store, Wanted(key, facts, gpus, inputs.hub_environment, inputs.ours))
-        await shelf.choose()
-        return cls(criu, shelf, inputs, options, gms)
+        choice = SnapshotChoice(
+            store, Wanted(key, facts, gpus, inputs.hub_environment, inputs.ours)
+        )
+        await choice.choose()
+        return cls(criu, choice, inputs, options, gms)
 
     @property
     def has_one(self) -> bool:
-        return self._shelf.current is not None
+        return self._choice.current is not None
 
     def supports(self, baseline: Baseline) -> bool:
         return len(baseline.devices) <= 1 or self._options.snapshot_multi_gpu
@@ -69,18 +71,18 @@ class Snapshots:
         return Sandbox(self._criu.pasta)
 
     def status(self) -> SnapshotStatus:
-        if self._shelf.current:
-            return SnapshotStatus("ready", str(self._shelf.current.path), 0, 0)
+        if self._choice.current:
+            return SnapshotStatus("ready", str(self._choice.current.path), 0, 0)
         if self._capture:
             return SnapshotStatus("capturing", None, *self._capture.progress)
         return SnapshotStatus("none", None, 0, 0)
 
-    async def capture(self, engine: Engine, baseline: Baseline) -> None:
-        self._capture = Capture(
+    async def capture(self, engine: EngineHandle, baseline: Baseline) -> None:
+        self._capture = CaptureJob(
             self._criu, engine, baseline, self._inputs, self._gms, self._options
         )
         try:
-            await self._capture.run(self._shelf)
+            await self._capture.run(self._choice)
         finally:
             self._capture = None
 
@@ -88,11 +90,11 @@ class Snapshots:
         if self._capture:
             self._capture.interrupt()
 
-    def restorer(self, baseline: Baseline) -> Restore:
-        if self._shelf.current is None:
+    def restorer(self, baseline: Baseline) -> RestoreJob:
+        if self._choice.current is None:
             raise UnusableSnapshotError("the snapshot has been rejected")
-        snapshot, gpus = self._shelf.current, self._shelf.wanted.gpus
-        return Restore(self._criu, snapshot, gpus, baseline, self._gms)
+        snapshot, gpus = self._choice.current, self._choice.wanted.gpus
+        return RestoreJob(self._criu, snapshot, gpus, baseline, self._gms)
 
     def clone_worked(self) -> None:
         self._chances, self._setbacks = _CHANCES_IF_PROVEN, 0
@@ -104,7 +106,7 @@ class Snapshots:
 
     def reject(self, reason: str) -> None:
         self._chances = _CHANCES_IF_UNPROVEN
-        self._shelf.reject(reason)
+        self._choice.reject(reason)
 
     def next_delay(self) -> float:
         """Before another capture. Each takes the shadow away for a while."""
@@ -112,7 +114,7 @@ class Snapshots:
         return _RETRY_SECONDS[min(self._setbacks, len(_RETRY_SECONDS)) - 1]
 
     def close(self) -> None:
-        self._shelf.close()
+        self._choice.close()
 
 
 def _refuse_hidden(paths: Iterable[object]) -> None:

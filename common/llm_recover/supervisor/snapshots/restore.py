@@ -15,7 +15,7 @@ from llm_recover.snapshot.process import cuda, helper
 from llm_recover.snapshot.process.criu import Criu, deadline
 from llm_recover.snapshot.refill import Refill
 from llm_recover.snapshot.store import Snapshot
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.snapshots.capture import CUDA_TIMEOUT_SECONDS
 from llm_recover.supervisor.state.baseline import Baseline
@@ -26,7 +26,7 @@ from llm_recover.system.processes import Child, inner_pid
 logger = logging.getLogger(__name__)
 
 
-class Restore:
+class RestoreJob:
     def __init__(
         self, criu: Criu, snapshot: Snapshot, gpus: cuda.Gpus, baseline: Baseline, gms: Gms
     ) -> None:
@@ -52,7 +52,7 @@ class Restore:
         baseline.loaded = manifest.loaded
         baseline.checksums = [entry.checksum for entry in manifest.weights]
 
-    async def run(self, engine: Engine) -> None:
+    async def run(self, engine: EngineHandle) -> None:
         began = time.monotonic()
         await asyncio.to_thread(dependencies.require_unchanged, self._manifest.images.files)
         is_warm = await self._gms.has(self._baseline.weights)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from llm_recover.errors import RecoverError
 from llm_recover.policy.actions import Action
 from llm_recover.policy.rules import Policy
-from llm_recover.supervisor.engines.handle import Engine
+from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.snapshots.capture import CorruptWeightsError, InterruptedCaptureError
-from llm_recover.supervisor.snapshots.keeper import Snapshots
+from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.state.alerts import Alerts
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.tasks import Tasks
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CaptureSchedule:
-    snapshots: Snapshots
+    snapshots: SnapshotKeeper
     baseline: Baseline
     policy: Policy
     act: Callable[[list[Action]], None]
@@ -47,7 +47,7 @@ class CaptureSchedule:
             self.policy.has_snapshot = False
             self.tasks.later("capture", self.snapshots.next_delay(), self._want_one)
 
-    async def capture(self, engine: Engine) -> None:
+    async def capture(self, engine: EngineHandle) -> None:
         delay = 0.0
         try:
             if engine.has_taken_settings:

@@ -9,11 +9,11 @@ from llm_recover.contract.canary import Canary, canary_tokens
 from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.rank.weights import RankWeights
-from llm_recover.engine.server.adapters import Adapters
+from llm_recover.engine.server.adapters import LoadedAdapters
 from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
 from small_engine.models import Recipe
-from small_engine.recover.memory import PROBE_SLOTS, Memory
+from small_engine.recover.memory import WARM_UP_SLOTS, Memory
 from small_engine.scheduler import Scheduler
 
 
@@ -21,7 +21,7 @@ class NoAdapters:
     def at_start(self) -> Iterable[tuple[str, str, dict[str, Any]]]:
         return []
 
-    def watch(self, adapters: Adapters) -> None:
+    def watch(self, adapters: LoadedAdapters) -> None:
         """No route loads one."""
 
     async def load(self, name: str, path: str, options: dict[str, Any]) -> None:
@@ -73,7 +73,7 @@ class SmallEngine:
         began = time.perf_counter()
         await self.scheduler.between_steps(lambda: self.memory.back_all(timeout))
         backed = time.perf_counter()
-        self.scheduler.add_slots(range(PROBE_SLOTS, self.memory.layout.slots))
+        self.scheduler.add_slots(range(WARM_UP_SLOTS, self.memory.layout.slots))
         return {"back_kv": backed - began, "resume": time.perf_counter() - backed}
 
     def check(self) -> None:
@@ -86,5 +86,5 @@ class SmallEngine:
     async def release(self) -> None:
         """With one rank, nothing but the weights is shared."""
 
-    async def enter_probe(self) -> None:
-        await self.scheduler.between_steps(self.memory.kv.back_probe)
+    async def enter_warm_up(self) -> None:
+        await self.scheduler.between_steps(self.memory.kv.back_warm_up_pages)

@@ -16,7 +16,7 @@ from small_engine.step import Step
 logger = logging.getLogger(__name__)
 
 # Until it serves, an engine has pages for these slots only.
-PROBE_SLOTS = FEWEST_SLOTS
+WARM_UP_SLOTS = FEWEST_SLOTS
 
 
 class Memory:
@@ -34,13 +34,13 @@ class Memory:
                 gpu.limit_allocator(device, self._inherited.shadow_allocator_limit)
         self.kv = ParkableKv(device)
         self._cache = layout.view(self.kv.allocate(layout.nbytes))
-        self.kv.add_to_probe(self._cache.flatten(0, 1), PROBE_SLOTS, of=layout.slots)
+        self.kv.add_warm_up_pages(self._cache.flatten(0, 1), WARM_UP_SLOTS, of=layout.slots)
 
     def make_step(self, model: nn.Module, weight_bytes: int) -> tuple[Step, KvPlan]:
-        """In the probe state. Only the first engine measures: a later one's GPU is busy."""
+        """In the warm-up state. Only the first engine measures: a later one's GPU is busy."""
         if self._is_gpu and not self._inherited:
             return self._make_step_and_measure(model, weight_bytes)
-        self.kv.back_probe()
+        self.kv.back_warm_up_pages()
         plan = self._inherited or KvPlan(self.layout.nbytes, self.layout.slots)
         return Step(model, self._cache), plan
 
@@ -52,16 +52,16 @@ class Memory:
     def _make_step_and_measure(self, model: nn.Module, weight_bytes: int) -> tuple[Step, KvPlan]:
         torch.cuda.reset_peak_memory_stats(self._device)
         before = self._used_outside_allocator()
-        self.kv.back_probe()
+        self.kv.back_warm_up_pages()
         with_probe = self._used_outside_allocator()
         step = Step(model, self._cache)
         kernels_and_graph = self._used_outside_allocator() - with_probe
         footprint = Footprint(
             outside_allocator=self._context_bytes + max(kernels_and_graph, 0),
             allocator_peak=torch.cuda.max_memory_reserved(self._device),
-            probe_kv=max(with_probe - before, 0),
+            warm_up_kv=max(with_probe - before, 0),
         )
-        room = torch.cuda.mem_get_info(self._device)[0] + footprint.probe_kv
+        room = torch.cuda.mem_get_info(self._device)[0] + footprint.warm_up_kv
         shadows, chosen = self._assignment.shadows, self._assignment.shadow_memory
         budget = Budget(weight_bytes, room, footprint, shadows, chosen)
         kv_bytes = self.layout.nbytes

@@ -17,7 +17,7 @@ from small_engine.api import Api, run_server
 from small_engine.cache import IDLE_SLOT, plan_cache
 from small_engine.models import SEEDED, recipe_for
 from small_engine.recover.engine import SmallEngine
-from small_engine.recover.memory import PROBE_SLOTS, Memory
+from small_engine.recover.memory import WARM_UP_SLOTS, Memory
 from small_engine.recover.streams import generate_resumably
 from small_engine.recover.weights import share_model
 from small_engine.scheduler import Scheduler
@@ -34,7 +34,7 @@ def serve(settings: Settings, line: Lifeline) -> None:
     model, weights = share_model(recipe, line)
     step, kv_plan = memory.make_step(model, weights.shared.nbytes)
     scheduler = Scheduler(functools.partial(_counted, step, line))
-    scheduler.add_slots(range(IDLE_SLOT + 1, PROBE_SLOTS))
+    scheduler.add_slots(range(IDLE_SLOT + 1, WARM_UP_SLOTS))
     engine = SmallEngine(line, recipe, weights, memory, kv_plan, scheduler)
     api = Api(recipe, memory.layout, functools.partial(generate_resumably, scheduler))
     api.app.add_middleware(AgentMiddleware, make_engine=lambda *_: engine)

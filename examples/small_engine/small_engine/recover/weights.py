@@ -10,8 +10,8 @@ from torch import nn
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import Checkpoint, RankWeights
-from llm_recover.pytorch.graph.reach import Older
-from llm_recover.pytorch.reader import Reader
+from llm_recover.pytorch.graph.reach import ExistingObjects
+from llm_recover.pytorch.reader import ModelReader
 from small_engine.models import Recipe
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class RecipeSource:
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return {}
 
-    def rebuild(self, reader: Reader, older: Older) -> nn.Module:
+    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> nn.Module:
         model = self._recipe.build_empty()
         reader.attach(model, older, keep_built=False)
         return model

@@ -53,7 +53,7 @@ def hybrid(manager_name, block, drafts, caching):
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
-    from vllm_recover.rank.probe import count_blocks
+    from vllm_recover.rank.warm_up_blocks import count_blocks
 
     names = ["FullAttentionManager"] + 3 * [manager_name]
     groups = [make_group(f"layer{i}", name, block, drafts, caching) for i, name in enumerate(names)]
@@ -108,13 +108,13 @@ def test_every_block_manager_has_a_case():
 @pytest.mark.parametrize("caching", [True, False], ids=["cached", "uncached"])
 @pytest.mark.parametrize("name", MANAGERS)
 def test_a_warm_up_request_fits_and_uses_only_backed_blocks(name, caching):
-    from vllm_recover.rank.probe import PROBE_TOKENS, Probe
+    from vllm_recover.rank.warm_up_blocks import WARM_UP_TOKENS, Probe
 
     for block in (16, 544):  # a hybrid's attention block is as large as one recurrent state
         for drafts in range(6):
             manager, backed = hybrid(name, block, drafts, caching)
             probe = Probe(manager, backed)
-            for prompt_tokens in (32, PROBE_TOKENS - 16):
+            for prompt_tokens in (32, WARM_UP_TOKENS - 16):
                 given = run_request(manager, prompt_tokens, prompt_tokens + 16, block, drafts)
                 assert max(given) < backed < BLOCKS / 10
             probe.leave()
@@ -122,7 +122,7 @@ def test_a_warm_up_request_fits_and_uses_only_backed_blocks(name, caching):
 
 
 def test_a_request_that_can_never_fit_fails_at_once_but_only_in_the_probe():
-    from vllm_recover.rank.probe import Probe
+    from vllm_recover.rank.warm_up_blocks import Probe
 
     manager, _ = hybrid("MambaManager", 544, drafts=3, caching=True)
     probe = Probe(manager, 9)

@@ -8,14 +8,14 @@ from llm_recover.errors import RecoverError
 from vllm_recover.hooks import wrap
 
 # Enough for the warm-up requests and the canary.
-PROBE_TOKENS = 512
+WARM_UP_TOKENS = 512
 
 
 def count_blocks(groups: Sequence[Any], config: Any) -> int:
-    """For one request of `PROBE_TOKENS` and its drafts, by each group's own account."""
+    """For one request of `WARM_UP_TOKENS` and its drafts, by each group's own account."""
     short = copy.copy(config)
     short.model_config = copy.copy(config.model_config)
-    short.model_config.max_model_len = PROBE_TOKENS + config.num_lookahead_tokens
+    short.model_config.max_model_len = WARM_UP_TOKENS + config.num_lookahead_tokens
     per_request = sum(group.max_allocated_blocks_per_request(short) for group in groups)
     spare = len(groups)  # a partly filled block is copied before it is extended
     null_block = 1

@@ -12,7 +12,7 @@ from llm_recover.inputs import hub, origins
 from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.manifest import Manifest
 from llm_recover.snapshot.process import cuda
-from llm_recover.snapshot.store import Draft, Snapshot, Store
+from llm_recover.snapshot.store import Draft, Snapshot, SnapshotStore
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ class Wanted:
     ours: Collection[Path]  # the replica's own folders
 
 
-class Shelf:
-    def __init__(self, store: Store, wanted: Wanted) -> None:
+class SnapshotChoice:
+    def __init__(self, store: SnapshotStore, wanted: Wanted) -> None:
         self._store, self.wanted = store, wanted
         self.current: Snapshot | None = None
         self._outdated: list[Path] = []
