@@ -31,15 +31,18 @@ from harness.scriptable_engine.adapters import ScriptedAdapters
 from harness.scriptable_engine.settings import ScriptedSettings
 from harness.scriptable_engine.stream import stream_tokens
 from llm_recover.archive.weights import save
+from llm_recover.contract import operations
 from llm_recover.contract.canary import Canary
-from llm_recover.contract.control import SERVER, RunsLoader
+from llm_recover.contract.control import RunsLoader
 from llm_recover.contract.pins import Hub
 from llm_recover.contract.plans import KvPlan, RankPlan, WeightsPlan
 from llm_recover.contract.plugin import Endpoint, Service, Tls
+from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline, progress
 from llm_recover.engine.rank.devices import claim_device
 from llm_recover.engine.server import inputs
 from llm_recover.engine.server.agent import Agent
+from llm_recover.engine.supervision import is_supervised
 from llm_recover.gms.client import Lease
 from llm_recover.gms.fingerprint import files_identity
 from llm_recover.gms.protocol import SetKey, Want
@@ -99,8 +102,11 @@ PLUGIN = Plugin()
 class Rank:
     """Its weights, which a test can damage. The canary sees only their first byte."""
 
-    def __init__(self, line, number, device, model):
-        self.line, self.number, assignment = line, number, line.assignment
+    def __init__(self, engine, number, device, model):
+        self.engine = engine
+        self.number = number
+        self.line = line = engine.line
+        assignment = line.assignment
         if assignment.is_shadow and not assignment.reload_weights:
             weights, want = assignment.plans[number].weights, Want.READ
         else:
@@ -120,6 +126,14 @@ class Rank:
             self.region.commit(b"a manifest")
         line.before_suspend.append(self.region.detach)
         line.after_resume.append(self.reattach)
+        line.hold_rank(Place(tp=number), self)
+
+    def checksum(self):
+        return hashlib.sha256(self.read()).hexdigest()
+
+    def save(self, path, compress):
+        asyncio.run(self.engine.while_scripted("slow-save"))
+        return save(self.region, path, compress)
 
     def reattach(self):
         self.plan = self.line.assignment.plans[self.number].weights
@@ -181,20 +195,7 @@ class Engine:
             claim_device(self.line, device)
         asyncio.run(self.while_scripted("slow-load"))
         model = self.script / "model.bin"
-        self.ranks = [Rank(self.line, n, device, model) for n, device in enumerate(devices)]
-        self.line.offer_in_thread("checksum", self.checksums)
-        self.line.offer_in_thread("save_weights", self.save_weights)
-
-    def checksums(self):
-        return {str(rank.number): hashlib.sha256(rank.read()).hexdigest() for rank in self.ranks}
-
-    def save_weights(self, directory, compress):
-        asyncio.run(self.while_scripted("slow-save"))
-        paths = {rank: Path(directory, f"weights-{rank.number}") for rank in self.ranks}
-        return {
-            str(rank.number): msgspec.to_builtins(save(rank.region, path, compress))
-            for rank, path in paths.items()
-        }
+        self.ranks = [Rank(self, n, device, model) for n, device in enumerate(devices)]
 
     async def warm_up(self):
         await self.while_scripted("slow-start")
@@ -383,7 +384,7 @@ async def serve(engine):
     await runner.setup()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, engine.raise_on_signal)
     await web.UnixSite(runner, engine.line.assignment.http_socket).start()
-    engine.line.offer_in_thread("replay", engine.settings.replay)
+    engine.line.offer_on_loop(operations.Replay, engine.settings.replay)
     await Agent(engine, engine.line).start()
     await asyncio.Event().wait()
 
@@ -419,7 +420,7 @@ def open_scripted_connections(engine):
 def main():
     args = parse(sys.argv[1:])
     if args.worker:
-        line = lifeline.join("worker")
+        line = lifeline.join(Role.WORKER)
         print(flush=True)
         for _ in range(60_000):
             with progress.quick_task():
@@ -427,9 +428,9 @@ def main():
                     threading.Event().wait(60)
             time.sleep(0.05)
         return
-    if not lifeline.is_supervised():
+    if not is_supervised():
         asyncio.run(serve_stock(args))
-    engine = Engine(lifeline.join(SERVER), args.script)
+    engine = Engine(lifeline.join(Role.SERVER), args.script)
     if engine.scripted("fail-start"):
         print("scripted: no such model")
         sys.exit(7)

@@ -1,6 +1,7 @@
 """What a client can set in the scriptable engine: names with values, of several kinds."""
 
-from llm_recover.contract.control import Call, Setting, SettingChanged
+from llm_recover.contract.client_state import Call, Setting
+from llm_recover.contract.control import SettingChanged
 
 
 class ScriptedSettings:
@@ -22,12 +23,12 @@ class ScriptedSettings:
             self._engine.line.send(SettingChanged(name, setting if value else None))
         return self.values
 
-    def replay(self, call):
+    async def replay(self, operation):
         if self._engine.scripted("refuse-settings"):
-            return {"accepted": False}
-        self._set(call["query"].decode(), call["body"].decode())
+            return False
+        self._set(operation.call.query.decode(), operation.call.body.decode())
         print(f"replayed while {'parked' if self._engine.parked else 'promoted'}")
-        return {"accepted": True}
+        return True
 
     def _set(self, name, value):
         self.values.pop(name, None)

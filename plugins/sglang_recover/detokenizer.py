@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline, progress
 
 
@@ -14,5 +15,5 @@ def event_loop(original: Callable[[Any], None], detokenizer: Any) -> None:
             return dispatch(message)
 
     detokenizer._request_dispatcher = watched_dispatch
-    with lifeline.join("detokenizer").failures_reported():
+    with lifeline.join(Role.DETOKENIZER).failures_reported():
         original(detokenizer)

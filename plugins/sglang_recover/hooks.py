@@ -12,7 +12,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from llm_recover.engine.lifeline import is_supervised
+from llm_recover.engine.supervision import is_supervised
 from llm_recover.errors import RecoverError
 from llm_recover.system.console import exit_on_error
 from sglang_recover.command import PLUGIN

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from llm_recover.contract.control import Call, Setting, SettingChanged
+from llm_recover.contract.client_state import Call, Setting
+from llm_recover.contract.control import SettingChanged
 from llm_recover.engine.refusals import CONNECTS, OWN_MEMORY, WRITES_WEIGHTS
 from llm_recover.engine.server import routes
 from llm_recover.engine.server.routes import RefusedRoute, ReplayedRoute, RouteClass, StatelessRoute

@@ -2,7 +2,7 @@
 
 import sys
 
-from llm_recover.engine.lifeline import is_supervised
+from llm_recover.engine.supervision import is_supervised
 from llm_recover.system.console import exit_on_error
 from vllm_recover.command import LAUNCHER, PLUGIN
 

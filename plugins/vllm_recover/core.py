@@ -8,6 +8,7 @@ from typing import Any
 from vllm.outputs import RequestError
 from vllm.v1.request import RequestStatus
 
+from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
 from vllm_recover.rank.warm_up_blocks import Probe
 
@@ -21,7 +22,7 @@ _workers_asked_at = -math.inf
 
 
 def run_busy_loop(original: Callable[[Any], None], core: Any) -> None:
-    line = lifeline.join("engine core")
+    line = lifeline.join(Role.CORE)
     lifeline.die_on_signals()
     with line.failures_reported():
         if line.assignment.is_shadow:

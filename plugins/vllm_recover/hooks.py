@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from llm_recover.engine.lifeline import is_supervised
+from llm_recover.engine.supervision import is_supervised
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any], static: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from llm_recover.contract.control import Call
+from llm_recover.contract.client_state import Call
 from llm_recover.engine.refusals import OWN_MEMORY, WRITES_WEIGHTS
 from llm_recover.engine.server import routes
 from llm_recover.engine.server.routes import RefusedRoute, ReplayedRoute, RouteClass, StatelessRoute

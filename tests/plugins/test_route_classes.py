@@ -8,7 +8,7 @@ import pytest
 import sglang_recover.routes
 import vllm_recover.routes
 from harness.servers import ROOT
-from llm_recover.contract.control import Call
+from llm_recover.contract.client_state import Call
 
 _DECLARES = re.compile(r"\b(app|router)\.(api_route|add_api_route|get|post|put|delete|websocket)\(")
 _VERBS = {"api_route", "add_api_route", "get", "post", "put", "delete", "websocket"}

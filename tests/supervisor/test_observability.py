@@ -104,5 +104,5 @@ def test_watch_prints_each_change_and_no_output_of_a_serving_engine_is_kept(scri
             replica.stop()
         assert watch.wait(20) == 0
     kept = (replica.run_dir / "last-failure.log").read_text().splitlines()
-    assert [line.partition(" (pid")[0] for line in kept] == ["e1 failed: the worker"]
+    assert [line.partition(" (pid")[0] for line in kept] == ["e1 failed: the worker of rank 0"]
     assert "[e1] 1999 x" in replica.log

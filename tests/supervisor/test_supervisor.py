@@ -61,7 +61,9 @@ def test_a_reported_exception_fails_over_without_waiting_for_the_process(scripte
     replica.unscript("e2.slow-promotion")
     assert replica.wait_for_recovery().reason == "the API server raised ZeroDivisionError"
     kept = replica.run_dir / "last-failure.log"
-    wait_until(lambda: kept.exists() and "ZeroDivisionError: scripted" in kept.read_text())
+    wait_until(
+        lambda: kept.exists() and "in raise_on_signal\nZeroDivisionError" in kept.read_text()
+    )
 
 
 def test_without_a_shadow_the_gms_rung_attaches(scripted):

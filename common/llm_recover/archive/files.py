@@ -13,6 +13,7 @@ import xxhash
 
 from llm_recover.archive import blocks
 from llm_recover.archive.blocks import Index, Run
+from llm_recover.contract.archive_summary import Summary
 from llm_recover.errors import UnusableSnapshotError
 from llm_recover.system.units import GIB
 
@@ -23,14 +24,6 @@ _MAX_INDEX_BYTES = GIB  # enough for 30 TB
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
-
-
-class Summary(msgspec.Struct, frozen=True):
-    """What a manifest records of an archive. The index in turn has the data's checksums."""
-
-    index_checksum: str
-    size: int
-    stored_size: int
 
 
 def _in_order(

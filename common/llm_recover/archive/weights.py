@@ -9,7 +9,8 @@ from contextlib import closing
 from pathlib import Path
 
 from llm_recover.archive.blocks import RUN_BYTES
-from llm_recover.archive.files import ArchiveWriter, Summary
+from llm_recover.archive.files import ArchiveWriter
+from llm_recover.contract.archive_summary import Summary
 from llm_recover.memory.backend import Backend
 from llm_recover.memory.weights import Slab, WeightRegion
 

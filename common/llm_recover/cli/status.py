@@ -40,6 +40,8 @@ def print_json(status: Status) -> None:
 
 def print_tables(status: Status) -> None:
     print(f"{printable(status.address)} is {status.state} (supervisor pid {status.pid})")
+    if status.waiting_for:
+        print(f"Waiting: {printable(status.waiting_for)}")
     gms = status.gms
     print(f"GMS (pid {gms.pid or 'unknown'}) holds {format_bytes(gms.committed_bytes)}")
     if status.snapshot:

@@ -3,61 +3,38 @@
 `Join` opens the lifeline of one engine process. Every other opening is answered once.
 """
 
-from typing import Any, Literal
-
-from msgspec import Struct
+from typing import Any
 
 from llm_recover.contract.canary import Canary
-from llm_recover.contract.pins import Input, Location, name_in
+from llm_recover.contract.client_state import Adapter, Setting
+from llm_recover.contract.operations import AnyOperation
+from llm_recover.contract.pins import Input, Location
 from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.contract.plugin import Endpoint
+from llm_recover.contract.roles import Place, Role
 from llm_recover.contract.status import Status
 from llm_recover.system.wire import Codec, Message
 
 VERSION = 1
 
-# The role marker. A process that has these is part of an engine, and starts no supervisor.
+# A process that has these is part of an engine, and starts no supervisor.
 ENGINE_VARIABLE = "LLM_RECOVER_ENGINE_ID"
 SOCKET_VARIABLE = "LLM_RECOVER_CONTROL_SOCKET"
-
-# The process that runs the agent. It speaks for the engine as a whole.
-SERVER = "API server"
-
-
-class Adapter(Struct, frozen=True):
-    path: str
-    typed_path: str
-    options: dict[str, Any]
-
-    @property
-    def is_pinned(self) -> bool:
-        return name_in(self.path) != self.path
-
-
-class Call(Struct, frozen=True):
-    """A request to one of the engine's routes, without its headers."""
-
-    method: str
-    path: str
-    query: bytes
-    body: bytes
-
-
-class Setting(Struct, frozen=True):
-    """Something that a client has set through a route."""
-
-    about: str  # for messages, so it holds nothing of the request
-    call: Call | None  # sets it in another engine; None if nothing can
-    while_parked: bool = False  # or else only once the engine is promoted
-    undo: Call | None = None  # for a parked engine that has it, when it is withdrawn
-    is_essential: bool = True  # an engine that lacks it must not serve
 
 
 class Join(Message):
     """Carries the descriptor of the process's death notice."""
 
     engine: str
-    process: str
+    role: Role
+    place: Place
+    ranks: list[Place]  # those that it holds already, as a process does that is resumed
+
+
+class HoldsRank(Message):
+    """The process now takes the operations for this rank."""
+
+    place: Place
 
 
 class Assignment(Message):
@@ -82,6 +59,7 @@ class Assignment(Message):
         return bool(self.plans)
 
     def inherited_kv(self, rank: int) -> KvPlan | None:
+        """`rank` counts all ranks of the engine, in the order of their places."""
         return self.plans[rank].kv if self.plans else None
 
 
@@ -143,34 +121,14 @@ class Pinned(Message):
     location: Location
 
 
-Operation = Literal[
-    # For the API server
-    "check",  # fails if the engine knows itself to be failing
-    "ping",  # waits for the scheduler's loop, and says whether that has work
-    "set_adapters",
-    "replay",  # a `Call`
-    "promote",
-    "release",  # gives up what ranks share with each other, before `suspend`
-    "prove",  # after `Resume`: scores the canary, parks and reports `Ready` again
-    # For every process. One that an operation does not concern answers with no values.
-    "pulse",
-    "stacks",
-    "checksum",
-    "save_weights",
-    "suspend",  # detaches from everything outside the engine, and waits for `Resume`
-]
-Values = dict[str, Any]
-
-
 class Command(Message):
     id: int
-    operation: Operation
-    arguments: Values
+    operation: AnyOperation
 
 
 class Result(Message):
     id: int
-    values: Values
+    answer: Any = None  # of the type that the operation names
     error: str | None = None
 
 
@@ -195,7 +153,7 @@ class GetStatus(Message):
 
 # What an engine says that concerns the whole replica.
 News = AdaptersChanged | SettingChanged | UsesDevice | RunsLoader
-_OnLifeline = Fatal | Leftover | Ready | Result | News
+_OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News
 ToSupervisor = Join | PinInput | PinAdapter | GetStatus | FailOver | _OnLifeline
 FromSupervisor = Assignment | Command | Resume | Pinned | Status | Refused
 

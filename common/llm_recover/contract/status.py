@@ -50,3 +50,4 @@ class Status(Message):
     loader_reason: str | None = None  # why shadows run the ordinary loader; None if they rebuild
     canary_tolerance: float | None = None
     changed_inputs: tuple[str, ...] = ()  # how the originals differ from what the replica serves
+    waiting_for: str | None = None  # why it does not yet serve with all its protection

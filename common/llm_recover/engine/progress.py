@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from llm_recover.contract.control import Values
+from llm_recover.contract.operations import Progress
 
 if TYPE_CHECKING:
     from torch import nn
 
 _steps = 0
-_tasks = 0  # counts beginnings and ends, so it is odd during a task
+_tasks_begun = 0
+_current_task: int | None = None
 
 
 def count_step(*_: object) -> None:
@@ -28,13 +29,14 @@ def count_layers(model: "nn.Module") -> None:
 @contextmanager
 def quick_task() -> Iterator[None]:
     """For work on a request's path that no ping passes through."""
-    global _tasks
-    _tasks += 1
+    global _tasks_begun, _current_task
+    _tasks_begun += 1
+    _current_task = _tasks_begun
     try:
         yield
     finally:
-        _tasks += 1
+        _current_task = None
 
 
-def pulse() -> Values:
-    return {"steps": _steps, "task": _tasks if _tasks % 2 else None}
+def so_far() -> Progress:
+    return Progress(_steps, _current_task)

@@ -11,9 +11,11 @@ from pathlib import Path
 import yaml
 
 from llm_recover import options
-from llm_recover.contract.control import SERVER, Assignment
+from llm_recover.contract.control import Assignment
 from llm_recover.contract.plugin import Endpoint
+from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
+from llm_recover.engine.supervision import hand_over_to_supervisor, is_supervised
 from llm_recover.errors import UsageError
 
 
@@ -61,13 +63,13 @@ class ServeCommand:
 
     def wants_hooks(self) -> bool:
         """False in offline use and benchmarks. Raises if recovery is asked of another version."""
-        if self.server_arguments(sys.orig_argv) is None and not lifeline.is_supervised():
+        if self.server_arguments(sys.orig_argv) is None and not is_supervised():
             return False
         flagged = any(word.partition("=")[0] == self.switch.split()[0] for word in sys.argv)
         try:
             self._supported_version()
         except UsageError:
-            if flagged or lifeline.is_supervised() or _variable_is_on():
+            if flagged or is_supervised() or _variable_is_on():
                 raise
             return False
         return True
@@ -102,16 +104,16 @@ class ServeCommand:
         endpoint_of: Callable[[argparse.Namespace], Endpoint],
     ) -> Assignment | None:
         """Act on the engine's parsed flags: run as stock, become the supervisor, or join it."""
-        if options.is_on(options.STOCK_VARIABLE, os.environ) and not lifeline.is_supervised():
+        if options.is_on(options.STOCK_VARIABLE, os.environ) and not is_supervised():
             return None
-        if not (lifeline.is_supervised() or switched_on or _variable_is_on()):
+        if not (is_supervised() or switched_on or _variable_is_on()):
             if options.given_flags(args):
                 raise UsageError(f"the --recover-* flags need {self.switch}")
             return None
         check(args)
-        if not lifeline.is_supervised():
-            lifeline.hand_over_to_supervisor()
-        assignment = lifeline.join(SERVER).assignment
+        if not is_supervised():
+            hand_over_to_supervisor()
+        assignment = lifeline.join(Role.SERVER).assignment
         if endpoint_of(args) != assignment.endpoint:
             raise UsageError(
                 f"{self.name} reads its address as {endpoint_of(args)}, but we listen on "

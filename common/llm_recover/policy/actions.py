@@ -1,24 +1,34 @@
-"""What the policy can ask of the supervisor, and the event that answers each request."""
+"""What the policy asks of the supervisor, and the event that answers each request."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from llm_recover.contract.plans import Rung, Source
+from llm_recover.policy.events import Cause, Timer
+from llm_recover.policy.roster import Phase
 
 
 @dataclass(frozen=True)
 class Start:
-    """Report `ready`."""
+    """Report `Ready` or `CanaryFailed`."""
 
     engine: str
     source: Source
+    is_first: bool = False  # it settles the baseline anew, and is never parked
     beside_primary: bool = False
     run_loader: bool = False  # instead of rebuilding the model
+    may_be_captured: bool = False
+
+
+@dataclass(frozen=True)
+class AdoptWeights:
+    """The engine has loaded the weights. Keep them in GMS, and give its plans to later engines."""
+
+    engine: str
 
 
 @dataclass(frozen=True)
 class Promote:
-    """Report `promoted`."""
+    """Report `Promoted`."""
 
     engine: str
 
@@ -33,46 +43,117 @@ class Route:
 
 @dataclass(frozen=True)
 class Hold:
-    """Cut the serving engine off, and hold requests."""
+    """A recovery begins: cut the serving engine off, hold requests, and interrupt any capture."""
+
+    cause: Cause
+    reason: str
 
 
 @dataclass(frozen=True)
 class Kill:
-    """Report `gone` once the engine's processes are."""
+    """Report `Gone` once the engine's processes are."""
 
     engine: str
+    was: Phase
 
 
 @dataclass(frozen=True)
 class Capture:
-    """Report `ready` when the engine is parked again, and `captured` in any case."""
+    """Report `Ready` when the engine is parked again, and `CaptureEnded` in any case."""
 
     engine: str
+
+
+@dataclass(frozen=True)
+class RejectSnapshot:
+    reason: str
 
 
 @dataclass(frozen=True)
 class Verify:
-    """Have the engine compare the weights with their checksums. Report `verifying`, `verified`."""
+    """Have it compare the weights with their checksums. Report `VerificationBegan`, `Verified`."""
 
     engine: str
 
 
 @dataclass(frozen=True)
-class Discard:
-    """Remove from GMS the weights, and whatever else lay on their devices."""
+class BlameDevice:
+    """Give this as the cause of the recovery that is under way."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
-class BackOff:
-    """Raise an alert, and report `retry` after this long. It replaces any earlier back-off."""
+class Discard:
+    """Remove from GMS the weights, and whatever else lies on these devices."""
 
+    corrupt_devices: list[str]
+
+
+@dataclass(frozen=True)
+class SetTimer:
+    """Report `TimerExpired`. It replaces any earlier setting of that timer."""
+
+    timer: Timer
     seconds: float
-    because: Literal["shadow", "crashes"]
+
+
+@dataclass(frozen=True)
+class ReportFailure:
+    """Log it, and keep the engine's last output."""
+
+    engine: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Warn:
+    text: str
+
+
+@dataclass(frozen=True)
+class RaiseAlert:
+    """It replaces any earlier alert on that subject."""
+
+    subject: str
+    text: str
+    retry_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class ClearAlert:
+    subject: str
 
 
 @dataclass(frozen=True)
 class GiveUp:
-    because: Literal["rungs", "crashes", "reset"]
+    reason: str
+    gpu_needs_reset: bool = False
 
 
-Action = Start | Promote | Route | Hold | Kill | Capture | Verify | Discard | BackOff | GiveUp
+Notice = ReportFailure | BlameDevice | Warn | RaiseAlert | ClearAlert
+Action = (
+    Start
+    | AdoptWeights
+    | Promote
+    | Route
+    | Hold
+    | Kill
+    | Capture
+    | RejectSnapshot
+    | Verify
+    | Discard
+    | SetTimer
+    | GiveUp
+    | Notice
+)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Nothing is to be done until the next event."""
+
+    reason: str | None  # a sentence for `status`; None if the replica has all that it should
+
+
+Step = list[Action] | Wait

@@ -4,7 +4,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from llm_recover.archive.files import Summary
+from llm_recover.contract.archive_summary import Summary
 from llm_recover.contract.canary import Canary
 from llm_recover.contract.pins import Pin
 from llm_recover.contract.plans import RankPlan

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from llm_recover.contract import control
 from llm_recover.contract.plugin import EnginePlugin, Service
@@ -12,7 +12,7 @@ from llm_recover.errors import GmsError
 from llm_recover.options import Options
 from llm_recover.policy.actions import Start
 from llm_recover.snapshot.process import sandbox
-from llm_recover.supervisor.engines.handle import EngineHandle
+from llm_recover.supervisor.engines.handle import EngineHandle, Observer
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.state.baseline import Baseline
@@ -36,45 +36,50 @@ class Launcher:
     gms: Gms
     snapshots: SnapshotKeeper | None
 
-    async def start(
-        self,
-        start: Start,
-        baseline: Baseline,
-        make_engine: Callable[[control.Assignment, ProcessTree], EngineHandle],
-    ) -> None:
+    async def prepare(self, start: Start, baseline: Baseline, observer: Observer) -> EngineHandle:
+        """Makes GMS ready for the engine, which has no process yet."""
         await self.gms.ensure_running()
+        match start.source:
+            case "snapshot" if self.snapshots and not baseline.plans:
+                await self.snapshots.restore_job(baseline).inherit_baseline()
+            case "gms" if not await self.gms.has(baseline.weights):
+                raise GmsError("GMS no longer holds the weights")
+            case "cold":
+                await asyncio.to_thread(self.inputs.require_weights, baseline.weights)
+                await self.gms.discard()
+        namespaces = None
+        if self.snapshots and (start.may_be_captured or start.source == "snapshot"):
+            namespaces = self.snapshots.new_sandbox()
+        tree = ProcessTree(start.engine, namespaces)
+        assignment = self._assign(start, baseline, self._scratch(start.engine, tree))
+        return EngineHandle(assignment, start.source, tree, self.options.hang_timeout, observer)
+
+    async def launch(self, start: Start, engine: EngineHandle, baseline: Baseline) -> None:
         if start.source == "snapshot":
             assert self.snapshots is not None
-            restore = self.snapshots.restorer(baseline)
-            if not baseline.plans:
-                await restore.inherit_baseline(self.inputs)
-            tree = ProcessTree(start.engine, self.snapshots.new_sandbox())
-            await restore.run(make_engine(self._assign(start, baseline, tree), tree))
-            return
-        if start.source == "cold":
-            await asyncio.to_thread(self.inputs.require_weights, baseline.weights)
-            await self.gms.discard()
-        elif not await self.gms.has(baseline.weights):
-            raise GmsError("GMS no longer holds the weights")
-        # Only an engine that may be captured needs namespaces, and the first never is.
-        box = None
-        if self.snapshots and baseline.plans and self.snapshots.supports(baseline):
-            box = self.snapshots.new_sandbox()
-        tree = ProcessTree(start.engine, box)
-        await self._run(make_engine(self._assign(start, baseline, tree), tree))
+            await self.snapshots.restore_job(baseline).run(engine)
+        else:
+            await self._run_command(engine)
 
-    async def _run(self, engine: EngineHandle) -> None:
-        box = engine.tree.sandbox
-        scratch = sandbox.SCRATCH if box else self.run_dir.scratch(engine.id)
-        if box:
-            await box.connect()
+    async def keep_weights(self, baseline: Baseline) -> None:
+        """Once an engine has loaded them."""
+        try:
+            await self.gms.hold(baseline.weights)
+        except GmsError as error:
+            logger.error("the weights will not outlive the engine: %s", error)
+
+    async def _run_command(self, engine: EngineHandle) -> None:
+        namespaces = engine.tree.sandbox
+        scratch = self._scratch(engine.id, engine.tree)
+        if namespaces:
+            await namespaces.connect()
         else:
             scratch.mkdir(mode=0o700)
         warnings = [_QUIET_TRACKER, self.inputs.environment.get("PYTHONWARNINGS")]
         environment = {
             **self.inputs.environment,
-            **(sandbox.ENVIRONMENT if box else {}),
-            **self.plugin.environment(scratch, own_network=box is not None),
+            **(sandbox.ENVIRONMENT if namespaces else {}),
+            **self.plugin.environment(scratch, own_network=namespaces is not None),
             "PYTHONUNBUFFERED": "1",  # we end engines with SIGKILL, which flushes nothing
             "PYTHONWARNINGS": ",".join(filter(None, warnings)),
             control.ENGINE_VARIABLE: engine.id,
@@ -84,18 +89,23 @@ class Launcher:
         engine.watch_processes()
         logger.info("starting %s (pid %d)", engine.id, engine.tree.pid)
 
-    def _assign(self, start: Start, baseline: Baseline, tree: ProcessTree) -> control.Assignment:
-        scratch = sandbox.SCRATCH if tree.sandbox else self.run_dir.scratch(start.engine)
+    def _scratch(self, engine: str, tree: ProcessTree) -> Path:
+        return sandbox.SCRATCH if tree.sandbox else self.run_dir.scratch(engine)
+
+    def _assign(self, start: Start, baseline: Baseline, scratch: Path) -> control.Assignment:
+        shadows = self.options.shadows
+        if self.snapshots:
+            shadows = max(shadows, 1)  # there must be room for one to capture
         return control.Assignment(
             engine=start.engine,
             http_socket=str(scratch / "http.sock"),
             endpoint=self.service.endpoint,
             gms_sockets=[str(path) for path in self.gms.sockets],
             timeout=self.options.start_timeout,
-            shadows=max(self.options.shadows, int(self.snapshots is not None)),  # one to capture
+            shadows=shadows,
             shadow_memory=self.options.shadow_memory,
             plans=baseline.plans,
-            reload_weights=start.source == "cold" and bool(baseline.plans),
+            reload_weights=start.source == "cold" and not start.is_first,
             run_loader=start.run_loader,
             beside_primary=start.beside_primary,
             seed=secrets.randbits(32),

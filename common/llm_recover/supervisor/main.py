@@ -5,21 +5,17 @@ import functools
 import logging
 import os
 import signal
-import socket
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, closing, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, closing
 
-import msgspec
 import uvloop
 
 from llm_recover import options as option_parsing
-from llm_recover.contract import control
-from llm_recover.contract.pins import Location
 from llm_recover.contract.plugin import plugin_for
-from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.gateway.server import Gateway
+from llm_recover.policy import events
+from llm_recover.supervisor.control_socket import serve_connection
 from llm_recover.supervisor.engines.process_tree import adopt_orphans, reap_strays
-from llm_recover.supervisor.handover import hand_over
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.metrics import Metrics
 from llm_recover.supervisor.replica import Replica
@@ -29,7 +25,7 @@ from llm_recover.supervisor.state.inputs import Inputs
 from llm_recover.supervisor.state.run_dir import RunDir, registry
 from llm_recover.supervisor.tasks import cancel
 from llm_recover.system import unix
-from llm_recover.system.wire import AsyncChannel, accept_forever
+from llm_recover.system.wire import accept_forever
 
 logger = logging.getLogger(__name__)
 
@@ -63,15 +59,14 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         replica = Replica(
             Launcher(inputs, plugin, service, options, run_dir, gms, snapshots), gateway
         )
-        gateway.own_metrics = Metrics(replica, gateway, options.shadows).render
+        gateway.own_metrics = Metrics(replica).render
         _on_signal(replica.ended)
         if listen:
             await gateway.start()
         await replica.integrity.watch.start()
         cleanup.callback(replica.integrity.watch.close)
         listener = cleanup.enter_context(unix.listen_privately(run_dir.control_socket))
-        handover = functools.partial(hand_over, replica, gateway.switch, options.shadows > 0)
-        serve = functools.partial(_serve_connection, replica, inputs, handover)
+        serve = functools.partial(serve_connection, replica)
         cleanup.push_async_callback(cancel, asyncio.create_task(accept_forever(listener, serve)))
         reaper = reap_strays(lambda: [engine.tree.pid for engine in replica.engines.values()])
         cleanup.push_async_callback(cancel, asyncio.create_task(reaper))
@@ -79,9 +74,9 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         if listen:
             cleanup.push_async_callback(gateway.close)
 
-        replica.begin()
+        replica.report(events.Begun())
         await replica.ended.wait()
-        replica.stopping = True
+        replica.is_stopping = True
         if not replica.exit_status:
             await _drain(gateway, options.drain_timeout)
     if replica.exit_status:
@@ -103,49 +98,3 @@ async def _drain(gateway: Gateway, timeout: float) -> None:
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     for wait in waits:
         await cancel(wait)
-
-
-async def _serve_connection(
-    replica: Replica,
-    inputs: Inputs,
-    handover: Callable[[float], Awaitable[None]],
-    sock: socket.socket,
-) -> None:
-    channel = AsyncChannel(sock, control.SUPERVISOR)
-    with closing(channel), suppress(OSError):  # the peer went away
-        if not unix.peer_of(sock).trusted:
-            return
-        try:
-            opening = await channel.receive()
-        except ProtocolError as error:
-            logger.error("on the control socket: %s", error)
-            return
-        match opening:
-            case control.GetStatus():
-                changes = tuple(await inputs.changes())
-                await channel.send(
-                    msgspec.structs.replace(replica.status(), changed_inputs=changes)
-                )
-            case control.PinInput(source):
-                await channel.send(await _pinned(inputs.locate(source)))
-            case control.PinAdapter(source):
-                await channel.send(
-                    await _pinned(replica.adapters.pin(source, inputs.hub_environment))
-                )
-            case control.Join(engine) if engine in replica.engines:
-                await replica.engines[engine].serve_lifeline(opening, channel)
-            case control.FailOver(timeout):
-                try:
-                    await handover(timeout)
-                except RecoverError as error:
-                    logger.warning("no handover: %s", error)
-                    await channel.send(control.Refused(str(error)))
-                else:
-                    await channel.send(replica.status())
-
-
-async def _pinned(pinning: Awaitable[Location]) -> control.Pinned | control.Refused:
-    try:
-        return control.Pinned(await pinning)
-    except RecoverError as error:
-        return control.Refused(str(error))

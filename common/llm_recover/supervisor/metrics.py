@@ -9,11 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from llm_recover.contract.plans import RUNGS
-from llm_recover.gateway.server import Gateway
-from llm_recover.policy.rules import Phase
-from llm_recover.supervisor.engines.handle import Cause
+from llm_recover.policy import Phase
+from llm_recover.policy.events import Cause
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.state.recoveries import BUCKET_SECONDS
+from llm_recover.supervisor.status import status_of
 
 _PREFIX = "llm_recover_"
 # Series start at zero, or `increase` would miss their first event.
@@ -40,8 +40,11 @@ class Metrics(Collector):
     """Reads the state at each scrape. The library's own counters would write files whenever an
     engine's `PROMETHEUS_MULTIPROC_DIR` is set."""
 
-    def __init__(self, replica: Replica, gateway: Gateway, shadows: int) -> None:
-        self._replica, self._gateway, self._shadows = replica, gateway, shadows
+    def __init__(
+        self,
+        replica: Replica,
+    ) -> None:
+        self._replica = replica
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -52,11 +55,13 @@ class Metrics(Collector):
         yield from self._requests()
 
     def _state(self) -> Iterator[Metric]:
-        status, parked = self._replica.status(), self._replica.policy.in_phase(Phase.PARKED)
+        status = status_of(self._replica)
+        parked = self._replica.roster.in_phase(Phase.PARKED)
+        wanted = self._replica.policy.state.shadows_wanted
         yield _gauge("serving", "1 while an engine serves.", status.state == "serving")
         yield _gauge("recovering", "1 during a recovery.", status.state == "recovering")
         yield _gauge("shadows_ready", "Parked engines.", len(parked))
-        yield _gauge("shadows_wanted", "Parked engines to keep.", self._shadows)
+        yield _gauge("shadows_wanted", "Parked engines to keep.", wanted)
         yield _gauge("gms_bytes", "The weights that GMS holds.", status.gms.committed_bytes)
         yield _gauge("alerts", "Alerts that `llm-recover status` shows.", len(status.alerts))
         if status.snapshot:
@@ -83,19 +88,22 @@ class Metrics(Collector):
             durations.add_metric([path], buckets, recoveries.seconds[path])
         yield durations
         last = recoveries.finished[-1].phases if recoveries.finished else {}
-        name, about = _PREFIX + "last_recovery_phase_seconds", "The latest recovery, by phase."
+        name = _PREFIX + "last_recovery_phase_seconds"
+        about = "The latest recovery, by phase."
         yield _labelled(
             GaugeMetricFamily(name, about, labels=["phase"]),
             {(phase,): seconds for phase, seconds in last.items()},
         )
 
     def _requests(self) -> Iterator[Metric]:
-        switch, counts = self._gateway.switch, self._gateway.counts
+        switch = self._replica.gateway.switch
+        counts = self._replica.gateway.counts
         yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.held)
         yield _counter("requests_held", "Waits for an engine.", switch.ever_held)
         yield _counter("requests_resent", "Requests sent again from their start.", counts.resent)
         yield _counter("requests_resumed", "Streams sent again in mid-answer.", counts.resumed)
-        name, about = _PREFIX + "requests_failed", "Requests that the gateway ended with an error."
+        name = _PREFIX + "requests_failed"
+        about = "Requests that the gateway ended with an error."
         yield _labelled(
             CounterMetricFamily(name, about, labels=["code"]),
             {(str(code),): counts.failed[code] for code in {*_STATUS_CODES, *counts.failed}},

@@ -1,13 +1,14 @@
 """How a replica's state is shown to its operator."""
 
-from collections.abc import Iterable
+import os
 from typing import Literal
 
-from llm_recover.contract.status import EngineStatus
-from llm_recover.policy.rules import Phase, Policy
-from llm_recover.supervisor.engines.handle import EngineHandle
+from llm_recover.contract.status import EngineStatus, SnapshotStatus, Status
+from llm_recover.policy import Phase
+from llm_recover.supervisor.replica import Replica
 
 _SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
+    Phase.LOADING: "starting",
     Phase.STARTING: "starting",
     Phase.CAPTURING: "starting",  # it cannot take over at once
     Phase.PARKED: "parked",
@@ -15,21 +16,61 @@ _SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
     Phase.PROMOTED: "parked",
     Phase.SERVING: "serving",
 }
+_UNWATCHED = (
+    "is not watched for errors, so the weights are verified after every failure; "
+    "`llm-recover doctor` says why"
+)
 
 
-def of_replica(policy: Policy) -> Literal["starting", "serving", "recovering"]:
-    if policy.in_phase(Phase.SERVING):
+def status_of(replica: Replica, changed_inputs: tuple[str, ...] = ()) -> Status:
+    canary = replica.baseline.canary
+    return Status(
+        state=_state(replica),
+        address=str(replica.launcher.service.endpoint),
+        pid=os.getpid(),
+        engines=_engines(replica),
+        gms=replica.launcher.gms.status(),
+        recoveries=list(replica.recoveries.finished),
+        alerts=_alerts(replica),
+        snapshot=_snapshot(replica),
+        devices=tuple(replica.policy.state.devices.names),
+        loader_reason=_loader_reason(replica),
+        canary_tolerance=canary.tolerance if canary else None,
+        changed_inputs=changed_inputs,
+        waiting_for=replica.policy.waiting_for,
+    )
+
+
+def _state(replica: Replica) -> Literal["starting", "serving", "recovering", "stopping"]:
+    if replica.is_stopping:
+        return "stopping"
+    if replica.roster.in_phase(Phase.SERVING):
         return "serving"
-    return "recovering" if policy.has_served else "starting"
+    return "recovering" if replica.policy.state.has_served else "starting"
 
 
-def of_engines(engines: Iterable[EngineHandle], policy: Policy) -> list[EngineStatus]:
+def _engines(replica: Replica) -> list[EngineStatus]:
     return [
-        EngineStatus(e.id, _SHOWN_AS[phase], e.started_from, e.pids, e.start_seconds)
-        for e in engines
-        if (phase := policy.phases[e.id]) in _SHOWN_AS
+        EngineStatus(name, _SHOWN_AS[phase], engine.started_from, engine.pids, engine.start_seconds)
+        for name, engine in replica.engines.items()
+        if (phase := replica.roster.phase_of(name)) in _SHOWN_AS
     ]
 
 
-def why_loader(policy: Policy, engines_reason: str | None) -> str | None:
-    return "two rebuilt shadows in a row failed" if policy.attaching.run_loader else engines_reason
+def _alerts(replica: Replica) -> list[str]:
+    alerts = replica.alerts.raised
+    alerts += [f"{device} {_UNWATCHED}" for device in replica.integrity.unwatched]
+    if gms_alert := replica.launcher.gms.alert:
+        alerts.append(gms_alert)
+    return alerts
+
+
+def _snapshot(replica: Replica) -> SnapshotStatus | None:
+    keeper = replica.launcher.snapshots
+    return keeper.status() if keeper and replica.policy.state.snapshot.is_possible else None
+
+
+def _loader_reason(replica: Replica) -> str | None:
+    if replica.policy.state.attaching.run_loader:
+        return "two rebuilt shadows in a row failed"
+    return replica.baseline.loader_reason

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -19,14 +19,14 @@ class Tasks:
     def __init__(self, on_error: Callable[[], None]) -> None:
         self._on_error = on_error
         self._running: dict[asyncio.Task[None], str | None] = {}
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
     def spawn(self, work: Coroutine[Any, Any, None], engine: str | None = None) -> None:
         task = asyncio.create_task(work)
         self._running[task] = engine
         task.add_done_callback(self._done)
 
-    def later(self, name: str, seconds: float, callback: Callable[[], None]) -> None:
+    def later(self, name: Hashable, seconds: float, callback: Callable[[], None]) -> None:
         """Replaces any earlier timer of that name."""
         if name in self._timers:
             self._timers[name].cancel()

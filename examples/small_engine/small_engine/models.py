@@ -1,5 +1,6 @@
 """Where a model comes from: a transformers checkpoint, or a seed."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,8 +46,9 @@ class Recipe(ABC):
 
     def build_empty(self) -> nn.Module:
         with torch.device("meta"):
+            config = copy.deepcopy(self.config)  # transformers writes the dtype into it
             model: nn.Module = AutoModelForCausalLM.from_config(
-                self.config, dtype=self.dtype, attn_implementation=IMPLEMENTATION
+                config, dtype=self.dtype, attn_implementation=IMPLEMENTATION
             )
         return model.eval()
 

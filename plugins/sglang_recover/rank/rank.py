@@ -9,6 +9,7 @@ from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
 from sglang.srt.runtime_context import get_device, get_parallel
 
 from llm_recover.contract.plans import KvPlan, RankPlan
+from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline, progress
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
@@ -23,7 +24,7 @@ class Rank:
     def __init__(self, scheduler: Any, server_args: Any) -> None:
         self._scheduler, self._server_args = scheduler, server_args
         self._rank: int = get_parallel().tp_rank
-        self.lifeline = lifeline.join(f"scheduler of rank {self._rank}")
+        self.lifeline = lifeline.join(Role.SCHEDULER, Place(tp=self._rank))
         self._assignment = self.lifeline.assignment
         self.inherited: KvPlan | None = self._assignment.inherited_kv(self._rank)
         if get_device().device not in ("cuda", "cpu"):

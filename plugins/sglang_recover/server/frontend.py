@@ -16,9 +16,9 @@ from sglang.srt.managers.tokenizer_manager import ServerStatus
 from sglang.srt.runtime_context import get_serving
 
 from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
-from llm_recover.contract.control import SERVER
 from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
+from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
@@ -31,7 +31,7 @@ from sglang_recover.server.lora import LoraHost
 
 def bind_private_socket(original: object, server_args: Any) -> socket.socket:
     http_server.app.add_middleware(AgentMiddleware, make_engine=SglangEngine)
-    return unix.bind(Path(lifeline.join(SERVER).assignment.http_socket))
+    return unix.bind(Path(lifeline.join(Role.SERVER).assignment.http_socket))
 
 
 def leave_warm_up_to_agent(original: object, **kwargs: Any) -> None:
@@ -40,7 +40,7 @@ def leave_warm_up_to_agent(original: object, **kwargs: Any) -> None:
 
 def report_leftovers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ports = original(*args, **kwargs)
-    line = lifeline.join(SERVER)
+    line = lifeline.join(Role.SERVER)
     line.report_leftover(shm_path_for(ports.instance_id))
     for address in vars(ports).values():
         if isinstance(address, str) and address.startswith("ipc://"):

@@ -13,7 +13,9 @@ from sglang.srt.managers.io_struct import (
     TokenizedGenerateReqInput,
 )
 
-from llm_recover.contract.control import SERVER, Setting, SettingChanged
+from llm_recover.contract.client_state import Setting
+from llm_recover.contract.control import SettingChanged
+from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
 from sglang_recover.routes import session_subject
 
@@ -59,4 +61,4 @@ def _end(session_id: str) -> None:
 
 
 def _report(session_id: str, setting: Setting | None) -> None:
-    lifeline.join(SERVER).send(SettingChanged(session_subject(session_id), setting))
+    lifeline.join(Role.SERVER).send(SettingChanged(session_subject(session_id), setting))

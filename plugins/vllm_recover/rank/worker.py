@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from llm_recover.contract.control import Assignment
 from llm_recover.contract.plans import KvPlan, RankPlan
+from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline, progress
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.engine.rank.models import Models
@@ -22,7 +23,7 @@ logger = init_logger("vllm.recover")
 
 class RecoverableWorker(Worker, ABC):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.lifeline = lifeline.join(f"worker of rank {kwargs['rank']}")
+        self.lifeline = lifeline.join(Role.WORKER, Place(tp=kwargs["rank"]))
         self.is_ready = False
         super().__init__(*args, **kwargs)
         self.inherited = self.assignment.inherited_kv(self.rank)

@@ -23,8 +23,8 @@ def start(kind, tmp_path):
     return start
 
 
-def test_a_contained_ecc_error_is_survived_on_a_mig_instance_that_has_shrunk(start, tmp_path):
-    gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB, mig=True)
+def test_a_contained_ecc_error_is_survived_on_a_mig_instance_that_has_shrunk(start, kind, tmp_path):
+    gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB, mig=True, computes=kind.name == "sglang")
     with start(gpu) as replica:
         replica.expects_alerts = True
         replica.wait_for("serving")

@@ -19,6 +19,7 @@ import torch
 
 from llm_recover.contract import control
 from llm_recover.contract.plugin import Endpoint
+from llm_recover.contract.roles import Place
 from llm_recover.engine import lifeline
 from tests.matrix.loaders.inspection import describe
 from tests.simulated_gpu.torch_on_host import TorchOnHost
@@ -45,7 +46,8 @@ def _assign(job):
     )
     lifeline._lifelines[os.getpid()] = SimpleNamespace(
         assignment=assignment,
-        offer_in_thread=_ignore,
+        place=Place(),
+        hold_rank=_ignore,
         report_leftover=_ignore,
         send=_ignore,
         failures_reported=nullcontext,

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 import torch
 import torch.distributed as dist
 
 from llm_recover.archive.weights import save
-from llm_recover.contract.control import Values
+from llm_recover.contract.archive_summary import Summary
 from llm_recover.contract.plans import WeightsPlan
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.rank.devices import claim_device
@@ -79,8 +78,7 @@ class RankWeights:
         key, is_writer = self.shared.key, self.shared.is_writer
         self.plan = WeightsPlan(source, str(self._socket), key, is_writer, self._label, self._files)
         self.region = self.shared._region
-        lifeline.offer_in_thread("checksum", self._checksum)
-        lifeline.offer_in_thread("save_weights", self._save)
+        lifeline.hold_rank(lifeline.place, self)
         lifeline.before_suspend.append(self._detach)
         lifeline.after_resume.append(self._reattach)
 
@@ -93,13 +91,12 @@ class RankWeights:
         if self._rank != 0:
             dist.barrier(self._group)
 
-    def _checksum(self) -> Values:
+    def checksum(self) -> str:
         slabs = [slab for _, slab in sorted(self.region.slabs.items())]
-        return {str(self._rank): checksum([(s.address, s.size) for s in slabs], self.device)}
+        return checksum([(slab.address, slab.size) for slab in slabs], self.device)
 
-    def _save(self, directory: str, compress: bool) -> Values:
-        summary = save(self.region, Path(directory) / f"weights-{self._rank}", compress)
-        return {str(self._rank): msgspec.to_builtins(summary)}
+    def save(self, path: Path, compress: bool) -> Summary:
+        return save(self.region, path, compress)
 
     def _detach(self) -> None:
         self.region.detach()

@@ -7,7 +7,8 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from llm_recover.contract.control import Adapter, AdaptersChanged
+from llm_recover.contract.client_state import Adapter
+from llm_recover.contract.control import AdaptersChanged
 from llm_recover.contract.pins import Hub
 from llm_recover.engine.server import inputs
 from llm_recover.errors import RecoverError

@@ -1,16 +1,10 @@
 """Runs in an engine's HTTP server: proves the engine, parks it, and obeys the supervisor."""
 
-import asyncio
-import functools
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import Future
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Protocol
 
-import msgspec
-
-from llm_recover.contract import control, loaded
+from llm_recover.contract import control, loaded, operations
 from llm_recover.contract.canary import SCORINGS, Canary, summarise
-from llm_recover.contract.control import Values
 from llm_recover.contract.plans import RankPlan
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.server.adapters import AdapterHost, LoadedAdapters
@@ -54,16 +48,16 @@ class Engine(Protocol):
 
 class Agent:
     def __init__(self, engine: Engine, lifeline: Lifeline) -> None:
-        self._engine, self._lifeline = engine, lifeline
-        self._loop = asyncio.get_running_loop()
+        self._engine = engine
+        self._lifeline = lifeline
         self._adapters = LoadedAdapters(engine.adapter_host, lifeline.send)
         self._loaded: dict[str, str] = {}
-        self._offer("set_adapters", self._set_adapters)
-        self._offer("check", self._check)
-        self._offer("ping", self._ping)
-        self._offer("promote", self._promote)
-        self._offer("release", self._release)
-        self._offer("prove", self._prove)
+        lifeline.offer_on_loop(operations.Check, self._check)
+        lifeline.offer_on_loop(operations.Ping, self._ping)
+        lifeline.offer_on_loop(operations.Promote, self._promote)
+        lifeline.offer_on_loop(operations.Prove, self._prove)
+        lifeline.offer_on_loop(operations.Release, self._release)
+        lifeline.offer_on_loop(operations.SetAdapters, self._set_adapters)
 
     async def start(self) -> None:
         with self._lifeline.failures_reported():
@@ -72,49 +66,37 @@ class Agent:
             await self._report_ready()
 
     async def _report_ready(self) -> None:
-        canary, plans = await self._score_canary(), await self._engine.plans()
-        ready = control.Ready(canary, plans, self._adapters.at_start, self._loaded)
+        canary = await self._score_canary()
+        plans = await self._engine.plans()
         if self._lifeline.assignment.is_shadow:
             await self._engine.park()
-        self._lifeline.send(ready)
+        self._lifeline.send(control.Ready(canary, plans, self._adapters.at_start, self._loaded))
 
     async def _score_canary(self) -> Canary:
-        """Once, if that reproduces the first engine's: a recovery may be waiting."""
-        runs, reference = [await self._engine.score_canary()], self._lifeline.assignment.canary
+        """Only once, if that reproduces the first engine's: a recovery may be waiting."""
+        reference = self._lifeline.assignment.canary
+        runs = [await self._engine.score_canary()]
         if reference is None or runs[0].mismatch(reference):
             runs += [await self._engine.score_canary() for _ in range(SCORINGS - 1)]
         return summarise(runs)
 
-    def _offer(
-        self, operation: control.Operation, work: Callable[..., Coroutine[Any, Any, Values]]
-    ) -> None:
-        self._lifeline.offer(operation, functools.partial(self._on_loop, work))
-
-    def _on_loop(
-        self, work: Callable[..., Coroutine[Any, Any, Values]], **arguments: Any
-    ) -> Future[Values]:
-        return asyncio.run_coroutine_threadsafe(work(**arguments), self._loop)
-
-    async def _check(self) -> Values:
+    async def _check(self, _: operations.Check) -> None:
         self._engine.check()
-        return {}
 
-    async def _ping(self) -> Values:
+    async def _ping(self, _: operations.Ping) -> bool:
         self._engine.check()
-        return {"has_work": await self._engine.ping()}
+        return await self._engine.ping()
 
-    async def _set_adapters(self, wanted: Values) -> Values:
-        return await self._adapters.become(msgspec.convert(wanted, dict[str, control.Adapter]))
-
-    async def _promote(self, timeout: float) -> Values:
+    async def _promote(self, promote: operations.Promote) -> dict[str, float]:
         self._engine.check()
-        return await self._engine.promote(timeout)
+        return await self._engine.promote(promote.timeout)
 
-    async def _release(self) -> Values:
-        await self._engine.release()
-        return {}
-
-    async def _prove(self) -> Values:
+    async def _prove(self, _: operations.Prove) -> None:
         await self._engine.enter_warm_up()
         await self._report_ready()
-        return {}
+
+    async def _release(self, _: operations.Release) -> None:
+        await self._engine.release()
+
+    async def _set_adapters(self, operation: operations.SetAdapters) -> dict[str, str]:
+        return await self._adapters.become(operation.wanted)

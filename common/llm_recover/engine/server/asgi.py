@@ -5,8 +5,8 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from llm_recover.contract import control
 from llm_recover.contract.forwarding import restore_client
+from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
 from llm_recover.engine.server import inputs
 from llm_recover.engine.server.agent import Agent, Engine
@@ -36,7 +36,7 @@ class AgentMiddleware:
         return await self._app(scope, receive, start_agent_too)
 
     def _start_agent(self, application: Any) -> None:
-        line = lifeline.join(control.SERVER)
+        line = lifeline.join(Role.SERVER)
         with line.failures_reported():
             engine = self._make_engine(application, line)
         for signum in (signal.SIGTERM, signal.SIGINT):

@@ -6,7 +6,7 @@ import msgspec
 
 from llm_recover.contract import control
 from llm_recover.contract.pins import FOLDER_PREFIX, Hub, Input, InputKind, Location
-from llm_recover.engine import lifeline
+from llm_recover.engine.supervision import control_socket
 from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.system import unix
 from llm_recover.system.wire import Channel
@@ -52,7 +52,7 @@ def _inside_quotes(text: str) -> bytes:
 
 
 def _ask(request: control.PinInput | control.PinAdapter) -> Location:
-    sock = unix.connect(lifeline.control_socket(), _CONNECT_SECONDS)
+    sock = unix.connect(control_socket(), _CONNECT_SECONDS)
     sock.settimeout(None)  # the supervisor has the deadline
     with closing(Channel(sock, control.CLIENT)) as channel:
         channel.send(request)

@@ -6,17 +6,16 @@ pass, and is replayed without credentials, which are never kept and may have exp
 
 import asyncio
 from collections.abc import Mapping
-from concurrent.futures import Future
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-import msgspec
 from fastapi import HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from starlette.routing import compile_path
 
-from llm_recover.contract.control import Call, Values
+from llm_recover.contract import operations
+from llm_recover.contract.client_state import Call
 from llm_recover.contract.error_body import error_body
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.server.routes import RefusedRoute, Remember, ReplayedRoute, RouteClass
@@ -35,10 +34,9 @@ class RouteKeeper:
     def __init__(self, application: Any, routes: Mapping[str, RouteClass], line: Lifeline) -> None:
         self._application, self._routes, self._line = application, routes, line
         self._patterns = [(compile_path(path)[0], routes[path]) for path in routes if "{" in path]
-        self._loop = asyncio.get_running_loop()
         self._router: App = application.router.middleware_stack
         application.router.middleware_stack = self
-        line.offer("replay", self._start_replay)
+        line.offer_on_loop(operations.Replay, self._replay)
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         path = _route_path(scope)
@@ -74,11 +72,8 @@ class RouteKeeper:
 
         return send_after_report
 
-    def _start_replay(self, call: Values) -> Future[Values]:
-        replay = self._replay(msgspec.convert(call, Call))
-        return asyncio.run_coroutine_threadsafe(replay, self._loop)
-
-    async def _replay(self, call: Call) -> Values:
+    async def _replay(self, replay: operations.Replay) -> bool:
+        call = replay.call
         scope = {
             "type": "http",
             "app": self._application,
@@ -92,12 +87,12 @@ class RouteKeeper:
         async def keep(message: AsgiMessage) -> None:
             sent.append(message)
 
-        receive = starting_with(call.body, self._loop.create_future)
+        receive = starting_with(call.body, asyncio.get_running_loop().create_future)
         try:
             await AsyncExitStackMiddleware(self._router)(scope, receive, keep)
         except (HTTPException, RequestValidationError):
-            return {"accepted": False}
-        return {"accepted": sent[0]["status"] == HTTPStatus.OK}
+            return False
+        return bool(sent[0]["status"] == HTTPStatus.OK)
 
 
 def _route_path(scope: AsgiMessage) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from llm_recover.contract.control import Call, Setting, SettingChanged
+from llm_recover.contract.client_state import Call, Setting
+from llm_recover.contract.control import SettingChanged
 
 # Given a call that succeeded and the body of its answer: what has changed, if anything.
 Remember = Callable[[Call, bytes], SettingChanged | None]

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from llm_recover.archive.files import Summary
+from llm_recover.contract.archive_summary import Summary
 from llm_recover.errors import SnapshotError
 from llm_recover.snapshot.process import helper, requirements
 from llm_recover.system import unix

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
-from llm_recover.contract.control import Adapter, AdaptersChanged
+from llm_recover.contract import operations
+from llm_recover.contract.client_state import Adapter
+from llm_recover.contract.control import AdaptersChanged
 from llm_recover.contract.pins import Input, Location
 from llm_recover.errors import RecoverError
 from llm_recover.inputs import copies, pinning
@@ -16,20 +18,19 @@ _REPORT_SECONDS = 2
 
 
 class WantedAdapters:
-    """Those that clients load are copied into `folder`.
-
-    `open_requests` returns once the requests that are open at its call have ended.
-    """
+    """Those that clients load are copied into `folder`."""
 
     def __init__(
         self,
         alerts: Alerts,
         timeout: float,
         folder: Path,
-        open_requests: Callable[[], Awaitable[None]],
+        until_open_requests_end: Callable[[], Awaitable[None]],
     ) -> None:
-        self._alerts, self._timeout = alerts, timeout
-        self._folder, self._open_requests = folder, open_requests
+        self._alerts = alerts
+        self._timeout = timeout
+        self._folder = folder
+        self._until_open_requests_end = until_open_requests_end
         self._wanted: dict[str, Adapter] = {}
         self._copies: dict[str, copies.Folder] = {}  # by the path that engines load
         self._removals: dict[str, asyncio.Task[None]] = {}
@@ -64,24 +65,26 @@ class WantedAdapters:
     def change(self, change: AdaptersChanged) -> None:
         if replaced := self._wanted.get(change.name):
             self._remove_if_unused(replaced.path)
-        others = {name: held for name, held in self._wanted.items() if name != change.name}
-        self._wanted = others | ({change.name: change.adapter} if change.adapter else {})
+        # A new dict, since each engine keeps the one that it was given.
+        self._wanted = {name: held for name, held in self._wanted.items() if name != change.name}
+        if change.adapter:
+            self._wanted[change.name] = change.adapter
 
     def is_behind(self, engine: EngineHandle) -> bool:
-        return self._wanted != engine.adapters
+        return self._wanted != engine.given.adapters
 
     async def give_to(self, engine: EngineHandle) -> None:
         """An adapter that cannot be loaded raises an alert, and the engine serves without it."""
-        async with engine.state_lock:
+        async with engine.given.lock:
             wanted = self._wanted
-            if wanted == engine.adapters or not engine.is_ready:
+            if wanted == engine.given.adapters or not engine.is_ready:
                 return
-            command = engine.ask_server("set_adapters", wanted=wanted)
+            command = engine.links.ask_server(operations.SetAdapters(wanted))
             problems = await engine.require(command, "load its adapters", self._timeout)
             if problems is None:
                 return
-            engine.adapters = wanted
-            engine.missing_adapters = sorted(problems)
+            engine.given.adapters = wanted
+            engine.given.missing_adapters = sorted(problems)
             self._alerts.clear("adapters")
             if problems:
                 named = "; ".join(f"{name!r}: {why!r}" for name, why in problems.items())
@@ -95,7 +98,7 @@ class WantedAdapters:
 
     async def _remove_later(self, path: str) -> None:
         """An engine reads an evicted adapter again for a request that began with it."""
-        await self._open_requests()
+        await self._until_open_requests_end()
         await asyncio.sleep(_REPORT_SECONDS)
         del self._removals[path]
         if all(adapter.path != path for adapter in self._wanted.values()):

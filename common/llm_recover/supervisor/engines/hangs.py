@@ -11,14 +11,15 @@ An engine hangs if for the whole timeout any of these holds:
 import asyncio
 import logging
 import os
-import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Generic, Protocol
 
-from llm_recover.contract import control
+from llm_recover.contract import operations
+from llm_recover.contract.operations import AnswerT, Operation
 from llm_recover.contract.signals import PRINT_STACKS
 from llm_recover.supervisor.engines.link import CommandError, Link
+from llm_recover.supervisor.engines.links import Links
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.system.processes import is_stopped
 
@@ -33,101 +34,139 @@ _PRINTING_SECONDS = 0.03
 
 
 class Watched(Protocol):
-    links: list[Link]
+    links: Links
+    tree: ProcessTree
     is_ready: bool
     is_promoting: bool
-    tree: ProcessTree
+    is_suspended: bool
+
+
+class _Question(Generic[AnswerT]):
+    """Asked of each process again and again. One is in flight at most, so they cannot pile up."""
+
+    def __init__(self, operation: Operation[AnswerT], on_error: Callable[[str], None]) -> None:
+        self.answers: dict[Link, AnswerT] = {}  # the latest
+        self._operation = operation
+        self._on_error = on_error
+        self._in_flight: dict[Link, asyncio.Task[None]] = {}
+
+    def is_unanswered(self, link: Link) -> bool:
+        return link in self._in_flight
+
+    def ask_again(self, link: Link) -> None:
+        if link not in self._in_flight:
+            self._in_flight[link] = asyncio.create_task(self._ask(link))
+
+    def cancel(self) -> None:
+        for task in self._in_flight.values():
+            task.cancel()
+
+    async def _ask(self, link: Link) -> None:
+        try:
+            self.answers[link] = await link.ask(self._operation)
+        except CommandError as error:
+            self._on_error(str(error))
+        del self._in_flight[link]
 
 
 class HangWatch:
     def __init__(self, engine: Watched, timeout: float, on_error: Callable[[str], None]) -> None:
-        self._engine, self._timeout, self._on_error = engine, timeout, on_error
-        # One of each in flight at most, so that they cannot pile up.
-        self._probes: dict[Hashable, asyncio.Task[None]] = {}
-        self._answers: dict[tuple[Link, control.Operation], control.Values] = {}
+        self._engine = engine
+        self._timeout = timeout
+        self._on_error = on_error
+        self._pulse = _Question(operations.Pulse(), self._question_failed)
+        self._check = _Question(operations.Check(), self._question_failed)
+        self._ping = _Question(operations.Ping(), self._question_failed)
+        self._printers: list[asyncio.Task[Any]] = []
         self._steps = 0
 
     async def until_hung(self) -> str:
-        lasted: dict[str, float] = {}
-        looked_at, printed = time.monotonic(), False
         try:
-            while True:
-                await asyncio.sleep(_INTERVAL_SECONDS)
-                if self._engine.is_ready:
-                    signs = self._bad_signs()
-                else:  # loading may keep a process from answering for any length of time
-                    signs = await asyncio.to_thread(self._stopped_processes)
-                previous, looked_at = looked_at, time.monotonic()
-                elapsed = min(looked_at - previous, _LONGEST_ROUND_SECONDS)
-                lasted = {sign: lasted.get(sign, 0) + elapsed for sign in signs}
-                worst = max(lasted, key=lasted.__getitem__, default="")
-                seconds = lasted.get(worst, 0)
-                if seconds >= self._timeout:
-                    if not printed:  # slow rounds have stepped over the moment for it
-                        self._print_stacks(signs)
-                        await asyncio.sleep(_INTERVAL_SECONDS)
-                    return f"{worst} for {self._timeout:g} s"
-                # A round early, so that it costs no recovery time.
-                is_nearly_over = seconds > 0 and seconds + _INTERVAL_SECONDS >= self._timeout
-                if is_nearly_over and not printed:
-                    self._print_stacks(signs)
-                printed = is_nearly_over
+            return await self._watch()
         finally:
-            for probe in self._probes.values():
-                probe.cancel()
+            self._pulse.cancel()
+            self._check.cancel()
+            self._ping.cancel()
+            for printer in self._printers:
+                printer.cancel()
+
+    async def _watch(self) -> str:
+        clock = asyncio.get_running_loop().time
+        lasted: dict[str, float] = {}  # by sign
+        looked_at = clock()
+        has_printed = False
+        while True:
+            await asyncio.sleep(_INTERVAL_SECONDS)
+            signs = await self._look()
+            elapsed = min(clock() - looked_at, _LONGEST_ROUND_SECONDS)
+            looked_at = clock()
+            lasted = {sign: lasted.get(sign, 0) + elapsed for sign in signs}
+            worst = max(lasted, key=lasted.__getitem__, default="")
+            seconds = lasted.get(worst, 0)
+            if seconds >= self._timeout:
+                if not has_printed:  # slow rounds have stepped over the moment for it
+                    self._print_stacks(signs)
+                    await asyncio.sleep(_INTERVAL_SECONDS)
+                return f"{worst} for {self._timeout:g} s"
+            # A round early, so that it costs no recovery time.
+            is_nearly_over = seconds > 0 and seconds + _INTERVAL_SECONDS >= self._timeout
+            if is_nearly_over and not has_printed:
+                self._print_stacks(signs)
+            has_printed = is_nearly_over
+
+    async def _look(self) -> list[str]:
+        """The signs of a hang in this round."""
+        if self._engine.is_suspended:  # CRIU stops its processes
+            return []
+        if not self._engine.is_ready:  # loading may keep a process from answering for any time
+            return await asyncio.to_thread(self._stopped_processes)
+        signs = self._signs_in_answers()
+        for link in self._engine.links:
+            self._pulse.ask_again(link)
+        for server in self._engine.links.servers:
+            self._check.ask_again(server)
+            self._ping.ask_again(server)
+        return signs
 
     def _stopped_processes(self) -> list[str]:
         return [f"pid {pid} was stopped" for pid in self._engine.tree.members() if is_stopped(pid)]
 
-    def _bad_signs(self) -> list[str]:
-        engine = self._engine
-        signs = [_silence(link) for link in engine.links if self._ask(link, "pulse")]
-        pulses = {link: self._answers.get((link, "pulse"), {}) for link in engine.links}
+    def _signs_in_answers(self) -> list[str]:
+        links = self._engine.links
+        signs = [f"{link} did not respond" for link in links if self._pulse.is_unanswered(link)]
+        pulses = {link: self._pulse.answers[link] for link in links if link in self._pulse.answers}
         for link, pulse in pulses.items():
-            if task := pulse.get("task"):
-                signs.append(f"{link} was stuck on message {task // 2 + 1}")
-        steps_before, self._steps = self._steps, sum(p.get("steps", 0) for p in pulses.values())
-        for server in (link for link in engine.links if link.process == control.SERVER):
-            if self._ask(server, "check"):
+            if pulse.task is not None:
+                signs.append(f"{link} was stuck on message {pulse.task}")
+        steps = sum(pulse.steps for pulse in pulses.values())
+        is_progressing = steps != self._steps or self._engine.is_promoting
+        self._steps = steps
+        for server in links.servers:
+            if self._check.is_unanswered(server):
                 signs.append(f"{server} was stuck")
-            has_work = self._answers.get((server, "ping"), {}).get("has_work")
-            waits = self._ask(server, "ping") or has_work
-            if waits and steps_before == self._steps and not engine.is_promoting:
+            has_work = self._ping.is_unanswered(server) or self._ping.answers.get(server)
+            if has_work and not is_progressing:
                 signs.append("the scheduler and its workers made no progress")
         return signs
 
-    def _ask(self, link: Link, operation: control.Operation) -> bool:
-        """Returns whether the last such question is still unanswered. If not, asks again."""
-        if (probe := self._probes.get((link, operation))) and not probe.done():
-            return True
-        self._probes[link, operation] = asyncio.create_task(self._probe(link, operation))
-        return False
-
-    async def _probe(self, link: Link, operation: control.Operation) -> None:
-        try:
-            self._answers[link, operation] = await link.call(operation)
-        except CommandError as error:
-            self._on_error(str(error))
+    def _question_failed(self, reason: str) -> None:
+        if not self._engine.is_suspended:  # which hangs up on open questions
+            self._on_error(reason)
 
     def _print_stacks(self, signs: list[str]) -> None:
-        links = self._engine.links
-        silent = [link for link in links if _silence(link) in signs]
-        for turn, link in enumerate(silent):
-            self._probes[link, "stacks"] = asyncio.create_task(_make_print_stacks(link, turn))
-        for link in set(links) - set(silent):
-            self._probes[link, "stacks"] = asyncio.create_task(_log_stacks(link))
+        silent = [link for link in self._engine.links if f"{link} did not respond" in signs]
+        others = [link for link in self._engine.links if link not in silent]
+        printing = [_make_print_stacks(link, turn) for turn, link in enumerate(silent)]
+        printing += [_log_stacks(link) for link in others]
+        self._printers = [asyncio.create_task(work) for work in printing]
 
 
 async def _log_stacks(link: Link) -> None:
     with suppress(CommandError):
-        logger.warning("stacks of %s:\n%s", link, (await link.call("stacks"))["text"])
+        logger.warning("stacks of %s:\n%s", link, await link.ask(operations.Stacks()))
 
 
 async def _make_print_stacks(link: Link, turn: int) -> None:
     await asyncio.sleep(turn * _PRINTING_SECONDS)
     with suppress(ProcessLookupError):
         os.kill(link.pid, PRINT_STACKS)
-
-
-def _silence(link: Link) -> str:
-    return f"{link} did not respond"

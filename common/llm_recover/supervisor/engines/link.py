@@ -6,15 +6,18 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
+
+import msgspec
 
 from llm_recover.contract import control
+from llm_recover.contract.operations import AnswerT, AnyOperation, Operation
+from llm_recover.contract.roles import title_of
 from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.system import unix
 from llm_recover.system.death_notice import wait_for_death
 from llm_recover.system.processes import tether
 from llm_recover.system.wire import AsyncChannel
-
-ControlChannel = AsyncChannel[control.ToSupervisor]
 
 
 class CommandError(RecoverError):
@@ -22,17 +25,21 @@ class CommandError(RecoverError):
 
 
 class Link:
-    def __init__(self, process: str, channel: ControlChannel) -> None:
-        self.process, self.pid = process, unix.peer_of(channel.socket).pid
+    def __init__(self, join: control.Join, channel: AsyncChannel[control.ToSupervisor]) -> None:
+        self.role = join.role
+        self.ranks = list(join.ranks)  # those whose weights it holds
+        self.pid = unix.peer_of(channel.socket).pid
+        self.ended = asyncio.Event()
+        self._title = title_of(join.role, join.place)
         self._channel = channel
         self._ids = itertools.count()
         self._pending: dict[int, asyncio.Future[control.Result]] = {}
         self._tether: int | None = None
         self._is_open = True
-        self.assigned, self.ended = asyncio.Event(), asyncio.Event()
+        self._assigned = asyncio.Event()
 
     def __str__(self) -> str:
-        return f"the {self.process} (pid {self.pid})"
+        return f"the {self._title} (pid {self.pid})"
 
     async def serve(
         self,
@@ -42,62 +49,72 @@ class Link:
     ) -> None:
         """Returns when the process hangs up, which it does only by dying or when suspended."""
         for notice in self._channel.take_descriptors():
-            arguments = asyncio.get_running_loop(), notice, on_death
+            arguments = (asyncio.get_running_loop(), notice, on_death)
             threading.Thread(target=_watch_notice, args=arguments, daemon=True).start()
-        theirs, self._tether = os.pipe()
         try:
-            try:
-                tether(theirs, self.pid)
-                await self._channel.send(assignment, [theirs])
-            finally:
-                os.close(theirs)
-            self.assigned.set()
+            await self._assign(assignment)
             while True:
-                message = await self._channel.receive()
-                if not isinstance(message, control.Result):
-                    on_message(message)
-                elif outcome := self._pending.get(message.id):
-                    _settle(outcome, message)
+                match message := await self._channel.receive():
+                    case control.Result():
+                        self._settle(message)
+                    case control.HoldsRank(place):
+                        self.ranks.append(place)
+                    case _:
+                        on_message(message)
         except (OSError, ProtocolError):
             return
         finally:
             self.close()
             self.ended.set()
 
-    async def call(self, operation: control.Operation, **arguments: object) -> control.Values:
-        await self.assigned.wait()
+    async def ask(self, operation: Operation[AnswerT]) -> AnswerT:
+        await self._assigned.wait()
         if not self._is_open:
             raise CommandError(f"{self} is gone")
-        command = control.Command(next(self._ids), operation, arguments)
-        outcome = self._pending[command.id] = asyncio.get_running_loop().create_future()
+        command = control.Command(next(self._ids), cast(AnyOperation, operation))
+        self._pending[command.id] = asyncio.get_running_loop().create_future()
         try:
             # Shielded: a caller that is cancelled must not leave half a frame behind.
             await asyncio.shield(self._send(command))
-            result: control.Result = await outcome
+            result = await self._pending[command.id]
         finally:
             del self._pending[command.id]
         if result.error:
             raise CommandError(result.error)
-        return result.values
+        try:
+            answer: AnswerT = msgspec.convert(result.answer, operation.answer_type())
+        except msgspec.ValidationError as error:
+            name = type(operation).__name__
+            raise CommandError(f"{self} gave a malformed answer to {name}: {error}") from error
+        return answer
 
     def close(self) -> None:
         """Kills the process, wherever it is, unless it has suspended itself."""
         self._is_open = False
-        self.assigned.set()
+        self._assigned.set()
         if self._tether is not None:
             os.close(self._tether)
             self._tether = None
-        for command_id, outcome in self._pending.items():
-            _settle(outcome, control.Result(command_id, {}, f"{self} died"))
+        for command_id in self._pending:
+            self._settle(control.Result(command_id, error=f"{self} died"))
+
+    async def _assign(self, assignment: control.Assignment) -> None:
+        theirs, self._tether = os.pipe()
+        try:
+            tether(theirs, self.pid)
+            await self._channel.send(assignment, [theirs])
+        finally:
+            os.close(theirs)
+        self._assigned.set()
 
     async def _send(self, command: control.Command) -> None:
         with suppress(OSError):  # `serve` notices too
             await self._channel.send(command)
 
-
-def _settle(outcome: asyncio.Future[control.Result], result: control.Result) -> None:
-    if not outcome.done():
-        outcome.set_result(result)
+    def _settle(self, result: control.Result) -> None:
+        outcome = self._pending.get(result.id)
+        if outcome and not outcome.done():
+            outcome.set_result(result)
 
 
 def _watch_notice(

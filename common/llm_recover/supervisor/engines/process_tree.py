@@ -71,7 +71,8 @@ class ProcessTree:
     """
 
     def __init__(self, tag: str, sandbox: Sandbox | None) -> None:
-        self.pid, self.sandbox = 0, sandbox
+        self.pid = 0
+        self.sandbox = sandbox
         self._leader: subprocess.Popen[Any] | None = None
         # A sandbox ends when its input closes.
         self.stdin, self._input = os.pipe()
@@ -103,6 +104,9 @@ class ProcessTree:
         """Take our child `pid`, which has been given `stdin` and `stdout`, as the leader."""
         self.pid = pid
         self._close_their_ends()
+
+    async def until_leader_exits(self) -> None:
+        await wait_for_exit(self.pid)
 
     def outside_path(self, path: Path) -> Path:
         return Path(f"/proc/{self.pid}/root{path}") if self.sandbox else path

@@ -5,52 +5,46 @@ import logging
 import time
 from pathlib import Path
 
-import msgspec
-
-from llm_recover.archive.files import Summary
+from llm_recover.contract import operations
 from llm_recover.contract.pins import FOLDER_PREFIX
+from llm_recover.contract.roles import Place
 from llm_recover.errors import DeviceError, SnapshotError
-from llm_recover.options import Options
 from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.choice import SnapshotChoice
 from llm_recover.snapshot.manifest import Images, Manifest, Weights
 from llm_recover.snapshot.process import cuda, descriptors
-from llm_recover.snapshot.process.criu import Criu, deadline
+from llm_recover.snapshot.process.criu import deadline
 from llm_recover.snapshot.process.sandbox import SCRATCH
+from llm_recover.supervisor.devices.integrity import checksums_of
+from llm_recover.supervisor.engines import suspension
 from llm_recover.supervisor.engines.handle import EngineHandle
+from llm_recover.supervisor.snapshots.tools import CUDA_TIMEOUT_SECONDS, SnapshotTools
 from llm_recover.supervisor.state.baseline import Baseline
-from llm_recover.supervisor.state.gms import Gms
-from llm_recover.supervisor.state.inputs import Inputs
 from llm_recover.system.processes import Child, anonymous_bytes, inner_pid
 from llm_recover.system.units import format_bytes
 
 logger = logging.getLogger(__name__)
-
-CUDA_TIMEOUT_SECONDS = 300
 
 
 class InterruptedCaptureError(SnapshotError):
     """The shadow was needed."""
 
 
+class HoldsSettingsError(SnapshotError):
+    """The shadow has been given clients' settings, which no clone may inherit."""
+
+
 class CorruptWeightsError(SnapshotError):
-    pass
+    """The weights do not match their checksums."""
 
 
 class CaptureJob:
-    def __init__(
-        self,
-        criu: Criu,
-        engine: EngineHandle,
-        baseline: Baseline,
-        inputs: Inputs,
-        gms: Gms,
-        options: Options,
-    ) -> None:
+    def __init__(self, tools: SnapshotTools, engine: EngineHandle, baseline: Baseline) -> None:
         assert engine.tree.sandbox is not None
-        self._criu, self._engine, self._sandbox = criu, engine, engine.tree.sandbox
-        self._baseline, self._gms, self._options = baseline, gms, options
-        self._inputs = inputs
+        self._tools = tools
+        self._engine = engine
+        self._sandbox = engine.tree.sandbox
+        self._baseline = baseline
         self._interrupted = asyncio.Event()
         self._streamer: Child | None = None
         self._expected_bytes = 0
@@ -65,7 +59,8 @@ class CaptureJob:
         self._interrupted.set()
 
     async def run(self, choice: SnapshotChoice) -> None:
-        began, baseline = time.monotonic(), self._baseline
+        began = time.monotonic()
+        baseline = self._baseline
         assert baseline.canary is not None
         draft = await asyncio.to_thread(choice.draft)
         try:
@@ -79,7 +74,7 @@ class CaptureJob:
                 canary=baseline.canary,
                 images=images,
                 weights=weights,
-                inputs=self._inputs.pins,
+                inputs=self._tools.inputs.pins,
                 loaded=baseline.loaded or {},
             )
             await asyncio.to_thread(choice.publish, draft, manifest)
@@ -95,7 +90,10 @@ class CaptureJob:
         )
 
     async def _dump_and_resume(self, directory: Path) -> Images:
-        imported = await self._engine.suspend()
+        async with self._engine.given.lock:
+            if self._engine.given.has_taken_settings:
+                raise HoldsSettingsError("the shadow holds settings of clients'")
+            imported = await suspension.suspend(self._engine)
         if imported is None:
             raise SnapshotError(f"{self._engine.id} failed")
         try:
@@ -109,7 +107,7 @@ class CaptureJob:
             finally:
                 await self._restore_cuda(cuda_pids)
         finally:
-            await self._engine.resume()
+            await suspension.resume(self._engine, self._tools.control_socket)
 
     async def _dump(
         self, directory: Path, pids: list[int], cuda_pids: list[int], imported: set[str]
@@ -120,16 +118,18 @@ class CaptureJob:
         await asyncio.to_thread(descriptors.require_dumpable, pids, gpus_released=True)
         loaded = imported | await asyncio.to_thread(dependencies.mapped_files, pids)
         # The snapshot holds the first, and its pins say how to make the second again.
-        covered = f"{SCRATCH.parent}/", f"{self._inputs.store}/{FOLDER_PREFIX}"
+        covered = f"{SCRATCH.parent}/", f"{self._tools.inputs.store}/{FOLDER_PREFIX}"
         shared = (path for path in loaded if not path.startswith(covered))
         files = await asyncio.to_thread(dependencies.stamps, shared)
         leader = self._engine.tree.pid
         stdin, stdout = (str(Path(f"/proc/{leader}/fd/{n}").readlink()) for n in (0, 1))
         inner_pids = [inner_pid(pid) for pid in cuda_pids]
         self._expected_bytes = sum(map(anonymous_bytes, pids))
-        compress = self._options.snapshot_compression
+        compress = self._tools.options.snapshot_compression
         dump = asyncio.create_task(
-            self._criu.dump(leader, self._sandbox.network, directory / "images", compress, watch)
+            self._tools.criu.dump(
+                leader, self._sandbox.network, directory / "images", compress, watch
+            )
         )
         waits = [dump, asyncio.create_task(self._interrupted.wait())]
         try:
@@ -152,15 +152,18 @@ class CaptureJob:
 
     async def _save_weights(self, directory: Path) -> list[Weights]:
         """By the shadow, which has a CUDA context already. It can be promoted meanwhile."""
-        engine, compress = self._engine, self._options.snapshot_compression
-        async with deadline("saving the weights", self._options.start_timeout):
-            saved = await engine.ask_ranks(
-                "save_weights", directory=str(directory), compress=compress
-            )
-            checksums = await engine.ask_ranks("checksum")
-        if checksums != (self._baseline.checksums or checksums):
+        options = self._tools.options
+
+        def saving(number: int, place: Place) -> operations.SaveWeights:
+            path = directory / f"weights-{number}"
+            return operations.SaveWeights(place, str(path), options.snapshot_compression)
+
+        async with deadline("saving the weights", options.start_timeout):
+            archives = await self._engine.links.ask_ranks(saving)
+            checksums = await checksums_of(self._engine)
+        if self._baseline.checksums and checksums != self._baseline.checksums:
             raise CorruptWeightsError("the weights no longer match their checksums")
-        if len(self._gms.layouts) != len(saved):
+        layouts = self._tools.gms.layouts
+        if len(layouts) != len(archives):
             raise SnapshotError("GMS no longer holds the weights")
-        archives = msgspec.convert(saved, list[Summary])
-        return list(map(Weights, archives, self._gms.layouts, checksums))
+        return list(map(Weights, archives, layouts, checksums))

@@ -1,11 +1,13 @@
-"""A replica's snapshot: what it needs of the machine, and when it is no longer trusted."""
+"""A replica's snapshot: what it needs of the machine, and the jobs that take and restore it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from llm_recover.contract.status import SnapshotStatus
-from llm_recover.errors import UnusableSnapshotError, UsageError
+from llm_recover.errors import RecoverError, UnusableSnapshotError, UsageError
 from llm_recover.options import Options
+from llm_recover.policy import SnapshotRules, events
+from llm_recover.policy.events import CaptureOutcome
 from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.choice import SnapshotChoice, Wanted
 from llm_recover.snapshot.process import cuda
@@ -13,8 +15,14 @@ from llm_recover.snapshot.process.criu import Criu
 from llm_recover.snapshot.process.sandbox import SCRATCH, Sandbox
 from llm_recover.snapshot.store import SnapshotStore
 from llm_recover.supervisor.engines.handle import EngineHandle
-from llm_recover.supervisor.snapshots.capture import CaptureJob
+from llm_recover.supervisor.snapshots.capture import (
+    CaptureJob,
+    CorruptWeightsError,
+    HoldsSettingsError,
+    InterruptedCaptureError,
+)
 from llm_recover.supervisor.snapshots.restore import RestoreJob
+from llm_recover.supervisor.snapshots.tools import SnapshotTools
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.inputs import Inputs
@@ -22,19 +30,18 @@ from llm_recover.supervisor.state.run_dir import RunDir
 
 logger = logging.getLogger(__name__)
 
-# Clones that may fail in a row. One from a snapshot that has worked more likely had bad luck.
-_CHANCES_IF_UNPROVEN, _CHANCES_IF_PROVEN = 2, 6
-_RETRY_SECONDS = (5, 15, 60, 300, 3600)
+_OUTCOMES: dict[type[Exception], CaptureOutcome] = {
+    InterruptedCaptureError: CaptureOutcome.GAVE_WAY,
+    HoldsSettingsError: CaptureOutcome.HOLDS_SETTINGS,
+    CorruptWeightsError: CaptureOutcome.WEIGHTS_DIFFER,
+}
 
 
 class SnapshotKeeper:
-    def __init__(
-        self, criu: Criu, choice: SnapshotChoice, inputs: Inputs, options: Options, gms: Gms
-    ) -> None:
-        self._criu, self._choice, self._inputs = criu, choice, inputs
-        self._options, self._gms = options, gms
+    def __init__(self, tools: SnapshotTools, choice: SnapshotChoice) -> None:
+        self._tools = tools
+        self._choice = choice
         self._capture: CaptureJob | None = None
-        self._chances, self._setbacks = _CHANCES_IF_UNPROVEN, 0
 
     @classmethod
     async def open(
@@ -42,7 +49,8 @@ class SnapshotKeeper:
     ) -> "SnapshotKeeper":
         """Raises `UsageError`, with the remedy, unless snapshots can work here."""
         assert options.snapshot_dir is not None
-        criu, gpus = await Criu.find(options.criu, run_dir.path), await cuda.describe_gpus()
+        criu = await Criu.find(options.criu, run_dir.path)
+        gpus = await cuda.describe_gpus()
         cuda.require_checkpoint_support(gpus)
         environment = inputs.environment
         needed = [*arguments, options.snapshot_dir, run_dir.real, inputs.store, *gms.sockets]
@@ -58,17 +66,18 @@ class SnapshotKeeper:
             store, Wanted(key, facts, gpus, inputs.hub_environment, inputs.ours)
         )
         await choice.choose()
-        return cls(criu, choice, inputs, options, gms)
+        return cls(SnapshotTools(criu, inputs, options, gms, run_dir.control_socket), choice)
 
     @property
-    def has_one(self) -> bool:
-        return self._choice.current is not None
-
-    def supports(self, baseline: Baseline) -> bool:
-        return len(baseline.devices) <= 1 or self._options.snapshot_multi_gpu
+    def rules(self) -> SnapshotRules:
+        return SnapshotRules(
+            is_enabled=True,
+            on_several_gpus=self._tools.options.snapshot_multi_gpu,
+            is_stored=self._choice.current is not None,
+        )
 
     def new_sandbox(self) -> Sandbox:
-        return Sandbox(self._criu.pasta)
+        return Sandbox(self._tools.criu.pasta)
 
     def status(self) -> SnapshotStatus:
         if self._choice.current:
@@ -77,41 +86,38 @@ class SnapshotKeeper:
             return SnapshotStatus("capturing", None, *self._capture.progress)
         return SnapshotStatus("none", None, 0, 0)
 
-    async def capture(self, engine: EngineHandle, baseline: Baseline) -> None:
-        self._capture = CaptureJob(
-            self._criu, engine, baseline, self._inputs, self._gms, self._options
-        )
+    async def capture(
+        self, engine: EngineHandle, baseline: Baseline, report: Callable[[events.Event], None]
+    ) -> None:
+        self._capture = CaptureJob(self._tools, engine, baseline)
+        outcome = CaptureOutcome.ENGINE_DIED
+        reason = ""
         try:
             await self._capture.run(self._choice)
-        finally:
+        except (RecoverError, OSError) as error:
+            outcome = _OUTCOMES.get(type(error), CaptureOutcome.FAILED)
+            reason = str(error).partition("\n")[0]
+            if outcome is CaptureOutcome.GAVE_WAY:
+                logger.info("the capture of %s gave way to a recovery", engine.id)
+        finally:  # also when cancelled, because the engine was killed
             self._capture = None
+            if self._choice.current:
+                outcome = CaptureOutcome.SAVED
+            if engine.is_ready:  # in case it never was suspended
+                report(events.Ready(engine.id))
+            report(events.CaptureEnded(engine.id, outcome, reason))
 
     def interrupt_capture(self) -> None:
         if self._capture:
             self._capture.interrupt()
 
-    def restorer(self, baseline: Baseline) -> RestoreJob:
+    def restore_job(self, baseline: Baseline) -> RestoreJob:
         if self._choice.current is None:
             raise UnusableSnapshotError("the snapshot has been rejected")
-        snapshot, gpus = self._choice.current, self._choice.wanted.gpus
-        return RestoreJob(self._criu, snapshot, gpus, baseline, self._gms)
-
-    def clone_worked(self) -> None:
-        self._chances, self._setbacks = _CHANCES_IF_PROVEN, 0
-
-    def clone_failed(self, reason: str) -> None:
-        self._chances -= 1
-        if not self._chances:
-            self.reject(f"its clones keep failing, the last because {reason}")
+        return RestoreJob(self._tools, self._choice.current, self._choice.wanted.gpus, baseline)
 
     def reject(self, reason: str) -> None:
-        self._chances = _CHANCES_IF_UNPROVEN
         self._choice.reject(reason)
-
-    def next_delay(self) -> float:
-        """Before another capture. Each takes the shadow away for a while."""
-        self._setbacks += 1
-        return _RETRY_SECONDS[min(self._setbacks, len(_RETRY_SECONDS)) - 1]
 
     def close(self) -> None:
         self._choice.close()

@@ -12,15 +12,14 @@ from llm_recover.gms.client import server_for
 from llm_recover.gms.protocol import SetKey
 from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.process import cuda, helper
-from llm_recover.snapshot.process.criu import Criu, deadline
+from llm_recover.snapshot.process.criu import deadline
 from llm_recover.snapshot.refill import Refill
 from llm_recover.snapshot.store import Snapshot
+from llm_recover.supervisor.engines import suspension
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.process_tree import ProcessTree
-from llm_recover.supervisor.snapshots.capture import CUDA_TIMEOUT_SECONDS
+from llm_recover.supervisor.snapshots.tools import CUDA_TIMEOUT_SECONDS, SnapshotTools
 from llm_recover.supervisor.state.baseline import Baseline
-from llm_recover.supervisor.state.gms import Gms
-from llm_recover.supervisor.state.inputs import Inputs
 from llm_recover.system.processes import Child, inner_pid
 
 logger = logging.getLogger(__name__)
@@ -28,15 +27,20 @@ logger = logging.getLogger(__name__)
 
 class RestoreJob:
     def __init__(
-        self, criu: Criu, snapshot: Snapshot, gpus: cuda.Gpus, baseline: Baseline, gms: Gms
+        self, tools: SnapshotTools, snapshot: Snapshot, gpus: cuda.Gpus, baseline: Baseline
     ) -> None:
-        self._criu, self._baseline, self._gms = criu, baseline, gms
-        self._directory, self._manifest = snapshot.opened, snapshot.manifest
+        self._tools = tools
+        self._gms = tools.gms
+        self._baseline = baseline
+        self._directory = snapshot.opened
+        self._manifest = snapshot.manifest
         self._moves = cuda.device_map(self._manifest.gpus, gpus)
 
-    async def inherit_baseline(self, inputs: Inputs) -> None:
+    async def inherit_baseline(self) -> None:
         """For a replica that starts from the snapshot, on this machine's GPUs and GMS."""
-        manifest, baseline, plans = self._manifest, self._baseline, []
+        manifest = self._manifest
+        baseline = self._baseline
+        plans = []
         for plan in manifest.plans:
             key = plan.weights.key
             device = self._moves.get(key.device, key.device)
@@ -47,8 +51,9 @@ class RestoreJob:
                 read_from_disk=False,
             )
             plans.append(RankPlan(weights, plan.kv))
-        await inputs.inherit(manifest.inputs or [])
-        baseline.plans, baseline.canary = plans, manifest.canary
+        await self._tools.inputs.inherit(manifest.inputs or [])
+        baseline.plans = plans
+        baseline.canary = manifest.canary
         baseline.loaded = manifest.loaded
         baseline.checksums = [entry.checksum for entry in manifest.weights]
 
@@ -70,14 +75,15 @@ class RestoreJob:
         seconds = time.monotonic() - began
         logger.info("restored %s (pid %d) in %.2f s", engine.id, engine.tree.pid, seconds)
         engine.watch_processes()
-        await engine.resume()
+        await suspension.resume(engine, self._tools.control_socket)
 
     async def _restore_tree(self, tree: ProcessTree) -> None:
         images = self._manifest.images
         assert tree.sandbox is not None
         pipes = {images.stdin: tree.stdin, images.stdout: tree.stdout}
-        archive, checksum = self._directory / "images", images.archive.index_checksum
-        await self._criu.restore(archive, checksum, tree.sandbox.network, pipes, tree.adopt)
+        archive = self._directory / "images"
+        checksum = images.archive.index_checksum
+        await self._tools.criu.restore(archive, checksum, tree.sandbox.network, pipes, tree.adopt)
         if images.cuda_pids:
             pids = {inner_pid(pid): pid for pid in await asyncio.to_thread(tree.members)}
             if missing := set(images.cuda_pids) - pids.keys():

@@ -7,9 +7,10 @@ from importlib import metadata
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.contract import control
 from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service
+from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
+from llm_recover.engine.supervision import hand_over_to_supervisor, is_supervised
 from llm_recover.errors import UsageError
 from small_engine.settings import Parser, SettingsError, read_settings
 
@@ -28,12 +29,12 @@ def parser() -> Parser:
 
 def activate(args: argparse.Namespace) -> lifeline.Lifeline | None:
     """Join the supervisor that started this process, become one, or stay stock (None)."""
-    if lifeline.is_supervised():
-        return lifeline.join(control.SERVER)
+    if is_supervised():
+        return lifeline.join(Role.SERVER)
     if options.is_on(options.STOCK_VARIABLE, os.environ):
         return None
     if args.enable_recover or options.is_on(options.ENABLE_VARIABLE, os.environ):
-        lifeline.hand_over_to_supervisor()
+        hand_over_to_supervisor()
     if options.given_flags(args):
         raise UsageError(f"the --recover-* flags need {_SWITCH}")
     return None

@@ -1,0 +1,132 @@
+"""What the supervisor tells the policy. An event is a fact, and never a conclusion."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
+
+from llm_recover.policy.device_faults import Fault
+
+Cause = Literal["exit", "hang", "device", "planned"]
+
+
+class Timer(Enum):
+    RETRY = auto()  # ends a back-off
+    CALM = auto()  # nothing has failed for a good while
+    CAPTURE = auto()  # another capture may be tried
+
+
+# About one engine. The table in `rules` says what each does in each phase.
+
+
+@dataclass(frozen=True)
+class Ready:
+    """It has passed the canary, and has parked if it is a shadow."""
+
+    engine: str
+
+
+@dataclass(frozen=True)
+class CanaryFailed:
+    engine: str
+    reason: str
+    by_rebuild: bool  # it had rebuilt its model, which can explain this
+    has_checksums: bool  # so the weights can be verified
+
+
+@dataclass(frozen=True)
+class Promoted:
+    engine: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    engine: str
+    reason: str
+    cause: Cause = "exit"
+    by_rebuild: bool = False  # it had rebuilt its model, which can explain this
+    is_unwatched: bool = False  # we would not have heard of an error of its GPU
+    snapshot_is_unusable: bool = False  # no clone of that snapshot can ever start
+
+
+@dataclass(frozen=True)
+class Gone:
+    """Its processes have ended, and so its memory is free."""
+
+    engine: str
+
+
+# About the replica.
+
+
+@dataclass(frozen=True)
+class Begun:
+    pass
+
+
+@dataclass(frozen=True)
+class Answered:
+    """The serving engine has done real work."""
+
+
+@dataclass(frozen=True)
+class TimerExpired:
+    timer: Timer
+
+
+@dataclass(frozen=True)
+class DeviceUsed:
+    """Weights are about to come onto it, or are there."""
+
+    device: str
+
+
+@dataclass(frozen=True)
+class DeviceFaulted:
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class VerificationBegan:
+    engine: str
+
+
+@dataclass(frozen=True)
+class Verified:
+    engine: str
+    mismatch: str | None  # why the weights cannot be trusted, if so
+
+
+class CaptureOutcome(Enum):
+    SAVED = auto()
+    GAVE_WAY = auto()  # to a recovery
+    ENGINE_DIED = auto()
+    HOLDS_SETTINGS = auto()  # of clients', which must not be stored
+    WEIGHTS_DIFFER = auto()  # from their checksums
+    FAILED = auto()
+
+
+@dataclass(frozen=True)
+class CaptureEnded:
+    engine: str
+    outcome: CaptureOutcome
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Stopped:
+    pass
+
+
+EngineEvent = Ready | CanaryFailed | Promoted | Failed | Gone
+ReplicaEvent = (
+    Begun
+    | Answered
+    | TimerExpired
+    | DeviceUsed
+    | DeviceFaulted
+    | VerificationBegan
+    | Verified
+    | CaptureEnded
+    | Stopped
+)
+Event = EngineEvent | ReplicaEvent

@@ -1,0 +1,61 @@
+"""Answers a connection to the supervisor's socket, from an engine or from an operator."""
+
+import logging
+import socket
+from collections.abc import Awaitable
+from contextlib import closing, suppress
+
+from llm_recover.contract import control
+from llm_recover.contract.pins import Location
+from llm_recover.contract.status import Status
+from llm_recover.errors import ProtocolError, RecoverError
+from llm_recover.supervisor.engines.link import Link
+from llm_recover.supervisor.handover import hand_over
+from llm_recover.supervisor.replica import Replica
+from llm_recover.supervisor.status import status_of
+from llm_recover.system import unix
+from llm_recover.system.wire import AsyncChannel
+
+logger = logging.getLogger(__name__)
+
+
+async def serve_connection(replica: Replica, sock: socket.socket) -> None:
+    channel = AsyncChannel(sock, control.SUPERVISOR)
+    inputs = replica.launcher.inputs
+    with closing(channel), suppress(OSError):  # the peer went away
+        if not unix.peer_of(sock).trusted:
+            return
+        try:
+            opening = await channel.receive()
+        except ProtocolError as error:
+            logger.error("on the control socket: %s", error)
+            return
+        match opening:
+            case control.Join(engine) if engine in replica.engines:
+                await replica.engines[engine].serve_lifeline(Link(opening, channel))
+            case control.PinInput(source):
+                await channel.send(await _pinned(inputs.locate(source)))
+            case control.PinAdapter(source):
+                pinning = replica.client_state.adapters.pin(source, inputs.hub_environment)
+                await channel.send(await _pinned(pinning))
+            case control.GetStatus():
+                changes = await inputs.changes()
+                await channel.send(status_of(replica, tuple(changes)))
+            case control.FailOver(timeout):
+                await channel.send(await _handed_over(replica, timeout))
+
+
+async def _pinned(pinning: Awaitable[Location]) -> control.Pinned | control.Refused:
+    try:
+        return control.Pinned(await pinning)
+    except RecoverError as error:
+        return control.Refused(str(error))
+
+
+async def _handed_over(replica: Replica, timeout: float) -> Status | control.Refused:
+    try:
+        await hand_over(replica, timeout)
+    except RecoverError as error:
+        logger.warning("no handover: %s", error)
+        return control.Refused(str(error))
+    return status_of(replica)
