@@ -1,6 +1,5 @@
 """What each process of an engine does before its capture, and what makes a clone its own."""
 
-import ctypes
 import gc
 import linecache
 import os
@@ -13,13 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from llm_recover.contract.signals import WAKE_SOCKETS
-from llm_recover.system import unix
+from llm_recover.system import libc, unix
 
 
 def prune() -> None:
     linecache.clearcache()
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    libc.trim_heap()
 
 
 def imported_files() -> list[str]:

@@ -1,14 +1,17 @@
-"""How much of each GPU's memory is in use. NVML tells without a context, and in any container."""
+"""The devices that NVML lists, and their memory in use. It needs no context, in any container.
+
+A device is a whole GPU, or a MIG device of one. Each has the name that `visible_gpus` gives it.
+"""
 
 import importlib
 from contextlib import suppress
+from types import ModuleType
 
 from llm_recover.errors import DeviceError
-from llm_recover.system import mig
 
 
 def used_by_device() -> dict[str, int]:
-    """By the names that `visible_gpus` gives. A device that does not tell is left out."""
+    """In bytes. A device for which NVML reports an error is left out."""
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError as missing:
@@ -22,9 +25,26 @@ def used_by_device() -> dict[str, int]:
         for index in range(nvml.nvmlDeviceGetCount()):
             with suppress(nvml.NVMLError):
                 gpu = nvml.nvmlDeviceGetHandleByIndex(index)
-                devices = mig.devices_of(nvml, gpu) or {nvml.nvmlDeviceGetUUID(gpu): gpu}
+                devices = mig_devices_of(nvml, gpu) or {nvml.nvmlDeviceGetUUID(gpu): gpu}
                 for name, handle in devices.items():
                     used[name] = nvml.nvmlDeviceGetMemoryInfo(handle).used
     finally:
         nvml.nvmlShutdown()
     return used
+
+
+def mig_devices_of(nvml: ModuleType, gpu: object) -> dict[str, object]:
+    """NVML's handle on each MIG device of the GPU, by name. Empty without MIG."""
+    try:
+        mode, _pending = nvml.nvmlDeviceGetMigMode(gpu)
+    except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
+        return {}
+    if mode != nvml.NVML_DEVICE_MIG_ENABLE:
+        return {}
+    devices = {}
+    for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+        # The slot is empty, or its device is another container's.
+        with suppress(nvml.NVMLError_NotFound, nvml.NVMLError_NoPermission):
+            handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
+            devices["GPU-" + nvml.nvmlDeviceGetUUID(handle).removeprefix("MIG-")] = handle
+    return devices

@@ -17,7 +17,7 @@ from typing import Any
 
 from llm_recover.policy import device_faults
 from llm_recover.policy.device_faults import Fault
-from llm_recover.system import mig
+from llm_recover.system.device_usage import mig_devices_of
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class DeviceWatch:
                 problems.append(f"GPU {index}: {error}")
                 continue
             try:
-                for name, part in mig.devices_of(nvml, handle).items():
+                for name, part in mig_devices_of(nvml, handle).items():
                     gpu.instances[name] = nvml.nvmlDeviceGetGpuInstanceId(part)
             except nvml.NVMLError as error:
                 problems.append(f"MIG instances of GPU {index}: {error}")

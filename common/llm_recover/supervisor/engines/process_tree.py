@@ -1,7 +1,6 @@
 """An engine's processes: one session, whose output we relay and which we can end completely."""
 
 import asyncio
-import ctypes
 import functools
 import logging
 import os
@@ -19,6 +18,7 @@ import psutil
 
 from llm_recover.errors import UsageError
 from llm_recover.snapshot.process.sandbox import Sandbox, wrap
+from llm_recover.system import libc
 from llm_recover.system.processes import wait_for_exit
 from llm_recover.system.wire import close_all
 
@@ -37,8 +37,7 @@ _output_lock = threading.Lock()
 
 def adopt_orphans() -> None:
     """A dead engine's children become ours, so that we can reap them."""
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) failed")
+    libc.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 async def reap_strays(leaders: Callable[[], Collection[int]]) -> None:
