@@ -13,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-gpu gpu-kit check lint bench criu try-programs
+.PHONY: demo test test-long test-gpu gpu-kit check check-engine lint bench criu try-programs
 .PHONY: env-vllm env-vllm-previous env-sglang lock
 
 demo: env-$(ENGINE)
@@ -27,6 +27,10 @@ test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs
 
 check: lint
 	$(PYTEST) -q -m "not gpu and not engine and not slow"
+
+# The plugin against a release's source. RECORD=1 records what it lists as reviewed.
+check-engine: .venv-vllm/.installed
+	$(BIN)/python tools/check_engine.py $(ENGINE) --version "$(VERSION)" $(if $(RECORD),--record)
 
 test-gpu: .venv-vllm/.dev
 	$(BIN)/python -m pytest -m gpu tests/device

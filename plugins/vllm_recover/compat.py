@@ -3,7 +3,7 @@
 from importlib import metadata
 from typing import Any
 
-from llm_recover.engine.serve_command import release_of
+from llm_recover.coupling.declaration import release_of
 
 if release_of(metadata.version("vllm")) == "0.35":
     from vllm.model_executor.model_loader.weight_cache import protocol, utils

@@ -1,6 +1,8 @@
 """What every plugin does with a serve command, before and just after the engine parses it."""
 
 import argparse
+import functools
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -14,9 +16,14 @@ from llm_recover import options
 from llm_recover.contract.control import Assignment
 from llm_recover.contract.plugin import Endpoint
 from llm_recover.contract.roles import Role
+from llm_recover.coupling import Coupling, review
+from llm_recover.coupling.check import Check
+from llm_recover.coupling.declaration import package_directory, release_of
 from llm_recover.engine import lifeline
 from llm_recover.engine.supervision import hand_over_to_supervisor, is_supervised
 from llm_recover.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class ServeCommand:
     server_module: str  # run with `python -m`, instead of `ENGINE serve`
     cli_module: str
     allow_list: str  # the variable that restricts the engine's plugins
+    coupling: Coupling | None = None
 
     @property
     def distribution(self) -> str:
@@ -48,7 +56,8 @@ class ServeCommand:
     def read(self, command: Sequence[str], parser: argparse.ArgumentParser) -> argparse.Namespace:
         """Pick `parser`'s flags and ours out of the command and its YAML `--config`.
 
-        The words that remain are in `engine_arguments`.
+        The words that remain are in `engine_arguments`. A replica's start comes here once, so this
+        is also where the installed engine is checked.
         """
         self._require_allowed()
         parser.add_argument("--config")
@@ -59,7 +68,31 @@ class ServeCommand:
             parsed = _parse(parser, _from_yaml(parsed.config) + arguments)
         if parsed.ssl_keyfile and not parsed.ssl_certfile:
             raise UsageError("--ssl-keyfile needs --ssl-certfile")
+        self._check_against_engine(parsed.engine_arguments)
         return parsed
+
+    def _check_against_engine(self, engine_arguments: Sequence[str]) -> None:
+        try:
+            installed = self._supported_version()
+        except (metadata.PackageNotFoundError, UsageError):
+            return  # the command's engine may be another environment's, and checks its own version
+        if self.coupling is None:
+            return
+        self._require_names(installed)
+        reviewed = review.recorded(self.coupling, release_of(installed))
+        for flag in reviewed.unreviewed_flags(engine_arguments):
+            logger.warning(
+                "%s has not been reviewed for use with recovery; try it with `llm-recover drill`",
+                flag,
+            )
+
+    def _require_names(self, installed: str) -> None:
+        if self.coupling and (missing := _missing_names(self.coupling, installed)):
+            reviewed = review.recorded(self.coupling, release_of(installed))
+            raise UsageError(
+                f"{self.name} {installed} lacks {', '.join(missing)}, which recovery uses; "
+                f"install an unmodified {self.name} {reviewed.version}"
+            )
 
     def wants_hooks(self) -> bool:
         """False in offline use and benchmarks. Raises if recovery is asked of another version."""
@@ -80,6 +113,7 @@ class ServeCommand:
         except metadata.PackageNotFoundError:
             return None
         self._require_allowed()
+        self._require_names(installed)
         return f"{self.name} {installed}"
 
     def _supported_version(self) -> str:
@@ -123,9 +157,9 @@ class ServeCommand:
         return assignment
 
 
-def release_of(version: str) -> str:
-    """Major and minor: "0.36" for "0.36.1rc2+cu130"."""
-    return ".".join(version.split(".")[:2])
+@functools.cache
+def _missing_names(coupling: Coupling, version: str) -> list[str]:
+    return Check(coupling, package_directory(coupling.engine), version).missing()
 
 
 def peek(flag: str, engine_arguments: Sequence[str]) -> str | None:

@@ -1,0 +1,48 @@
+"""Whether an engine's source has every name that its plugin uses."""
+
+from pathlib import Path
+
+from llm_recover.coupling.declaration import Coupling, package_directory
+from llm_recover.coupling.outline import Class
+from llm_recover.coupling.source import Module, Source
+from llm_recover.coupling.uses import find_uses
+
+
+class Check:
+    """One plugin against one version of its engine, whose package is the directory `engine`."""
+
+    def __init__(self, coupling: Coupling, engine: Path, version: str) -> None:
+        self.coupling = coupling
+        self.version = version
+        self.release = coupling.nearest_release(version)
+        self.source = Source(engine, package_directory(coupling.plugin))
+        self.uses = find_uses(coupling, self.source, self.release)
+
+    def replaced(self) -> set[str]:
+        """The functions that the plugin patches, overrides or repeats."""
+        patched = {patch.target for patch in self.coupling.patches}
+        return patched | self.uses.overrides | set(self.coupling.mirrored)
+
+    def declared(self) -> set[str]:
+        coupling = self.coupling
+        in_this_release = coupling.only_in.get(self.release, ())
+        return {*self.replaced(), *coupling.assigned, *coupling.used, *in_this_release}
+
+    def missing(self) -> list[str]:
+        missing = {name for name in self.declared() if self.source.find(name) is None}
+        missing.update(filter(None, map(self._missing_part, self.uses.names)))
+        return sorted(missing)
+
+    def _missing_part(self, name: str) -> str | None:
+        """The name, if it is missing. It is followed only through modules and classes."""
+        path, *parts = name.split(".")
+        found = self.source.find(path)
+        for part in parts:
+            if not isinstance(found, Module | Class) or part.startswith("__"):
+                return None
+            found = self.source.member(found, part)
+            if found is None:
+                is_dynamic = {path, f"{path}.{part}"}.intersection(self.coupling.dynamic)
+                return None if is_dynamic else name
+            path = f"{path}.{part}"
+        return None
