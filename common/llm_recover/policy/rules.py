@@ -79,6 +79,10 @@ class Policy:
         self.waiting_for = step.reason
         return actions
 
+    def trusts_weights(self) -> bool:
+        """Checksums that are first taken while it does not may be those of corrupt weights."""
+        return self.state.doubt.reason is None
+
     def successor(self) -> str | None:
         """The shadow that a handover would promote. Raises if one is wanted, and none is parked."""
         parked = self.state.roster.in_phase(Phase.PARKED)

@@ -152,7 +152,7 @@ class Replica:
         upstream = Upstream(engine.http_socket, engine.is_healthy, self._answered)
         self.gateway.switch.route_to(upstream)
         if not self.baseline.checksums:
-            self._tasks.spawn(self.integrity.record(engine), engine.id)
+            self._tasks.spawn(self.integrity.record(engine, self.policy.trusts_weights), engine.id)
         if rung is None:
             logger.info("%s is serving on %s", engine.id, self.launcher.service.endpoint)
             return

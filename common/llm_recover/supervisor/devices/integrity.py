@@ -46,18 +46,21 @@ class Integrity:
             logger.error("%s is not watched for errors", device)
         self._report(events.DeviceUsed(device))
 
-    async def record(self, engine: EngineHandle) -> None:
+    async def record(self, engine: EngineHandle, is_trusted: Callable[[], bool]) -> None:
         try:
             async with asyncio.timeout(_CHECKSUM_TIMEOUT_SECONDS):
-                self._baseline.checksums = await checksums_of(engine)
+                checksums = await checksums_of(engine)
         except (CommandError, TimeoutError) as error:
             logger.warning("no checksums of the weights were recorded: %s", error)
+            return
+        if is_trusted():
+            self._baseline.checksums = checksums
 
     async def verify(self, engine: EngineHandle) -> None:
         """An engine that cannot tell has failed."""
         await self._until_quiet()
         self._report(events.VerificationBegan(engine.id))
-        recorded = self._baseline.checksums  # any that are recorded later prove nothing
+        recorded = self._baseline.checksums
         found = await engine.require(
             checksums_of(engine), "verify the weights", _CHECKSUM_TIMEOUT_SECONDS
         )

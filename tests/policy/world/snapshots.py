@@ -1,0 +1,80 @@
+"""The real capture and restore, with CRIU, the driver and the store taken out."""
+
+import asyncio
+from pathlib import Path
+from types import SimpleNamespace
+
+from llm_recover.contract.archive_summary import Summary
+from llm_recover.errors import SnapshotError, UnusableSnapshotError
+from llm_recover.snapshot.manifest import Images, Manifest, Weights
+from llm_recover.snapshot.process.cuda import Gpus
+from llm_recover.supervisor.snapshots import capture, keeper, restore
+from tests.policy.world.engines import FakeSandbox
+from tests.policy.world.memory import CANARY, LAYOUT, SOUND, plans
+
+_NO_GPUS = Gpus("", [], [], [])
+_EMPTY = Summary("", 0, 0)
+_IMAGES = Images(_EMPTY, "", "", [], {})
+
+
+class FakeChoice:
+    wanted = SimpleNamespace(facts={}, gpus=_NO_GPUS)
+
+    def __init__(self, world, is_stored):
+        self.current = None
+        self._world = world
+        if is_stored:
+            weights = [Weights(_EMPTY, LAYOUT, SOUND)]
+            self._keep(Manifest(0, {}, _NO_GPUS, plans(True), CANARY, _IMAGES, weights, []))
+
+    def draft(self):
+        return SimpleNamespace(path=Path("draft"), close=lambda: None)
+
+    def publish(self, _draft, manifest):
+        is_sound = manifest.weights[0].checksum == SOUND
+        self._world.require(is_sound, "corrupt weights were stored")
+        self._keep(manifest)
+
+    def reject(self, _reason):
+        self.current = None
+
+    def _keep(self, manifest):
+        self.current = SimpleNamespace(manifest=manifest, path="snapshot", opened=Path("snapshot"))
+
+
+def install(patch, world):
+    async def nothing(*_):
+        return []
+
+    async def dump(job, *_):
+        world.require(not job._engine.tree.settings, "a client's settings were stored")
+        await world.some_seconds()
+        if job._interrupted.is_set():
+            raise capture.InterruptedCaptureError("the shadow was needed")
+        if world.is_restless and world.happens(0.2):
+            raise SnapshotError("CRIU failed")
+        return _IMAGES
+
+    async def restore_tree(_job, engine):
+        engine.begin()
+        engine.state = "suspended"
+        await world.some_seconds()
+        if world.is_restless and world.happens(0.2):
+            raise world.chance.choice([SnapshotError, UnusableSnapshotError])("CRIU failed")
+
+    async def refill(_job, _timeout):
+        await asyncio.sleep(0.5)
+        world.gms.fill()
+        await world.gms.hold([])
+
+    def no_check(*_, **__):
+        pass
+
+    descriptors = SimpleNamespace(reset_outside_connections=no_check, require_dumpable=no_check)
+    patch.setattr(capture, "descriptors", descriptors)
+    patch.setattr(capture, "cuda", SimpleNamespace(checkpoint=nothing, restore=nothing))
+    patch.setattr(capture.CaptureJob, "_dump", dump)
+    patch.setattr(restore, "server_for", lambda sockets, _device: sockets[0])
+    patch.setattr(restore.RestoreJob, "_restore_tree", restore_tree)
+    patch.setattr(restore.RestoreJob, "_refill", refill)
+    patch.setattr(keeper.SnapshotKeeper, "new_sandbox", lambda _keeper: FakeSandbox())
