@@ -16,10 +16,10 @@ from enum import StrEnum
 
 from llm_recover.gms.protocol import Want
 
-Client = Hashable
+Claimant = Hashable
 
 
-class State(StrEnum):
+class SetState(StrEnum):
     EMPTY = "empty"
     WRITING = "writing"
     COMMITTED = "committed"
@@ -31,71 +31,71 @@ class LeaseError(Exception):
 
 @dataclass(frozen=True)
 class Grant:
-    client: Client
+    client: Claimant
     writable: bool
 
 
 @dataclass(frozen=True)
-class Discard:
+class FreePages:
     """Free the set's pages."""
 
 
-Effect = Grant | Discard
+Effect = Grant | FreePages
 
 
 @dataclass
 class Leases:
     """Every event returns the effects to carry out, in order."""
 
-    state: State = State.EMPTY
-    writer: Client | None = None
-    readers: set[Client] = field(default_factory=set)
-    waiters: dict[Client, Want] = field(default_factory=dict)
+    state: SetState = SetState.EMPTY
+    writer: Claimant | None = None
+    readers: set[Claimant] = field(default_factory=set)
+    waiters: dict[Claimant, Want] = field(default_factory=dict)
 
     @property
     def evictable(self) -> bool:
-        return self.state is State.COMMITTED and not self.readers
+        return self.state is SetState.COMMITTED and not self.readers
 
-    def holds(self, client: Client) -> bool:
+    def holds(self, client: Claimant) -> bool:
         return client == self.writer or client in self.readers
 
-    def request(self, client: Client, want: Want) -> list[Effect]:
+    def request(self, client: Claimant, want: Want) -> list[Effect]:
         if self.holds(client) or client in self.waiters:
             raise LeaseError("a connection holds one lease at most")
         self.waiters[client] = want
         return self._grant_waiters()
 
-    def commit(self, client: Client) -> list[Effect]:
+    def commit(self, client: Claimant) -> list[Effect]:
         if client != self.writer:
             raise LeaseError("only the writer can commit")
-        self.state, self.writer = State.COMMITTED, None
+        self.state, self.writer = SetState.COMMITTED, None
         self.readers.add(client)
         return self._grant_waiters()
 
-    def leave(self, client: Client) -> list[Effect]:
+    def leave(self, client: Claimant) -> list[Effect]:
         """The client disconnected, or gave up waiting."""
         self.waiters.pop(client, None)
         self.readers.discard(client)
         if client != self.writer:
             return self._grant_waiters()
-        self.state, self.writer = State.EMPTY, None
-        return [Discard(), *self._grant_waiters()]
+        self.state, self.writer = SetState.EMPTY, None
+        return [FreePages(), *self._grant_waiters()]
 
     def evict(self) -> list[Effect]:
         if not self.evictable:
             raise LeaseError("only a committed set that nobody reads can be evicted")
-        self.state = State.EMPTY
-        return [Discard()]
+        self.state = SetState.EMPTY
+        return [FreePages()]
 
     def _grant_waiters(self) -> list[Effect]:
         effects: list[Effect] = []
         for client, want in list(self.waiters.items()):
-            if self.state is State.COMMITTED and want is not Want.WRITE:
+            if self.state is SetState.COMMITTED and want is not Want.WRITE:
                 self.readers.add(client)
-            elif want is not Want.READ and (self.state is State.EMPTY or self.evictable):
-                if self.state is State.COMMITTED:
-                    effects.append(Discard())
-                self.state, self.writer = State.WRITING, client
+            elif want is not Want.READ and (self.state is SetState.EMPTY or self.evictable):
+                if self.state is SetState.COMMITTED:
+                    effects.append(FreePages())
+                self.state, self.writer = SetState.WRITING, client
             else:
                 continue
             del self.waiters[client]

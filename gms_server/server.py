@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gms_server.session import Session
-from gms_server.store import Store
+from gms_server.store import SetStore
 from llm_recover.system import unix
 from llm_recover.system.wire import accept_forever
 
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 async def serve(path: Path, device: str | None, supervised: bool) -> None:
     """Serve until SIGTERM or SIGINT. A supervised server prints when it is ready."""
     unix.raise_descriptor_limit()
-    store = Store(device)
+    store = SetStore(device)
     listener = unix.listen_privately(path)
     try:
         accepting = asyncio.ensure_future(

@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 
 from gms_server.leases import LeaseError
-from gms_server.store import Claim, Store
+from gms_server.store import Claim, SetStore
 from llm_recover.errors import DeviceError, OutOfMemoryError, ProtocolError
 from llm_recover.gms import protocol
 from llm_recover.gms.protocol import Refused
@@ -17,7 +17,7 @@ STALL_SECONDS = 10.0
 
 
 class Session:
-    def __init__(self, store: Store, sock: socket.socket, stall: float = STALL_SECONDS) -> None:
+    def __init__(self, store: SetStore, sock: socket.socket, stall: float = STALL_SECONDS) -> None:
         self._store = store
         self._stall = stall
         self._channel = AsyncChannel(sock, protocol.SERVER, stall)

@@ -7,7 +7,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Literal, cast
 
-from gms_server.leases import Discard, Effect, LeaseError, Leases, State
+from gms_server.leases import Effect, FreePages, LeaseError, Leases, SetState
 from llm_recover.errors import DeviceError, OutOfMemoryError
 from llm_recover.gms.protocol import SetInfo, SetKey, Want
 from llm_recover.memory import open_backend
@@ -56,7 +56,7 @@ class AllocationSet:
 
     @property
     def state(self) -> Literal["writing", "committed", "condemned"]:
-        if self.leases.state is State.WRITING:
+        if self.leases.state is SetState.WRITING:
             return "writing"
         return "condemned" if self.condemned else "committed"
 
@@ -73,7 +73,7 @@ def _duplicate(descriptor: int) -> int:
         raise DeviceError(f"dup failed: {error.strerror}") from error
 
 
-class Store:
+class SetStore:
     def __init__(self, only_device: str | None = None) -> None:
         self.only_device = only_device
         self._backends = {only_device: open_backend(only_device)} if only_device else {}
@@ -149,7 +149,7 @@ class Store:
                 len(held.leases.readers),
             )
             for key, held in self._sets.items()
-            if held.leases.state is not State.EMPTY
+            if held.leases.state is not SetState.EMPTY
         ]
 
     def evict(self, fingerprint: str, device: str | None) -> list[SetInfo]:
@@ -200,7 +200,7 @@ class Store:
     def _apply(self, key: SetKey, effects: list[Effect]) -> None:
         target = self._sets[key]
         for effect in effects:
-            if isinstance(effect, Discard):
+            if isinstance(effect, FreePages):
                 for allocation in list(target.sizes):
                     target.free(allocation)
                 target.manifest, target.next_id = b"", 0
@@ -209,5 +209,5 @@ class Store:
                 if effect.writable:
                     target.label = effect.client.label
                 effect.client.granted.set()
-        if target.leases.state is State.EMPTY and not target.leases.waiters:
+        if target.leases.state is SetState.EMPTY and not target.leases.waiters:
             del self._sets[key]

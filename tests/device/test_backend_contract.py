@@ -125,18 +125,20 @@ def test_a_parked_region_cannot_be_read(backend, then, fault):
     assert faults(backend, setup, access) == fault
 
 
-def test_a_kv_region_comes_back_zeroed_at_the_same_address(backend):
+def test_a_kv_region_comes_back_zeroed_at_the_same_address(backend, monkeypatch):
     size = 3 * backend.granularity
+    create = backend.create
 
     def poisoned(size):
-        handle = backend.create(size)
+        handle = create(size)
         descriptor = backend.export_fd(handle)
         with mapped(backend, backend.import_fd(descriptor), size) as address:
             write(backend, address, b"\xff" * size)
         os.close(descriptor)
         return handle
 
-    with closing(KvRegion(backend, size, pages=poisoned)) as region:
+    monkeypatch.setattr(backend, "create", poisoned)
+    with closing(KvRegion(backend, size)) as region:
         address = region.address
         for _ in range(2):
             region.back()
@@ -156,16 +158,18 @@ def test_a_probe_backs_only_the_granules_under_its_spans(backend):
             region.back([range(9 * unit)])
 
 
-def test_backing_waits_for_room_and_undoes_itself(backend):
+def test_backing_waits_for_room_and_undoes_itself(backend, monkeypatch):
+    create = backend.create
     unit, outcomes = backend.granularity, []
 
     def scarce(size):
         if not (outcomes and outcomes.pop(0)):
             raise OutOfMemoryError("not reclaimed yet")
-        return backend.create(size)
+        return create(size)
 
+    monkeypatch.setattr(backend, "create", scarce)
     spans = [range(1), range(2 * unit, 3 * unit)]
-    with closing(KvRegion(backend, 3 * unit, pages=scarce)) as region:
+    with closing(KvRegion(backend, 3 * unit)) as region:
         outcomes += [True]
         with pytest.raises(OutOfMemoryError, match="no room for the KV cache"):
             region.back(spans, timeout=0.02)

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from gms_server.session import Session
-from gms_server.store import Claim, Store
+from gms_server.store import Claim, SetStore
 from harness.servers import BIN, GmsServer, run, wait_until
 from llm_recover.errors import GmsError, OutOfMemoryError
 from llm_recover.gms import client, protocol
@@ -167,7 +167,7 @@ def test_only_unleased_sets_are_evicted(gms):
 
 
 def test_unleased_sets_make_way_when_memory_runs_out(monkeypatch):
-    store, create = Store(), HostBackend.create
+    store, create = SetStore(), HostBackend.create
 
     def create_two_at_most(backend, size):
         if sum(held.allocations for held in store.describe()) == 2:
@@ -234,13 +234,13 @@ def test_mutated_requests_and_stray_descriptors_leave_gms_whole(gms):
 async def test_a_stalled_client_is_told_and_dropped(sent):
     ours, theirs = socket.socketpair()
     ours.sendall(sent)
-    await Session(Store(), theirs, stall=0.05).run()
+    await Session(SetStore(), theirs, stall=0.05).run()
     with closing(AsyncChannel(ours, protocol.CLIENT)) as channel:
         assert (await channel.receive()).code == "timeout"
 
 
 async def test_a_writer_that_never_reads_its_replies_loses_its_lease():
-    store, (ours, theirs) = Store(), socket.socketpair()
+    store, (ours, theirs) = SetStore(), socket.socketpair()
     with ours:
         ours.sendall(protocol.CLIENT.encode(protocol.Acquire(KEY, Want.WRITE, 0)))
         ours.sendall(protocol.CLIENT.encode(protocol.ListSets()) * 5000)

@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from gms_server.leases import Discard, Grant, LeaseError, Leases, State
+from gms_server.leases import FreePages, Grant, LeaseError, Leases, SetState
 from llm_recover.gms.protocol import Want
 
 clients = st.integers(0, 4)
@@ -22,7 +22,7 @@ class LeaseHistory(RuleBasedStateMachine):
 
     def follow(self, effects):
         for effect in effects:
-            if isinstance(effect, Discard):
+            if isinstance(effect, FreePages):
                 assert not self.reading
                 assert not self.writing
                 self.pages = None
@@ -81,7 +81,7 @@ class LeaseHistory(RuleBasedStateMachine):
 
     @invariant()
     def the_state_describes_the_pages(self):
-        states = {None: State.EMPTY, "partial": State.WRITING, "whole": State.COMMITTED}
+        states = {None: SetState.EMPTY, "partial": SetState.WRITING, "whole": SetState.COMMITTED}
         assert self.leases.state is states[self.pages]
         assert bool(self.writing) == (self.pages == "partial")
 
@@ -102,4 +102,4 @@ def test_waiting_writers_are_granted_in_order_of_arrival():
     leases = Leases()
     for client in "abc":
         leases.request(client, Want.WRITE)
-    assert leases.leave("a") == [Discard(), Grant("b", writable=True)]
+    assert leases.leave("a") == [FreePages(), Grant("b", writable=True)]

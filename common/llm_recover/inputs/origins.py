@@ -31,14 +31,14 @@ class Survey:
     links: dict[str, PinnedLink] = field(default_factory=dict)
 
 
-def survey(origin: Path, ours: Collection[Path] = ()) -> Survey:
-    """Of a file or a folder. `ours` are real paths of the replica's own folders, to leave out."""
+def survey(origin: Path, own_folders: Collection[Path] = ()) -> Survey:
+    """Of a file or a folder. It leaves out `own_folders`, the real paths of the replica's own."""
     if not origin.is_dir():
         return _sort([origin], origin)
-    entries = _entries(origin, ours)
+    entries = _entries(origin, own_folders)
     found = _sort([entry for entry in entries if entry.is_file()], origin)
     for folder in filter(Path.is_dir, entries):
-        paths = list(islice(_walk(folder, ours), _SUBFOLDER_FILES + 1))
+        paths = list(islice(_walk(folder, own_folders), _SUBFOLDER_FILES + 1))
         inner = _sort([path for path in paths if path.is_file()], origin)
         size = sum((origin / name).stat().st_size for name in inner.to_copy)
         if len(paths) > _SUBFOLDER_FILES or size > _SUBFOLDER_BYTES:
@@ -62,7 +62,7 @@ def link_to(path: Path) -> PinnedLink:
     return PinnedLink(str(real), "" if real.is_dir() else files_identity([real]))
 
 
-def changes(pin: Pin, ours: Collection[Path] = ()) -> list[str]:
+def changes(pin: Pin, own_folders: Collection[Path] = ()) -> list[str]:
     """A sentence for each original that is not as it was pinned. It reads no model's weights."""
     if pin.origin is None:
         return []
@@ -72,7 +72,7 @@ def changes(pin: Pin, ours: Collection[Path] = ()) -> list[str]:
             return _changes_in_cache(pin, origin)
         if not origin.exists():
             return [f"{origin} is gone"]
-        now = survey_adapter(origin) if pin.input.kind == "adapter" else survey(origin, ours)
+        now = survey_adapter(origin) if pin.input.kind == "adapter" else survey(origin, own_folders)
         digests = {name: digest_of(origin / name) for name in now.to_copy}
     except OSError as error:
         return [f"{origin} cannot be read: {error.strerror}"]
@@ -137,14 +137,14 @@ def _sort(files: list[Path], origin: Path) -> Survey:
     return found
 
 
-def _walk(folder: Path, ours: Collection[Path]) -> Iterator[Path]:
-    for entry in _entries(folder, ours):
+def _walk(folder: Path, own_folders: Collection[Path]) -> Iterator[Path]:
+    for entry in _entries(folder, own_folders):
         yield entry
         if entry.is_dir():
-            yield from _walk(entry, ours)
+            yield from _walk(entry, own_folders)
 
 
-def _entries(folder: Path, ours: Collection[Path]) -> list[Path]:
+def _entries(folder: Path, own_folders: Collection[Path]) -> list[Path]:
     if not os.access(folder, os.R_OK | os.X_OK):  # such as lost+found
         return []
     return [
@@ -152,7 +152,7 @@ def _entries(folder: Path, ours: Collection[Path]) -> list[Path]:
         for entry in sorted(folder.iterdir())
         if entry.name.isprintable()
         and not _matches(entry.name, _NEVER_READ)
-        and not (entry.is_dir() and entry.resolve() in ours)
+        and not (entry.is_dir() and entry.resolve() in own_folders)
     ]
 
 

@@ -12,10 +12,10 @@ from llm_recover.inputs import copies, hub, origins
 
 
 async def pin(
-    source: Input, folder: Path, environment: Mapping[str, str], ours: Collection[Path] = ()
+    source: Input, folder: Path, environment: Mapping[str, str], own_folders: Collection[Path] = ()
 ) -> Pin:
     """Into the empty `folder`."""
-    if from_disk := await asyncio.to_thread(_pin_from_disk, source, folder, ours):
+    if from_disk := await asyncio.to_thread(_pin_from_disk, source, folder, own_folders):
         return from_disk
     if not hub.may_hold(source):
         return Pin(source)
@@ -24,7 +24,7 @@ async def pin(
     return await asyncio.to_thread(take_files, begun)
 
 
-def _pin_from_disk(source: Input, folder: Path, ours: Collection[Path]) -> Pin | None:
+def _pin_from_disk(source: Input, folder: Path, own_folders: Collection[Path]) -> Pin | None:
     # Not resolved: a link that is later moved to another model is a change of this input.
     origin = Path(os.path.abspath(os.path.expanduser(source.name)))  # noqa: PTH100, PTH111
     # Not Path.exists, which raises for a template that is given as text.
@@ -33,17 +33,17 @@ def _pin_from_disk(source: Input, folder: Path, ours: Collection[Path]) -> Pin |
     if source.kind == "model" and not origin.is_dir():  # engines look beside such a file
         return Pin(source, str(origin), links=origins.survey(origin).links)
     path = folder / "disk" / origin.relative_to("/")
-    return take_files(Pin(source, str(origin), str(path)), ours)
+    return take_files(Pin(source, str(origin), str(path)), own_folders)
 
 
-def take_files(begun: Pin, ours: Collection[Path] = ()) -> Pin:
+def take_files(begun: Pin, own_folders: Collection[Path] = ()) -> Pin:
     """Adds those that it does not have yet. It blocks."""
     assert begun.origin is not None
     assert begun.path is not None
     # Resolved once, so that a link that moves meanwhile cannot mix two models.
     origin, path = Path(begun.origin).resolve(), Path(begun.path)
     is_adapter = begun.input.kind == "adapter"
-    found = origins.survey_adapter(origin) if is_adapter else origins.survey(origin, ours)
+    found = origins.survey_adapter(origin) if is_adapter else origins.survey(origin, own_folders)
     if is_adapter and not found.to_copy:
         return Pin(begun.input)
     if begun.commit and (downloads := hub.weights_folder(begun)) and downloads.is_dir():

@@ -69,16 +69,10 @@ class Filler:
 
 
 class KvRegion:
-    """Unbacked at first: any access faults. Backing is all or nothing, and comes zeroed.
+    """Unbacked at first: any access faults. Backing is all or nothing, and comes zeroed."""
 
-    `pages` supplies physical memory of a given size; by default it is private to this process.
-    """
-
-    def __init__(
-        self, backend: Backend, size: int, pages: Callable[[int], Handle] | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, size: int) -> None:
         self._backend = backend
-        self._pages = pages or backend.create
         self.size = round_up(size, backend.granularity)
         self.address = backend.reserve(self.size)
         self._backed: list[range] = []
@@ -122,8 +116,10 @@ class KvRegion:
     def _map(self, spans: list[range]) -> None:
         try:
             for span in spans:
-                address, size = self.address + span.start, len(span)
-                map_and_release(self._backend, address, size, self._pages(size), Access.READ_WRITE)
+                address = self.address + span.start
+                size = len(span)
+                handle = self._backend.create(size)
+                map_and_release(self._backend, address, size, handle, Access.READ_WRITE)
                 self._backed.append(span)
                 self._backend.zero(address, size)
             self._backend.synchronize()

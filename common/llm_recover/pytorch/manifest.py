@@ -8,11 +8,11 @@ from torch import nn
 
 from llm_recover.errors import UsageError
 from llm_recover.memory.weights import WeightRegion
-from llm_recover.pytorch.device.addresses import AddressSpace, Link
+from llm_recover.pytorch.device.addresses import AddressLink, AddressSpace
 from llm_recover.pytorch.device.storage import bytes_of
 from llm_recover.pytorch.graph import outline, reach
 from llm_recover.pytorch.graph.outline import Built, Entry, Line
-from llm_recover.pytorch.graph.reach import ExistingObjects, Path
+from llm_recover.pytorch.graph.reach import ExistingObjects, ObjectPath
 from llm_recover.pytorch.provenance import Provenance
 from llm_recover.system.units import MIB
 
@@ -29,7 +29,7 @@ class StorageRecord(Struct):
     slab: int | None = None
     offset: int = 0
     host_bytes: bytes | None = None  # for what a model on a GPU keeps on the CPU
-    links: list[Link] = []  # to other storages of the manifest
+    links: list[AddressLink] = []  # to other storages of the manifest
     has_foreign_addresses: bool = False  # then a reader cannot use a copy
 
     def address_in(self, region: WeightRegion) -> int:
@@ -54,24 +54,24 @@ class TensorRecord(Struct):
 
 class ModelRecord(Struct):
     entries: list[Entry]
-    never_loaded: list[Path]  # on the meta device even in the writer
+    never_loaded: list[ObjectPath]  # on the meta device even in the writer
     built: list[Entry]  # the tensors before loading, to compare with a reader's
     metadata: dict[str, Any] = {}
     peak_bytes: int = 0  # the most memory that loading it held at once
 
 
-class Manifest(Struct):
+class SetManifest(Struct):
     storages: list[StorageRecord] = []
     tensors: list[TensorRecord] = []
     models: list[ModelRecord] = []
 
 
 def describe(
-    manifest: Manifest,
+    manifest: SetManifest,
     model: nn.Module,
     device: torch.device,
     *,
-    older: ExistingObjects | None,
+    existing: ExistingObjects | None,
     built: Built | None,
     provenance: Provenance,
 ) -> dict[int, torch.UntypedStorage]:
@@ -80,8 +80,10 @@ def describe(
     Weights are shared: parameters, and large tensors that were computed from them. Engines write
     to the others after loading (KV scales, workspaces), so those stay private.
     """
-    found = outline.what_travels(model, older, built)
-    found += [Line(Entry(e.path, e.kind, "tensor"), e) for e in reach.global_tensors(model, older)]
+    found = outline.what_travels(model, existing, built)
+    found += [
+        Line(Entry(e.path, e.kind, "tensor"), e) for e in reach.global_tensors(model, existing)
+    ]
     for entry, edge in found:
         if entry.what == "tensor" and not edge.value.is_meta:
             _check_plain(reach.name_of(entry.path), edge.value, device)
@@ -118,7 +120,7 @@ def describe(
 
 
 def _mark_addresses(
-    manifest: Manifest,
+    manifest: SetManifest,
     found: list[Line],
     storages: dict[int, torch.UntypedStorage],
     provenance: Provenance,

@@ -13,9 +13,9 @@ from llm_recover.pytorch.device.storage import bytes_of, storage_at
 from llm_recover.pytorch.graph import reach
 from llm_recover.pytorch.graph.ignore_writes import IgnoreWrites
 from llm_recover.pytorch.graph.outline import Entry
-from llm_recover.pytorch.graph.reach import ExistingObjects, Kind
+from llm_recover.pytorch.graph.reach import ExistingObjects, MemberKind
 from llm_recover.pytorch.graph.restore import MismatchError, Restoration
-from llm_recover.pytorch.manifest import Manifest, StorageRecord, TensorRecord
+from llm_recover.pytorch.manifest import SetManifest, StorageRecord, TensorRecord
 from llm_recover.pytorch.swap import Swap
 
 
@@ -24,7 +24,7 @@ class ModelReader:
 
     def __init__(self, region: WeightRegion, device: torch.device, index: int) -> None:
         self._region, self.device = region, device
-        self._manifest = msgspec.msgpack.decode(region.manifest, type=Manifest)
+        self._manifest = msgspec.msgpack.decode(region.manifest, type=SetManifest)
         if index >= len(self._manifest.models):
             raise MismatchError(f"only {index} model(s) were published")
         self._model = self._manifest.models[index]
@@ -35,7 +35,7 @@ class ModelReader:
         self._tensors: dict[int, torch.Tensor] = {}
         self._restoration: Restoration | None = None
 
-    def tensors(self) -> dict[str, tuple[Kind, torch.Tensor]]:
+    def tensors(self) -> dict[str, tuple[MemberKind, torch.Tensor]]:
         """Without those that hold addresses of the writer's."""
         found = {
             reach.name_of(entry.path): (entry.kind, self._tensor(entry.data))
@@ -53,12 +53,12 @@ class ModelReader:
                 raise MismatchError(f"its {reach.name_of(entry.path)} is built differently")
 
     @contextmanager
-    def processing_again(self, model: nn.Module, older: ExistingObjects) -> Iterator[None]:
+    def processing_again(self, model: nn.Module, existing: ExistingObjects) -> Iterator[None]:
         """Before `attach`, for an engine's code that derives the rest from the final weights.
 
         The model has its parameters and buffers. Copies over the shared ones are dropped.
         """
-        self._begin(model, keep_built=False).watch_values(older)
+        self._begin(model, keep_built=False).watch_values(existing)
         for entry in self._entries:
             if entry.kind in ("parameter", "buffer") and self._can_supply(entry):
                 with suppress(LookupError):  # its module may be yet to come
@@ -66,7 +66,7 @@ class ModelReader:
         with IgnoreWrites(self._shared_spans()):
             yield
 
-    def attach(self, model: nn.Module, older: ExistingObjects | None, keep_built: bool) -> None:
+    def attach(self, model: nn.Module, existing: ExistingObjects | None, keep_built: bool) -> None:
         """To a model that was built on the meta device.
 
         With `keep_built`, private tensors that it has made since then keep their contents.
@@ -86,7 +86,7 @@ class ModelReader:
 
         self._begin(model, keep_built).apply(choose)
         self._write_links()
-        edges = reach.walk(model, older)
+        edges = reach.walk(model, existing)
         empty = {edge.path for edge in edges if reach.is_dense(edge.value) and edge.value.is_meta}
         if missing := sorted(map(reach.name_of, empty - set(self._model.never_loaded))):
             raise MismatchError(f"the published model has no data for {', '.join(missing)}")

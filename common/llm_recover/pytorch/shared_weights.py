@@ -17,7 +17,7 @@ from llm_recover.memory import open_backend
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import manifest
 from llm_recover.pytorch.device.storage import device_name, resolve_device
-from llm_recover.pytorch.graph.reach import Kind
+from llm_recover.pytorch.graph.reach import MemberKind
 from llm_recover.pytorch.reader import ModelReader
 from llm_recover.pytorch.writer import ModelWriter
 
@@ -72,7 +72,7 @@ class SharedWeights:
         self._writing().add(model, metadata or {})
         self._writer.commit()
 
-    def tensors(self) -> dict[str, tuple[Kind, torch.Tensor]]:
+    def tensors(self) -> dict[str, tuple[MemberKind, torch.Tensor]]:
         """The published tensors by name, with their kinds. Ties and views are as they were."""
         return self._committed().tensors()
 

@@ -12,7 +12,7 @@ from llm_recover.pytorch.device.storage import live_tensors, repoint, return_idl
 from llm_recover.pytorch.graph import reach
 from llm_recover.pytorch.graph.reach import ExistingObjects
 from llm_recover.pytorch.graph.restore import MismatchError
-from llm_recover.pytorch.manifest import Manifest, ModelRecord, StorageRecord, TensorRecord
+from llm_recover.pytorch.manifest import ModelRecord, SetManifest, StorageRecord, TensorRecord
 from llm_recover.pytorch.provenance import Provenance
 from llm_recover.system.units import MIB
 
@@ -23,18 +23,18 @@ class Swap:
     """Each weight must equal the committed one. Tensors that are not shared stay the loader's."""
 
     def __init__(
-        self, region: WeightRegion, device: torch.device, manifest: Manifest, record: ModelRecord
+        self, region: WeightRegion, device: torch.device, manifest: SetManifest, record: ModelRecord
     ) -> None:
         self._region, self._device = region, device
         self._manifest, self._record = manifest, record
 
     def run(self, load: Callable[[], nn.Module], most_pinned: int) -> nn.Module:
         provenance = Provenance(self._device)  # as in the writer, for equal padding
-        older = ExistingObjects()
+        existing = ExistingObjects()
         if self._device.type != "cuda":
             with provenance:
                 model = load()
-            relink = self._note_links(provenance, older)
+            relink = self._note_links(provenance, existing)
             self._swap(model)
         else:
             from llm_recover.memory.cuda import CudaBackend
@@ -44,15 +44,15 @@ class Swap:
             with staged(self._region.backend, self._device, most_pinned) as pool:
                 with pool.active(), provenance:
                     model = load()
-                relink = self._note_links(provenance, older)
+                relink = self._note_links(provenance, existing)
                 self._swap(model)
         relink()
         return model
 
-    def _note_links(self, provenance: Provenance, older: ExistingObjects) -> Callable[[], None]:
+    def _note_links(self, provenance: Provenance, existing: ExistingObjects) -> Callable[[], None]:
         """The result makes tables of addresses point to where the tensors have moved since."""
-        # Only these: older ones, such as a parked cache, may have no pages to read.
-        tensors = [t for t in live_tensors(self._device) if t not in older]
+        # Only these: existing ones, such as a parked cache, may have no pages to read.
+        tensors = [t for t in live_tensors(self._device) if t not in existing]
         storages = [tensor.untyped_storage() for tensor in tensors]
         space = AddressSpace(provenance.taken_addresses, storages)
         private = [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]

@@ -19,35 +19,35 @@ from llm_recover.pytorch.provenance import Provenance
 
 
 class ModelWriter:
-    _older: ExistingObjects | None
+    _existing: ExistingObjects | None
     _built: Built | None
 
     def __init__(self, region: WeightRegion, device: torch.device) -> None:
         self._region, self._device = region, device
-        self._manifest = manifest.Manifest()
+        self._manifest = manifest.SetManifest()
         self._begin_model()
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        self._older = self._older or ExistingObjects()
+        self._existing = self._existing or ExistingObjects()
         with self._pool.active() if self._pool else nullcontext(), self._provenance:
             yield
 
     def note_built(self, model: nn.Module) -> None:
         """Between building and loading. With this, the Python state that loading sets travels."""
-        self._built = Built(model, self._older)
+        self._built = Built(model, self._existing)
 
     @property
     def saw_it_built(self) -> bool:
         return self._built is not None
 
     def add(self, model: nn.Module, metadata: Mapping[str, object]) -> ModelRecord:
-        older = self._older if self._older and model not in self._older else None
+        existing = self._existing if self._existing and model not in self._existing else None
         storages = manifest.describe(
             self._manifest,
             model,
             self._device,
-            older=older,
+            existing=existing,
             built=self._built,
             provenance=self._provenance,
         )
@@ -71,4 +71,4 @@ class ModelWriter:
         region, device = self._region, self._device
         self._pool = WeightPool(region.backend, region, device) if device.type == "cuda" else None
         self._provenance = Provenance(device)
-        self._older = self._built = None
+        self._existing = self._built = None

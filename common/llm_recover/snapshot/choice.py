@@ -17,7 +17,7 @@ from llm_recover.snapshot.store import Draft, Snapshot, SnapshotStore
 logger = logging.getLogger(__name__)
 
 
-def require_fresh(snapshot: Snapshot, ours: Collection[Path]) -> None:
+def require_fresh(snapshot: Snapshot, own_folders: Collection[Path]) -> None:
     """All that this machine's disk can tell, short of reading the data."""
     manifest = snapshot.manifest
     snapshot.verify_indexes()
@@ -27,7 +27,7 @@ def require_fresh(snapshot: Snapshot, ours: Collection[Path]) -> None:
     for pin in manifest.inputs:
         if pin.origin is None and pin.input.hub:
             raise UnusableSnapshotError(f"nothing tells whether {pin.input.name} has changed")
-        if changes := origins.changes(pin, ours):
+        if changes := origins.changes(pin, own_folders):
             raise UnusableSnapshotError(f"{changes[0]} since its capture")
     dependencies.require_unchanged(manifest.images.files)
 
@@ -40,7 +40,7 @@ class Wanted:
     facts: dict[str, str]
     gpus: cuda.Gpus
     hub_environment: Mapping[str, str]
-    ours: Collection[Path]  # the replica's own folders
+    own_folders: Collection[Path]  # the replica's own folders
 
 
 class SnapshotChoice:
@@ -94,7 +94,7 @@ class SnapshotChoice:
             if reason := snapshot.why_replaced:
                 raise UnusableSnapshotError(reason)
             await self._ask_hub(snapshot.manifest)
-            await asyncio.to_thread(require_fresh, snapshot, self.wanted.ours)
+            await asyncio.to_thread(require_fresh, snapshot, self.wanted.own_folders)
             self.current = snapshot
             unless_chosen.pop_all()
 

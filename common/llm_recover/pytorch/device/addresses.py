@@ -23,14 +23,14 @@ _LOWEST_ADDRESS = 1 << 32
 _LOWEST_UNMISTAKABLE = 1 << 40
 
 
-class Link(NamedTuple):
+class AddressLink(NamedTuple):
     word: int  # its index in the table
     target: int  # an index into the storages that were searched
     offset: int
 
 
-class Table(NamedTuple):
-    links: list[Link]
+class AddressTable(NamedTuple):
+    links: list[AddressLink]
     has_foreign: bool
 
 
@@ -53,7 +53,7 @@ class AddressSpace:
             return any(map(self.is_in_value, value))
         return type(value) is int and self._is_address(value)
 
-    def read_table(self, tensor: torch.Tensor) -> Table | None:
+    def read_table(self, tensor: torch.Tensor) -> AddressTable | None:
         """None if the tensor's storage holds no address."""
         storage = tensor.untyped_storage()
         size = storage.nbytes()
@@ -70,9 +70,9 @@ class AddressSpace:
             return None
         # Rewriting numbers that only look like addresses would corrupt them.
         if not any(word in self._taken for word in candidates.values()):
-            return Table([], has_foreign=True)
+            return AddressTable([], has_foreign=True)
         found = [self._link(*item) for item in candidates.items() if self._is_mapped(item[1])]
-        return Table([link for link in found if link], has_foreign=None in found)
+        return AddressTable([link for link in found if link], has_foreign=None in found)
 
     def _is_address(self, number: int) -> bool:
         is_likely = number >= _LOWEST_UNMISTAKABLE or number in self._taken
@@ -82,16 +82,18 @@ class AddressSpace:
         index = bisect_right(self._mapped, address, key=lambda span: span.start)
         return bool(index) and address in self._mapped[index - 1]
 
-    def _link(self, word: int, address: int) -> Link | None:
+    def _link(self, word: int, address: int) -> AddressLink | None:
         if index := bisect_right(self._storages, address, key=lambda item: item[0]):
             start, size, target = self._storages[index - 1]
             if address < start + size:
-                return Link(word, target, address - start)
+                return AddressLink(word, target, address - start)
         return None
 
 
 def write_links(
-    table: torch.UntypedStorage, links: list[Link], target: Callable[[int], torch.UntypedStorage]
+    table: torch.UntypedStorage,
+    links: list[AddressLink],
+    target: Callable[[int], torch.UntypedStorage],
 ) -> None:
     copy = bytes_of(table).cpu()
     words = copy.numpy().view("int64")

@@ -16,7 +16,7 @@ from msgspec import Struct
 from torch import nn
 
 from llm_recover.pytorch.graph import names, reach, values
-from llm_recover.pytorch.graph.reach import Edge, ExistingObjects, Kind, Path
+from llm_recover.pytorch.graph.reach import Edge, ExistingObjects, MemberKind, ObjectPath
 
 What = Literal[
     "tensor",  # its data is an index among the manifest's tensors; before that, dtype and shape
@@ -37,8 +37,8 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 class Entry(Struct, array_like=True):
-    path: Path
-    kind: Kind
+    path: ObjectPath
+    kind: MemberKind
     what: What
     data: Any = None
 
@@ -51,42 +51,44 @@ class Line(NamedTuple):
 class Built:
     """A model before loading. It keeps none of the model's tensors alive."""
 
-    def __init__(self, model: nn.Module, older: ExistingObjects | None) -> None:
-        self._objects: dict[int, tuple[Callable[[], object], Path]] = {}
-        self._note(model, reach.MODEL, older)
-        for edge in reach.walk(model, older):
-            self._note(edge.value, edge.first_path, older)
-        self.entries = {entry.path: entry for entry, _ in lines(model, older, self)}
+    def __init__(self, model: nn.Module, existing: ExistingObjects | None) -> None:
+        self._objects: dict[int, tuple[Callable[[], object], ObjectPath]] = {}
+        self._note(model, reach.MODEL, existing)
+        for edge in reach.walk(model, existing):
+            self._note(edge.value, edge.first_path, existing)
+        self.entries = {entry.path: entry for entry, _ in lines(model, existing, self)}
 
-    def path_of(self, value: object) -> Path | None:
+    def path_of(self, value: object) -> ObjectPath | None:
         reference, path = self._objects.get(id(value), (None, None))
         return path if reference and reference() is value else None
 
-    def _note(self, value: object, path: Path, older: ExistingObjects | None) -> None:
-        if older and value in older:
+    def _note(self, value: object, path: ObjectPath, existing: ExistingObjects | None) -> None:
+        if existing and value in existing:
             self._objects.setdefault(id(value), (lambda: value, path))
         elif not reach.is_dense(value):
             with suppress(TypeError):  # such as a list, which is known by its place alone
                 self._objects.setdefault(id(value), (weakref.ref(value), path))
 
 
-def lines(model: nn.Module, older: ExistingObjects | None, built: Built | None) -> Iterator[Line]:
-    whole: set[Path] = set()  # described with all that they hold
-    for edge in reach.walk(model, older):
+def lines(
+    model: nn.Module, existing: ExistingObjects | None, built: Built | None
+) -> Iterator[Line]:
+    whole: set[ObjectPath] = set()  # described with all that they hold
+    for edge in reach.walk(model, existing):
         if edge.path[:-1] in whole:
             whole.add(edge.path)
             continue
-        entry = Entry(edge.path, edge.kind, *_describe(edge, older, built))
+        entry = Entry(edge.path, edge.kind, *_describe(edge, existing, built))
         if entry.what == "value":
             whole.add(edge.path)
         yield Line(entry, edge)
 
 
 def what_travels(
-    model: nn.Module, older: ExistingObjects | None, built: Built | None
+    model: nn.Module, existing: ExistingObjects | None, built: Built | None
 ) -> list[Line]:
     """Without `built`, only the tensors and the containers that lead to them."""
-    found = list(lines(model, older, built))
+    found = list(lines(model, existing, built))
     if built is None:
         tensors = [line.entry.path for line in found if line.entry.what == "tensor"]
         leading = {path[:length] for path in tensors for length in range(len(path) + 1)}
@@ -115,7 +117,7 @@ def type_name(value: object) -> str:
     return str(getattr(value, "__qualname__", "") if is_code else type(value).__qualname__)
 
 
-def _meaning(entry: Entry) -> tuple[Kind, What, object]:
+def _meaning(entry: Entry) -> tuple[MemberKind, What, object]:
     return entry.kind, entry.what, entry.data
 
 
@@ -125,7 +127,9 @@ def _is_same_holder(before: Entry, now: Entry) -> bool:
     return now.what in ("object", "opaque") and _meaning(before) == _meaning(now)
 
 
-def _removed(built: Built, origins: dict[Path, Path], present: set[Path]) -> list[Line]:
+def _removed(
+    built: Built, origins: dict[ObjectPath, ObjectPath], present: set[ObjectPath]
+) -> list[Line]:
     holders = {origin: path for path, origin in origins.items()}
     removed = []
     for origin, entry in built.entries.items():
@@ -139,20 +143,20 @@ def _removed(built: Built, origins: dict[Path, Path], present: set[Path]) -> lis
 
 
 def _describe(
-    edge: Edge, older: ExistingObjects | None, built: Built | None
+    edge: Edge, existing: ExistingObjects | None, built: Built | None
 ) -> tuple[What, object]:
     value = edge.value
     cls: type = type(value)
-    is_older = older is not None and value in older and edge.kind != "parameter"
+    existed_before = existing is not None and value in existing and edge.kind != "parameter"
     if (encoded := values.encode(value)) is not None:
         return "value", encoded
-    if reach.is_dense(value) and not is_older:
+    if reach.is_dense(value) and not existed_before:
         return "tensor", (str(value.dtype), *value.shape)
     if name := names.name_of(value):
         return "global", name
     if built and (path := built.path_of(value)):
         return "built", path
-    if is_older:
+    if existed_before:
         name = names.constant_name_of(value)
         return ("global", name) if name else ("opaque", type_name(value))
     if edge.first_path != edge.path:
@@ -190,7 +194,7 @@ def _is_from_python(cls: type, root: type) -> bool:
     return True
 
 
-def _serves_a_tensor(line: Line, leading: set[Path]) -> bool:
+def _serves_a_tensor(line: Line, leading: set[ObjectPath]) -> bool:
     entry, edge = line
     if entry.what == "alias":
         return entry.data in leading

@@ -19,11 +19,11 @@ from torch import nn
 
 from llm_recover.pytorch.graph import names
 
-Step = str | int
-Path = tuple[Step, ...]
-Kind = Literal["parameter", "buffer", "module", "attribute"]
+PathStep = str | int
+ObjectPath = tuple[PathStep, ...]
+MemberKind = Literal["parameter", "buffer", "module", "attribute"]
 
-MODEL: Path = ("",)
+MODEL: ObjectPath = ("",)
 CONTAINERS = (list, tuple, dict)
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -31,11 +31,11 @@ _NEVER_ENTERED = (type, ModuleType, Enum, str, bytes, int, float, type(None))
 
 
 class Edge(NamedTuple):
-    path: Path
-    kind: Kind
+    path: ObjectPath
+    kind: MemberKind
     holder: object
     value: Any
-    first_path: Path  # another one if the value has been entered there
+    first_path: ObjectPath  # another one if the value has been entered there
 
 
 class ExistingObjects:
@@ -54,7 +54,7 @@ class ExistingObjects:
         return bool(self._ids[index] == id(value))
 
 
-def name_of(path: Path) -> str:
+def name_of(path: ObjectPath) -> str:
     return ".".join(map(str, path)).removeprefix(".")
 
 
@@ -66,11 +66,11 @@ def is_dense(value: object) -> bool:
     )
 
 
-def walk(model: nn.Module, older: ExistingObjects | None = None) -> Iterator[Edge]:
+def walk(model: nn.Module, existing: ExistingObjects | None = None) -> Iterator[Edge]:
     """Every edge once, a holder before what it holds. Modules are entered under their own names."""
     tree = [(_tree_path(name), module) for name, module in model.named_modules()]
     entered = {id(module): path for path, module in tree}
-    pending = deque[tuple[Path, object]](tree)
+    pending = deque[tuple[ObjectPath, object]](tree)
     kept: list[object] = []
     while pending:
         path, holder = pending.popleft()
@@ -79,7 +79,7 @@ def walk(model: nn.Module, older: ExistingObjects | None = None) -> Iterator[Edg
             if isinstance(holder, torch.Tensor) and callable(value):
                 continue  # how to load it
             here = (*path, step)
-            is_ours = not (isinstance(value, _NEVER_ENTERED) or (older and value in older))
+            is_ours = not (isinstance(value, _NEVER_ENTERED) or (existing and value in existing))
             if is_ours and id(value) not in entered and not names.name_of(value):
                 pending.append((here, value))
                 if not isinstance(value, tuple | MethodType):  # each holder needs a new one
@@ -87,39 +87,39 @@ def walk(model: nn.Module, older: ExistingObjects | None = None) -> Iterator[Edg
             yield Edge(here, kind, holder, value, entered.get(id(value), here))
 
 
-def global_tensors(model: nn.Module, older: ExistingObjects | None) -> Iterator[Edge]:
+def global_tensors(model: nn.Module, existing: ExistingObjects | None) -> Iterator[Edge]:
     """The new tensors in the variables and class attributes beside the model's code."""
     classes = {base for module in model.modules() for base in type(module).__mro__}
     roots = {f"{c.__module__}:{c.__qualname__}" for c in classes} | {c.__module__ for c in classes}
     ours = [root for root in sorted(roots) if root.partition(".")[0] not in ("torch", "builtins")]
-    pending = deque[tuple[Path, object]]()
+    pending = deque[tuple[ObjectPath, object]]()
     for root in ours:
         with suppress(LookupError):  # a class that was defined in a function
             pending.append(((root,), names.find(root)))
     seen: set[int] = set()
-    while pending and older:
+    while pending and existing:
         path, holder = pending.popleft()
         for step, kind, value in _children(holder):
-            if is_dense(value) and value not in older:
+            if is_dense(value) and value not in existing:
                 yield Edge((*path, step), kind, holder, value, (*path, step))
             elif type(value) in CONTAINERS and id(value) not in seen and step != "__builtins__":
                 seen.add(id(value))
                 pending.append(((*path, step), value))
 
 
-def get(model: nn.Module, path: Path) -> Any:
+def get(model: nn.Module, path: ObjectPath) -> Any:
     """Raises `LookupError` if there is no such place."""
     return functools.reduce(_get, path[1:], names.find(str(path[0])) if path[0] else model)
 
 
-def get_or_none(model: nn.Module, path: Path) -> Any:
+def get_or_none(model: nn.Module, path: ObjectPath) -> Any:
     try:
         return get(model, path)
     except LookupError:
         return None
 
 
-def put(model: nn.Module, path: Path, kind: Kind, value: object) -> None:
+def put(model: nn.Module, path: ObjectPath, kind: MemberKind, value: object) -> None:
     holder, step = get(model, path[:-1]), path[-1]
     cls: type = type(holder)
     if isinstance(holder, nn.Module):
@@ -150,7 +150,7 @@ def put(model: nn.Module, path: Path, kind: Kind, value: object) -> None:
         raise LookupError(step)
 
 
-def remove(model: nn.Module, path: Path) -> None:
+def remove(model: nn.Module, path: ObjectPath) -> None:
     holder, step = get(model, path[:-1]), path[-1]
     if isinstance(holder, nn.Module):
         for table in _tables(holder).values():
@@ -162,11 +162,11 @@ def remove(model: nn.Module, path: Path) -> None:
             object.__delattr__(holder, step)
 
 
-def _tree_path(name: str) -> Path:
+def _tree_path(name: str) -> ObjectPath:
     return (*MODEL, *name.split(".")) if name else MODEL
 
 
-def _tables(module: nn.Module) -> dict[Kind, dict[str, Any]]:
+def _tables(module: nn.Module) -> dict[MemberKind, dict[str, Any]]:
     return {
         "parameter": module._parameters,
         "buffer": module._buffers,
@@ -175,7 +175,7 @@ def _tables(module: nn.Module) -> dict[Kind, dict[str, Any]]:
     }
 
 
-def _children(holder: object) -> list[tuple[Step, Kind, Any]]:
+def _children(holder: object) -> list[tuple[PathStep, MemberKind, Any]]:
     if isinstance(holder, nn.Module):
         return [
             (name, kind, value)
@@ -186,7 +186,7 @@ def _children(holder: object) -> list[tuple[Step, Kind, Any]]:
     return [(step, "attribute", value) for step, value in _contents(holder).items()]
 
 
-def _contents(holder: object) -> dict[Step, Any]:
+def _contents(holder: object) -> dict[PathStep, Any]:
     """Runs none of the holder's own code, such as a property."""
     if isinstance(holder, dict):
         return {_step(key): value for key, value in dict.items(holder)}
@@ -197,7 +197,7 @@ def _contents(holder: object) -> dict[Step, Any]:
     if isinstance(holder, FunctionType):
         cells = enumerate(holder.__closure__ or ())
         return {index: cell.cell_contents for index, cell in cells if cell != CellType()}
-    contents: dict[Step, Any] = {}
+    contents: dict[PathStep, Any] = {}
     with suppress(AttributeError):
         contents |= object.__getattribute__(holder, "__dict__")
     if not isinstance(holder, type | ModuleType):
@@ -214,7 +214,7 @@ def _slots(cls: type) -> tuple[str, ...]:
     return tuple(n for n, m in members if isinstance(m, MemberDescriptorType) and n[:2] != "__")
 
 
-def _get(holder: object, step: Step) -> Any:
+def _get(holder: object, step: PathStep) -> Any:
     if not isinstance(holder, nn.Module):
         return _contents(holder)[step]
     for table in _tables(holder).values():
@@ -223,11 +223,11 @@ def _get(holder: object, step: Step) -> Any:
     raise KeyError(step)
 
 
-def _step(key: object) -> Step:
+def _step(key: object) -> PathStep:
     return key if type(key) is str or type(key) is int else f"<{key!r}>"
 
 
-def _key(holder: list[Any] | dict[Any, Any], step: Step) -> Any:
+def _key(holder: list[Any] | dict[Any, Any], step: PathStep) -> Any:
     if isinstance(step, str) and step.startswith("<"):
         return {_step(key): key for key in holder}[step]
     return step

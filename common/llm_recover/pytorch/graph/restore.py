@@ -12,7 +12,7 @@ from torch import nn
 from llm_recover.errors import RecoverError
 from llm_recover.pytorch.graph import names, outline, reach, values
 from llm_recover.pytorch.graph.outline import Entry
-from llm_recover.pytorch.graph.reach import ExistingObjects, Path
+from llm_recover.pytorch.graph.reach import ExistingObjects, ObjectPath
 
 # Given a tensor's entry, and what the model has in its place.
 ChooseTensor = Callable[[Entry, object], torch.Tensor]
@@ -44,9 +44,9 @@ class Restoration:
         self._as_built = {path: reach.get_or_none(model, path) for path in paths}
         self._watched: list[outline.Line] = []
 
-    def watch_values(self, older: ExistingObjects | None) -> None:
+    def watch_values(self, existing: ExistingObjects | None) -> None:
         """Before the engine's own code runs on the model. It may change only what travels."""
-        found = outline.lines(self._model, older, None)
+        found = outline.lines(self._model, existing, None)
         self._watched = [line for line in found if line.entry.what == "value"]
 
     def apply(self, choose_tensor: ChooseTensor) -> None:
@@ -105,7 +105,7 @@ class Restoration:
                 return current
         raise MismatchError(obstacle(entry))
 
-    def _built_object(self, path: Path) -> object:
+    def _built_object(self, path: ObjectPath) -> object:
         if self._as_built[path] is None:
             raise MismatchError(f"it was built without {reach.name_of(path)}")
         return self._as_built[path]
