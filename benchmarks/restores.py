@@ -19,7 +19,8 @@ from llm_recover.snapshot.process import criu as driver
 from llm_recover.snapshot.process import helper
 from llm_recover.snapshot.process.sandbox import Sandbox
 from llm_recover.snapshot.store import Snapshot
-from llm_recover.supervisor.engines.process_tree import ProcessTree, adopt_orphans
+from llm_recover.supervisor.engines.process_tree import ProcessTree
+from llm_recover.supervisor.orphans import adopt_orphans
 from llm_recover.system.processes import Child
 
 SLOW_BYTES_PER_SECOND = 200e6

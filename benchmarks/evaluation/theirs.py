@@ -10,7 +10,7 @@ from benchmarks.evaluation.laps import END, RESTORE, Laps
 from harness.engines import NAME, VLLM, Client
 from harness.servers import BIN, ROOT, Server, free_port, run
 from llm_recover.servers.background import kill_all
-from llm_recover.supervisor.engines.process_tree import adopt_orphans
+from llm_recover.supervisor.orphans import adopt_orphans
 
 _TIMEOUT_SECONDS = 3600
 

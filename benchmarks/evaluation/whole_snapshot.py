@@ -14,7 +14,8 @@ from harness.servers import free_port, is_alive, wait_until
 from harness.snapshots import CRIU
 from llm_recover.snapshot.process import cuda, sandbox
 from llm_recover.snapshot.process.criu import Criu
-from llm_recover.supervisor.engines.process_tree import ProcessTree, adopt_orphans
+from llm_recover.supervisor.engines.process_tree import ProcessTree
+from llm_recover.supervisor.orphans import adopt_orphans
 from llm_recover.system.processes import inner_pid
 
 _TIMEOUT_SECONDS = 3600

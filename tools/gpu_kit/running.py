@@ -14,7 +14,7 @@ import psutil
 from gpu_kit.checks import Check
 from gpu_kit.programs import EXIT_DOES_NOT_FIT, EXIT_SKIPPED
 from gpu_kit.report import Outcome, Status
-from llm_recover.supervisor.engines.process_tree import adopt_orphans
+from llm_recover.supervisor.orphans import adopt_orphans
 
 _STATUSES: dict[int, Status] = {
     0: "passed",

@@ -22,7 +22,8 @@ DECODED_TOKENS = 3
 
 def canary_tokens(vocabulary_size: int, limit: int) -> list[int]:
     """Fixed token ids, `limit` at most. They avoid both ends, where special tokens live."""
-    start, span = vocabulary_size // 8, max(vocabulary_size // 4, 1)
+    start = vocabulary_size // 8
+    span = max(vocabulary_size // 4, 1)
     return [start + (index * 7919) % span for index in range(min(_TOKENS, limit))]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from llm_recover.supervisor.engines.process_tree import adopt_orphans
+from llm_recover.supervisor.orphans import adopt_orphans
 from llm_recover.system.console import printable
 
 _SHARED_MEMORY = Path("/dev/shm")

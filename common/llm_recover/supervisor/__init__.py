@@ -1,1 +1,4 @@
-"""Starts the engines, notices their failures, and recovers."""
+"""Starts the engines, notices their failures, and carries out what the policy decides.
+
+`main.supervise` runs a replica, and `client` talks to one that runs. Begin with `replica`.
+"""

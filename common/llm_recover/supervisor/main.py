@@ -15,9 +15,9 @@ from llm_recover.contract.plugin import plugin_for
 from llm_recover.gateway.server import Gateway
 from llm_recover.policy import events
 from llm_recover.supervisor.control_socket import serve_connection
-from llm_recover.supervisor.engines.process_tree import adopt_orphans, reap_strays
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.metrics import Metrics
+from llm_recover.supervisor.orphans import adopt_orphans, reap_strays
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.state.gms import Gms
@@ -25,6 +25,7 @@ from llm_recover.supervisor.state.inputs import Inputs
 from llm_recover.supervisor.state.run_dir import RunDir, registry
 from llm_recover.supervisor.tasks import cancel
 from llm_recover.system import unix
+from llm_recover.system.waiting import first_of
 from llm_recover.system.wire import accept_forever
 
 logger = logging.getLogger(__name__)
@@ -94,7 +95,4 @@ async def _drain(gateway: Gateway, timeout: float) -> None:
     logger.info("stopping: requests have %g s to finish; a second signal ends them", timeout)
     hurry = asyncio.Event()
     _on_signal(hurry)
-    waits = [asyncio.ensure_future(gateway.drain(timeout)), asyncio.ensure_future(hurry.wait())]
-    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    for wait in waits:
-        await cancel(wait)
+    await first_of(gateway.drain(timeout), hurry.wait())

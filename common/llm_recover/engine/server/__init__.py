@@ -1,1 +1,5 @@
-"""What runs in an engine's API server."""
+"""What runs in an engine's API server.
+
+A plugin implements `agent.Engine` and `adapters.AdapterHost`, adds `asgi.AgentMiddleware` and a
+`route_keeper.RouteKeeper`, classes its `routes`, and reads files through `inputs.pin`.
+"""

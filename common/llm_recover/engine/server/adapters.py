@@ -33,7 +33,8 @@ class AdapterHost(Protocol):
 
 class LoadedAdapters:
     def __init__(self, host: AdapterHost, report: Callable[[AdaptersChanged], None]) -> None:
-        self._host, self._report = host, report
+        self._host = host
+        self._report = report
         self.at_start = {name: _describe(path, options) for name, path, options in host.at_start()}
         self._held = dict(self.at_start)
         host.watch(self)

@@ -18,7 +18,8 @@ class AgentMiddleware:
     """Starts the agent and keeps journals. It adds no route: the agent has its own channel."""
 
     def __init__(self, app: App, make_engine: Callable[[Any, lifeline.Lifeline], Engine]) -> None:
-        self._app, self._make_engine = app, make_engine
+        self._app = app
+        self._make_engine = make_engine
         self._agent: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
@@ -26,14 +27,15 @@ class AgentMiddleware:
             restore_client(scope)
             if scope.get("method") != "HEAD" and not scope["path"].endswith(RESUMABLE_ROUTES):
                 send = _with_typed_names(send)
-            return await call_with_journal(self._app, scope, receive, send)
+            await call_with_journal(self._app, scope, receive, send)
+            return
 
         async def start_agent_too(event: AsgiMessage) -> None:
             await send(event)
             if event["type"] == "lifespan.startup.complete":
                 self._start_agent(scope["app"])
 
-        return await self._app(scope, receive, start_agent_too)
+        await self._app(scope, receive, start_agent_too)
 
     def _start_agent(self, application: Any) -> None:
         line = lifeline.join(Role.SERVER)
@@ -50,13 +52,13 @@ def _with_typed_names(send: Send) -> Send:
 
     async def send_renamed(message: AsgiMessage) -> None:
         if not held and not (message["type"] == "http.response.start" and _is_plain_json(message)):
-            return await send(message)
+            await send(message)
+            return
         held.append(message)
         if len(held) > 1 and not message.get("more_body"):
             body = inputs.with_typed_names(b"".join(part.get("body", b"") for part in held))
             await send(_with_length(held[0], len(body)))
             await send({"type": "http.response.body", "body": body})
-        return None
 
     return send_renamed
 

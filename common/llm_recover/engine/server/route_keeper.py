@@ -32,7 +32,9 @@ class _Refusal(NamedTuple):
 
 class RouteKeeper:
     def __init__(self, application: Any, routes: Mapping[str, RouteClass], line: Lifeline) -> None:
-        self._application, self._routes, self._line = application, routes, line
+        self._application = application
+        self._routes = routes
+        self._line = line
         self._patterns = [(compile_path(path)[0], routes[path]) for path in routes if "{" in path]
         self._router: App = application.router.middleware_stack
         application.router.middleware_stack = self
@@ -43,14 +45,16 @@ class RouteKeeper:
         route = self._class_of(path) if scope["type"] == "http" else None
         remember = route.remember if isinstance(route, ReplayedRoute) else None
         if not (remember or isinstance(route, RefusedRoute)):
-            return await self._router(scope, receive, send)
+            await self._router(scope, receive, send)
+            return
         body = await Request(scope, receive).body()
         call = Call(scope["method"], path, scope["query_string"], body)
         if refusal := _refusal(route, call):
-            return await _refuse(refusal, send)
+            await _refuse(refusal, send)
+            return
         if remember:
             send = self._reporting(call, remember, send)
-        return await self._router(scope, starting_with(body, receive), send)
+        await self._router(scope, starting_with(body, receive), send)
 
     def _class_of(self, path: str) -> RouteClass | None:
         """None for a route of the user's own."""

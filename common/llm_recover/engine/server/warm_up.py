@@ -40,5 +40,6 @@ async def _until_listening(socket: str) -> None:
         except (ConnectionRefusedError, FileNotFoundError):
             await asyncio.sleep(0.05)
         else:
-            return writer.close()
+            writer.close()
+            return
     raise TimeoutError(f"the engine's server does not listen on {socket}")

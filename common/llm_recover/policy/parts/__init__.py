@@ -1,1 +1,1 @@
-"""The parts of the policy's state, each with the few rules that concern it alone."""
+"""The parts of `state.State`, each with the few rules that concern it alone."""

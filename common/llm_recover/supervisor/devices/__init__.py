@@ -1,1 +1,4 @@
-"""Watches the GPUs for faults, and verifies the weights when one casts doubt on them."""
+"""Gathers the evidence on the weights, for the policy to judge.
+
+`integrity.Integrity` reports what `watch` hears from NVML, and what the engines' checksums say.
+"""

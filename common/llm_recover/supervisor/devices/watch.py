@@ -97,13 +97,15 @@ class DeviceWatch:
             logger.debug("No NVIDIA driver is installed, so there are no GPUs to watch")
             return None
         try:
-            self._nvml = nvml = importlib.import_module("pynvml")
+            nvml = importlib.import_module("pynvml")
         except ImportError:
             logger.warning("GPU errors will go unseen: install the `nvidia-ml-py` package")
             return None
+        self._nvml = nvml
         try:
             nvml.nvmlInit()
-            count, events = nvml.nvmlDeviceGetCount(), nvml.nvmlEventSetCreate()
+            count = nvml.nvmlDeviceGetCount()
+            events = nvml.nvmlEventSetCreate()
         except nvml.NVMLError as error:
             logger.warning("GPU errors will go unseen: NVML is unavailable: %s", error)
             return None
@@ -111,7 +113,8 @@ class DeviceWatch:
         for index in range(count):
             try:
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
-                gpu = self._gpus[_address(handle)] = _Gpu(nvml.nvmlDeviceGetUUID(handle), handle)
+                gpu = _Gpu(nvml.nvmlDeviceGetUUID(handle), handle)
+                self._gpus[_address(handle)] = gpu
             except nvml.NVMLError as error:
                 problems.append(f"GPU {index}: {error}")
                 continue
@@ -217,7 +220,8 @@ class DeviceWatch:
 
     def _ecc_errors(self, gpu: _Gpu) -> int:
         nvml = self._nvml
-        kind, since = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+        kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        since = nvml.NVML_VOLATILE_ECC
         return int(nvml.nvmlDeviceGetTotalEccErrors(gpu.handle, kind, since))
 
     def _if_supported(self, query: Callable[..., int | None], *arguments: object) -> int | None:

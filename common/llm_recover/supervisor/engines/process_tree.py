@@ -1,4 +1,4 @@
-"""An engine's processes: one session, whose output we relay and which we can end completely."""
+"""An engine's processes: one session, which we can end completely."""
 
 import asyncio
 import functools
@@ -6,10 +6,7 @@ import logging
 import os
 import signal
 import subprocess
-import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,49 +15,15 @@ import psutil
 
 from llm_recover.errors import UsageError
 from llm_recover.snapshot.process.sandbox import Sandbox, wrap
-from llm_recover.system import libc
+from llm_recover.supervisor.engines.output import OutputRelay
 from llm_recover.system.processes import wait_for_exit
 from llm_recover.system.wire import close_all
 
 logger = logging.getLogger(__name__)
 
-_PR_SET_CHILD_SUBREAPER = 36
 _LOWEST_PRIORITY = 19
-_KEPT_LINES = 500
-_MAX_LINE_BYTES = 64 * 1024
 _EXIT_TIMEOUT_SECONDS = 60
 _TRACKER_TIMEOUT_SECONDS = 5
-_REAP_INTERVAL_SECONDS = 2
-
-_output_lock = threading.Lock()
-
-
-def adopt_orphans() -> None:
-    """A dead engine's children become ours, so that we can reap them."""
-    libc.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-async def reap_strays(leaders: Callable[[], Collection[int]]) -> None:
-    """Orphans of no engine. A child that somebody waits for is gone by the next look."""
-    seen: set[int] = set()
-    while True:
-        await asyncio.sleep(_REAP_INTERVAL_SECONDS)
-        zombies = await asyncio.to_thread(_zombie_children)
-        for pid in (zombies & seen).difference(leaders()):
-            with suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
-        seen = zombies
-
-
-def _zombie_children() -> set[int]:
-    zombies = set()
-    with suppress(ChildProcessError):
-        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            for child in psutil.Process().children():
-                with suppress(psutil.Error):
-                    if child.status() == psutil.STATUS_ZOMBIE:
-                        zombies.add(child.pid)
-    return zombies
 
 
 class ProcessTree:
@@ -77,10 +40,8 @@ class ProcessTree:
         self.stdin, self._input = os.pipe()
         output, self.stdout = os.pipe()
         self._to_close = [self.stdin, self.stdout]
-        self.last_output: deque[bytes] = deque(maxlen=_KEPT_LINES)
-        self._relay = threading.Thread(
-            target=self._relay_output, args=[f"[{tag}] ".encode(), output], daemon=True
-        )
+        self._relay = OutputRelay(tag, output)
+        self.last_output = self._relay.last_lines
         self._relay.start()
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -164,20 +125,6 @@ class ProcessTree:
             return self.pid != 0 and os.getsid(pid) == self.pid
         except OSError:
             return False
-
-    def _relay_output(self, prefix: bytes, output: int) -> None:
-        """In a thread, because a slow reader of our output must not stall the gateway."""
-        with open(output, "rb") as pipe:
-            while line := pipe.readline(_MAX_LINE_BYTES):
-                line = line if line.endswith(b"\n") else line + b"\n"
-                self.last_output.append(line)
-                with _output_lock, suppress(OSError):  # losing our reader must not stop engines
-                    _write_all(prefix + line)
-
-
-def _write_all(data: bytes) -> None:
-    while data:
-        data = data[os.write(sys.stdout.fileno(), data) :]
 
 
 async def _wait_for_all(pids: Sequence[int], timeout: float) -> bool:

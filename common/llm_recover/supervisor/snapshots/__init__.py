@@ -1,1 +1,1 @@
-"""A replica's snapshot: taking it, keeping it and restoring from it."""
+"""A replica's snapshot. `keeper.SnapshotKeeper` runs the jobs in `capture` and `restore`."""

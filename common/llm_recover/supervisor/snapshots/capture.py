@@ -22,6 +22,7 @@ from llm_recover.supervisor.snapshots.tools import CUDA_TIMEOUT_SECONDS, Snapsho
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.system.processes import Child, anonymous_bytes, inner_pid
 from llm_recover.system.units import format_bytes
+from llm_recover.system.waiting import first_of
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ class CaptureJob:
 
         await asyncio.to_thread(descriptors.require_dumpable, pids, gpus_released=True)
         loaded = imported | await asyncio.to_thread(dependencies.mapped_files, pids)
-        # The snapshot holds the first, and its pins say how to make the second again.
+        # Files in its scratch folder are in the snapshot, and pinned copies are made anew.
         covered = f"{SCRATCH.parent}/", f"{self._tools.inputs.store}/{FOLDER_PREFIX}"
         shared = (path for path in loaded if not path.startswith(covered))
         files = await asyncio.to_thread(dependencies.stamps, shared)
@@ -131,13 +132,7 @@ class CaptureJob:
                 leader, self._sandbox.network, directory / "images", compress, watch
             )
         )
-        waits = [dump, asyncio.create_task(self._interrupted.wait())]
-        try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-            await asyncio.wait(waits)
+        await first_of(dump, self._interrupted.wait())
         if dump.cancelled():
             raise InterruptedCaptureError("the shadow was needed")
         return Images(dump.result(), stdin, stdout, inner_pids, files)

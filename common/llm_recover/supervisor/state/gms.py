@@ -28,17 +28,20 @@ class _Hold:
     """A read lease, so that a set is not evicted, and its descriptors, so that it outlives GMS."""
 
     def __init__(self, plan: WeightsPlan) -> None:
-        self.plan, self.path = plan, Path(plan.gms_socket)
+        self.plan = plan
+        self.path = Path(plan.gms_socket)
         self._descriptors: dict[int, int] = {}
         self._keep(client.Lease(self.path, plan.key, Want.READ, 0))
 
     def hand_to_new_server(self) -> None:
-        old, plan = self.lease, self.plan
+        old = self.lease
+        plan = self.plan
         lease = client.Lease(self.path, plan.key, Want.EITHER, _HANDOVER_WAIT_SECONDS, plan.label)
         try:
             if lease.writable:
                 for allocation, memory in self._descriptors.items():
-                    os.close(lease.allocate(old.sizes[allocation], allocation, memory)[1])
+                    _, duplicate = lease.allocate(old.sizes[allocation], allocation, memory)
+                    os.close(duplicate)
                 lease.commit(old.manifest)
         except BaseException:
             lease.close()
@@ -56,12 +59,13 @@ class _Hold:
             with closing(lease.descriptors()) as exported:
                 for allocation, descriptor in exported:
                     descriptors[allocation] = os.dup(descriptor)
-            self.lease, self._descriptors, descriptors = lease, descriptors, self._descriptors
         except BaseException:
             lease.close()
-            raise
-        finally:
             close_all(list(descriptors.values()))
+            raise
+        close_all(list(self._descriptors.values()))
+        self.lease = lease
+        self._descriptors = descriptors
 
 
 class Gms:
@@ -118,7 +122,8 @@ class Gms:
     async def hold(self, plans: Sequence[WeightsPlan]) -> None:
         """Instead of whatever was held before."""
         async with self._turn:
-            old, self._holds = self._holds, []
+            old = self._holds
+            self._holds = []
             try:
                 for plan in plans:
                     # Appended by the thread, so that a cancellation loses no lease.
@@ -130,7 +135,8 @@ class Gms:
     async def discard(self, corrupt_devices: Sequence[str] = ()) -> None:
         """Make room for a fresh load. Sets that other replicas read stay, unless corrupt."""
         async with self._turn:
-            holds, self._holds = self._holds, []
+            holds = self._holds
+            self._holds = []
             await asyncio.to_thread(self._discard, holds, corrupt_devices)
 
     async def stop(self) -> None:

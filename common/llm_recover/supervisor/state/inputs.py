@@ -37,7 +37,8 @@ class Inputs:
         self.hub_environment = dict(environment)
         if service.hub_token:
             self.hub_environment["HF_TOKEN"] = service.hub_token
-        self.store, self.ours = store, ours
+        self.store = store
+        self.ours = ours
         self._config_file = service.config_file
         self._pins: dict[Input, Pin] = {}
         self._downloading: set[Input] = set()  # the first engine is yet to fetch their weights

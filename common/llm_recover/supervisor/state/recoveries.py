@@ -45,8 +45,9 @@ class Recoveries:
 
     @property
     def unprotected_seconds(self) -> float:
-        since = self._unprotected_since
-        return self._unprotected_before + (0 if since is None else time.monotonic() - since)
+        if self._unprotected_since is None:
+            return self._unprotected_before
+        return self._unprotected_before + time.monotonic() - self._unprotected_since
 
     def note_protection(self, is_missing: bool) -> None:
         self._unprotected_before = self.unprotected_seconds
@@ -58,11 +59,13 @@ class Recoveries:
 
     def blame(self, cause: str, reason: str) -> None:
         """The real cause has come to light while the recovery is under way."""
-        self._current.cause, self._current.reason = cause, reason
+        self._current.cause = cause
+        self._current.reason = reason
 
     def mark(self, phase: str, parts: Mapping[str, float] | None = None) -> None:
         """Book the time since the last mark: to `parts` as given, and the rest to `phase`."""
-        now, parts = time.monotonic(), parts or {}
+        now = time.monotonic()
+        parts = parts or {}
         rest = now - self._marked_at - sum(parts.values())
         for name, seconds in {**parts, phase: rest}.items():
             self._current.phases[name] = self._current.phases.get(name, 0) + seconds
@@ -70,7 +73,8 @@ class Recoveries:
 
     def finish(self, path: str, engine: str) -> None:
         recovery = self._current
-        recovery.path, recovery.seconds = path, sum(recovery.phases.values())
+        recovery.path = path
+        recovery.seconds = sum(recovery.phases.values())
         recovery.ended_at = time.time()
         self.finished.append(recovery)
         self.counts[recovery.cause, path] += 1

@@ -65,9 +65,11 @@ class RunDir:
             self.real = chosen.resolve()
             self.path = registry() / _short_name(str(self.real))
         elif endpoint.unix_path or not endpoint.port:
-            self.real = self.path = registry() / _short_name(f"{endpoint} {os.getpid()}")
+            self.real = registry() / _short_name(f"{endpoint} {os.getpid()}")
+            self.path = self.real
         else:
-            self.real = self.path = registry() / str(endpoint.port)
+            self.real = registry() / str(endpoint.port)
+            self.path = self.real
         _make_private(self.real)
         self._lock = os.open(self.real, os.O_RDONLY | os.O_DIRECTORY)
         try:
