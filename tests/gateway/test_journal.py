@@ -96,9 +96,9 @@ def test_what_cannot_be_replayed_is_given_up():
 async def test_the_gateway_keeps_no_more_than_its_limits(monkeypatch, caplog):
     monkeypatch.setattr(exchange, "MAX_JOURNAL_BYTES", 10)
     monkeypatch.setattr(exchange, "MAX_TOTAL_BYTES", 15)
-    memory = exchange.Memory()
+    kept = exchange.KeptBytes()
     request = make_mocked_request("POST", "/v1/completions", {"Content-Length": "6"})
-    first, long, late, new = (exchange.Exchange(request, memory) for _ in range(4))
+    first, long, late, new = (exchange.Exchange(request, kept) for _ in range(4))
     long.keep(bytes(11), b"")
     first.keep(bytes(10), b"")
     late.keep(bytes(6), b"")
@@ -107,4 +107,4 @@ async def test_the_gateway_keeps_no_more_than_its_limits(monkeypatch, caplog):
     with pytest.raises(RefusalError, match="of requests are open"):
         await new.read_body()
     first.forget()
-    assert memory.used == 0
+    assert kept.total == 0

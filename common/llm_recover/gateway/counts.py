@@ -1,4 +1,4 @@
-"""What has happened to requests, for the metrics. Probes and scrapes do not count."""
+"""What has happened to requests, for the metrics. Health probes and scrapes do not count."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What of a request's and an answer's head passes the gateway."""
+"""Which headers of a request and of an answer pass the gateway."""
 
 from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -21,13 +21,15 @@ _HOP_BY_HOP = (
 
 
 def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    """A copy without the headers that concern only one connection."""
     kept = headers.copy()
     for name in (*_HOP_BY_HOP, *headers.get("connection", "").split(",")):
         kept.popall(name.strip(), None)
     return kept
 
 
-def target(request: web.BaseRequest) -> tuple[URL, CIMultiDict[str]]:
+def for_engine(request: web.BaseRequest) -> tuple[URL, CIMultiDict[str]]:
+    """The URL and the headers with which a client's request goes to an engine."""
     headers = end_to_end(request.headers)
     headers.popall("content-length", None)
     peer = request.transport.get_extra_info("peername") if request.transport else None

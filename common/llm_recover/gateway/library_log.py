@@ -1,4 +1,4 @@
-"""aiohttp's log lines quote what a client sent, such as a malformed Authorization header."""
+"""Keeps requests out of aiohttp's log, which would quote a malformed Authorization header."""
 
 import logging
 
@@ -19,8 +19,10 @@ def _without_values(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, HttpProcessingError):
         record.msg = f"a request was not valid HTTP ({type(error).__name__})"
-        record.levelno, record.levelname = logging.WARNING, "WARNING"
+        record.levelno = logging.WARNING
+        record.levelname = "WARNING"
     elif error:
         record.msg = f"a request failed with {without_message(error)}"
-    record.args = record.exc_info = None
+    record.args = None
+    record.exc_info = None
     return True

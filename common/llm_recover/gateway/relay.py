@@ -7,13 +7,16 @@ import aiohttp
 from aiohttp import web
 
 from llm_recover.gateway.exchange import Exchange
-from llm_recover.gateway.headers import end_to_end, target
+from llm_recover.gateway.headers import end_to_end, for_engine
 from llm_recover.gateway.replies import RefusalError
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
 from llm_recover.system.units import MIB
 
-_READ_WHOLE_BYTES = 16 * MIB  # an answer up to this size can be asked for again until its end
+# An answer up to this size is read whole before the client sees any of it, so that its request can
+# be sent again if the engine fails on the way.
+_READ_WHOLE_BYTES = 16 * MIB
+_QUOTED_BYTES = 1000
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
@@ -22,11 +25,13 @@ class EngineBusyError(Exception):
 
 
 async def relay_http(exchange: Exchange, upstream: Upstream) -> web.StreamResponse:
-    request, body = exchange.request, exchange.body
-    url, headers = target(request)
+    request = exchange.request
+    body = exchange.body
+    url, headers = for_engine(request)
     if exchange.journal is not None:
         headers[JOURNAL_HEADER] = str(len(exchange.journal))
-        body = exchange.journal + body if exchange.journal else body
+    if exchange.journal:
+        body = exchange.journal + body
     try:
         answer = await upstream.session.request(
             request.method, url, headers=headers, data=body or None, allow_redirects=False
@@ -49,12 +54,17 @@ async def relay_http(exchange: Exchange, upstream: Upstream) -> web.StreamRespon
 async def _relay_plain(
     exchange: Exchange, answer: aiohttp.ClientResponse, upstream: Upstream
 ) -> web.StreamResponse:
-    whole = answer.content_length is not None and answer.content_length <= _READ_WHOLE_BYTES
-    # The head waits for the first bytes of the body: a stream still in prefill is resent.
-    chunk = await (answer.read() if whole else answer.content.readany())
-    if answer.status >= 500 or (not whole and _may_be_error(chunk)):
+    """For an answer without a journal. Once its client has seen a byte, it needs this engine."""
+    is_whole = answer.content_length is not None and answer.content_length <= _READ_WHOLE_BYTES
+    # The head waits for the first bytes of the body, so that a stream in prefill can be resent.
+    if is_whole:
+        chunk = await answer.read()
+    else:
+        chunk = await answer.content.readany()
+    is_server_error = answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    if is_server_error or (not is_whole and _may_be_error(chunk)):
         await upstream.require_health()
-    if whole and exchange.request.method != "HEAD":
+    if is_whole and exchange.request.method != "HEAD":
         headers = end_to_end(answer.headers)
         return web.Response(status=answer.status, reason=answer.reason, headers=headers, body=chunk)
     exchange.forget()
@@ -70,33 +80,38 @@ async def _relay_plain(
 async def _relay_frames(
     exchange: Exchange, answer: aiohttp.ClientResponse, upstream: Upstream
 ) -> web.StreamResponse:
+    """For a stream with a journal: the gateway keeps the journal, and passes on the events."""
     reader = FrameReader()
-    with ExitStack() as tied_to_engine:
-        is_tied = False
+    with ExitStack() as until_stream_ends:
+        is_resumable = True
         while chunk := await answer.content.readany():
-            news, events = reader.feed(chunk)
+            entries, events = reader.feed(chunk)
             if not events:
                 continue
             if _may_be_error(events):
                 await upstream.require_health()
-            exchange.keep(news, events)
-            if not is_tied and (exchange.journal is None or not reader.resumable):
-                is_tied = True
+            exchange.keep(entries, events)
+            if is_resumable and (exchange.journal is None or not reader.resumable):
+                is_resumable = False
                 exchange.forget()
-                tied_to_engine.enter_context(upstream.streaming())
-            if news:  # a keep-alive has none
-                upstream.suspects.progressed(exchange.record)
+                until_stream_ends.enter_context(upstream.streaming())
+            if entries:  # a keep-alive has none
+                upstream.suspects.saw_output(exchange.history)
             if exchange.response is None:
                 await exchange.begin(_stream_like(answer))
             await exchange.write(events)
-    return _stream_like(answer) if exchange.response is None else exchange.response
+    if exchange.response is None:  # the stream had no event
+        return _stream_like(answer)
+    return exchange.response
 
 
 async def _why_not_resumed(answer: aiohttp.ClientResponse, upstream: Upstream) -> Exception:
+    """For a stream that was to go on, and got an ordinary answer instead of frames."""
     await upstream.require_health()
     if answer.status in _BUSY:
         return EngineBusyError()
-    reason = (await answer.content.read(1000)).decode(errors="replace")
+    body = await answer.content.read(_QUOTED_BYTES)
+    reason = body.decode(errors="replace")
     return RefusalError(
         HTTPStatus.BAD_GATEWAY,
         f"the engine failed in mid-answer, and the next could not go on: {answer.status} {reason}",
@@ -104,7 +119,7 @@ async def _why_not_resumed(answer: aiohttp.ClientResponse, upstream: Upstream) -
 
 
 def _may_be_error(data: bytes) -> bool:
-    """A dying engine ends its streams with an error, which is then not their answer."""
+    """A dying engine ends its streams with an error. The next engine should answer instead."""
     return b'"error"' in data
 
 

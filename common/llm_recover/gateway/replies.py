@@ -20,7 +20,7 @@ class RefusalError(Exception):
         return error_body(self.status, str(self))
 
     def event(self, path: str, last_events: bytes) -> bytes:
-        """As the API at `path` reports an error in the middle of a stream."""
+        """The event with which the API at `path` reports an error in the middle of a stream."""
         error: dict[str, object]
         if path.endswith("/v1/messages"):
             error = {"error": {"type": "api_error", "message": str(self)}}

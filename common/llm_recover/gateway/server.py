@@ -13,7 +13,7 @@ from aiohttp import web
 from llm_recover.contract.plugin import Service
 from llm_recover.gateway import library_log
 from llm_recover.gateway.counts import Counts
-from llm_recover.gateway.exchange import ClientGoneError, Exchange, Memory
+from llm_recover.gateway.exchange import ClientGoneError, Exchange, KeptBytes
 from llm_recover.gateway.listener import open_socket, tls_context
 from llm_recover.gateway.relay import EngineBusyError, relay_http
 from llm_recover.gateway.replies import RefusalError, unavailable
@@ -30,7 +30,7 @@ from llm_recover.options import Options
 
 logger = logging.getLogger(__name__)
 
-# Only handovers and a full queue can bring a request this far; failures end it long before.
+# Only planned handovers and a busy engine can use these up: `isolation` allows far fewer failures.
 _MAX_ATTEMPTS = 600
 _BUSY_PAUSE_SECONDS = 0.5
 # For this long a replica whose shadow is taking over counts as ready: it holds what it is sent.
@@ -39,17 +39,19 @@ LIVENESS_ROUTE = "/recover/live"
 
 
 class Gateway:
+    """The supervisor keeps `awaiting_shadow` and `shadow_can_take_over` current, for the probes."""
+
     def __init__(self, service: Service, options: Options) -> None:
         self._service = service
         self.switch = Switch(options.hold_limit, options.hold_timeout)
         self.awaiting_shadow = options.wait_for_shadow
         self.shadow_can_take_over = False
-        self.own_metrics: Callable[[], bytes] = bytes
+        self.own_metrics: Callable[[], bytes] = lambda: b""
         self.counts = Counts()
-        self._draining = False
-        self._open: set[asyncio.Future[None]] = set()  # one for each request, done at its end
+        self._is_draining = False
+        self._open_requests: set[asyncio.Future[None]] = set()  # each is done at its request's end
         self._scrapes = Scrapes(service.may_guard_metrics)
-        self._memory = Memory()
+        self._kept_bytes = KeptBytes()
         self._runner = web.ServerRunner(
             web.Server(
                 self._handle,
@@ -69,20 +71,19 @@ class Gateway:
         context = tls_context(endpoint.tls) if endpoint.tls else None
         sock = open_socket(endpoint)
         await self._runner.setup()
-        await web.SockSite(
-            self._runner, sock, ssl_context=context, backlog=socket.SOMAXCONN
-        ).start()
+        site = web.SockSite(self._runner, sock, ssl_context=context, backlog=socket.SOMAXCONN)
+        await site.start()
 
     async def drain(self, timeout: float) -> None:
         """Refuse new requests, and give the others until `timeout` to finish."""
-        self._draining = True
+        self._is_draining = True
         with suppress(TimeoutError):
             await asyncio.wait_for(self.until_open_requests_end(), timeout)
 
     async def until_open_requests_end(self) -> None:
-        """Not those that come meanwhile."""
-        if self._open:
-            await asyncio.wait(set(self._open))
+        """Wait for the requests that are open now, and not for those that come meanwhile."""
+        if self._open_requests:
+            await asyncio.wait(set(self._open_requests))
 
     async def close(self) -> None:
         await self.switch.close("the server is shutting down")
@@ -96,11 +97,11 @@ class Gateway:
         if request.path == "/metrics" and request.method == "GET":
             return await self._scrapes.answer(request, self.switch.serving, self.own_metrics)
         ended = asyncio.get_running_loop().create_future()
-        self._open.add(ended)
-        exchange = Exchange(request, self._memory)
+        self._open_requests.add(ended)
+        exchange = Exchange(request, self._kept_bytes)
         is_probe = request.path in self._service.readiness_routes
         try:
-            self._admit(request, is_probe)
+            self._require_admissible(request, is_probe)
             await exchange.read_body()
             return await self._relay(exchange, is_probe)
         except RefusalError as refusal:
@@ -112,11 +113,11 @@ class Gateway:
             return exchange.response
         finally:
             exchange.forget()
-            self._open.remove(ended)
+            self._open_requests.remove(ended)
             ended.set_result(None)
 
-    def _admit(self, request: web.BaseRequest, is_probe: bool) -> None:
-        if self._draining:
+    def _require_admissible(self, request: web.BaseRequest, is_probe: bool) -> None:
+        if self._is_draining:
             raise unavailable("the server is shutting down")
         if self.awaiting_shadow and is_probe:
             raise unavailable("no shadow engine is parked yet")
@@ -124,18 +125,16 @@ class Gateway:
             raise RefusalError(HTTPStatus.FORBIDDEN, f"{request.path} is refused: {reason}")
 
     async def _relay(self, exchange: Exchange, is_probe: bool) -> web.StreamResponse:
-        websocket = exchange.request.headers.get("upgrade", "").lower() == "websocket"
+        is_websocket = exchange.request.headers.get("upgrade", "").lower() == "websocket"
         for attempt in range(_MAX_ATTEMPTS):
             if is_probe and (seconds := self.switch.holding_seconds) is not None:
-                if self.shadow_can_take_over and seconds < READY_GRACE_SECONDS:
-                    return web.Response()
-                raise unavailable("the engine is recovering")
+                return self._answer_probe_while_holding(seconds)
             upstream = await self.switch.upstream(resent=attempt > 0)
             try:
-                await upstream.suspects.wait_for_turn(exchange.record)
-                if upstream.is_cut_off:
+                await upstream.suspects.wait_for_turn(exchange.history)
+                if upstream.is_cut_off:  # it failed while this request waited
                     continue
-                if websocket:
+                if is_websocket:
                     return await relay_websocket(exchange.request, upstream)
                 return await relay_http(exchange, upstream)
             except EngineFailedError:
@@ -147,8 +146,13 @@ class Gateway:
             except EngineBusyError:
                 await asyncio.sleep(_BUSY_PAUSE_SECONDS)
             finally:
-                upstream.suspects.leave(exchange.record)
+                upstream.suspects.leave(exchange.history)
         raise unavailable(f"no engine took this request in {_MAX_ATTEMPTS} attempts")
+
+    def _answer_probe_while_holding(self, holding_seconds: float) -> web.Response:
+        if self.shadow_can_take_over and holding_seconds < READY_GRACE_SECONDS:
+            return web.Response()
+        raise unavailable("the engine is recovering")
 
 
 def _refuse_unless_resendable(exchange: Exchange, failed: Upstream) -> None:
@@ -156,8 +160,11 @@ def _refuse_unless_resendable(exchange: Exchange, failed: Upstream) -> None:
         raise RefusalError(
             HTTPStatus.BAD_GATEWAY, "the engine failed in mid-answer, and it cannot be resumed"
         )
-    if not failed.is_retired and failed.suspects.convicts(exchange.record):
-        reason = f"{exchange.record.failures} engines failed while they held this request"
+    if failed.is_retired:
+        return
+    failed.suspects.count_failure(exchange.history)
+    if failed.suspects.must_refuse(exchange.history):
+        reason = f"{exchange.history.failures} engines failed while they held this request"
         request = exchange.request
         logger.error("refused %r from %s: %s", request.path, request.remote, reason)
         # Not a 5xx, which clients would answer by sending it again.

@@ -30,7 +30,11 @@ def _interrupt(answer: aiohttp.ClientResponse) -> None:
 
 
 class Upstream:
-    """`is_healthy` asks the engine itself. A negative answer has already started the recovery."""
+    """The connections to one engine, for as long as it serves.
+
+    `is_healthy` asks the engine itself; if it says no, the recovery has already been started.
+    `on_answer` is called whenever the engine has completed real work for a client.
+    """
 
     def __init__(
         self,
@@ -38,10 +42,11 @@ class Upstream:
         is_healthy: Callable[[], Awaitable[bool]],
         on_answer: Callable[[], None],
     ) -> None:
-        self._is_healthy, self.on_answer = is_healthy, on_answer
+        self._is_healthy = is_healthy
+        self.on_answer = on_answer
         self.suspects = Suspects()
         self.is_retired = False  # it was ended on purpose, and no request is to blame
-        self.streams = 0
+        self.streams = 0  # the open answers that no other engine could finish
         self._stream_ended = asyncio.Event()
         self._closing: asyncio.Future[None] | None = None
         self._answers: set[aiohttp.ClientResponse] = set()
@@ -63,7 +68,8 @@ class Upstream:
 
     def cut_off(self) -> Awaitable[None]:
         """Break every connection now; a dead engine's sockets close only after its memory."""
-        self._closing = self._closing or asyncio.ensure_future(self.session.close())
+        if self._closing is None:
+            self._closing = asyncio.ensure_future(self.session.close())
         self.suspects.engine_failed()
         for answer in self._answers:
             _interrupt(answer)
@@ -71,7 +77,7 @@ class Upstream:
 
     @contextmanager
     def reading(self, answer: aiohttp.ClientResponse) -> Iterator[None]:
-        """Closing the session alone would leave the reader of a body waiting for ever."""
+        """Lets `cut_off` end this answer. Closing the session would leave its reader waiting."""
         self._answers.add(answer)
         try:
             if self.is_cut_off:
@@ -104,20 +110,29 @@ class Upstream:
             raise EngineFailedError
 
     async def explain(self, error: aiohttp.ClientError) -> Exception:
+        """What to raise for a broken connection: the engine has failed, or only this request."""
         if await self.has_failed():
             return EngineFailedError()
         return RefusalError(HTTPStatus.BAD_GATEWAY, f"the engine did not answer: {error}")
 
 
 class Switch:
+    """Gives each request its engine.
+
+    It is open after `route_to`, and closed before the first engine and after `close`. Otherwise
+    it holds new requests, either with no engine (`hold`) or beside one that is `paused`.
+    """
+
     def __init__(self, hold_limit: int, hold_timeout: float) -> None:
-        self._hold_limit, self._hold_timeout = hold_limit, hold_timeout
-        self._upstream: Upstream | None = None
-        self._paused: Upstream | None = None
+        self._hold_limit = hold_limit
+        self._hold_timeout = hold_timeout
+        self._upstream: Upstream | None = None  # takes new requests
+        self._paused: Upstream | None = None  # only goes on with those that it has
         self._changed = asyncio.Event()
         self._closed_because: str | None = "the engine is starting"
         self._holding_since = 0.0
-        self.held = self.ever_held = 0
+        self.held = 0
+        self.ever_held = 0
 
     @property
     def serving(self) -> Upstream | None:
@@ -126,52 +141,65 @@ class Switch:
     @property
     def holding_seconds(self) -> float | None:
         """None unless new requests are being held."""
-        is_holding = self._upstream is None and self._closed_because is None
-        return time.monotonic() - self._holding_since if is_holding else None
+        if not self._is_holding:
+            return None
+        return time.monotonic() - self._holding_since
 
     @property
     def is_open(self) -> bool:
         return self._upstream is not None
 
+    @property
+    def _is_holding(self) -> bool:
+        return self._upstream is None and self._closed_because is None
+
     async def until_open(self) -> None:
-        while self._upstream is None and self._closed_because is None:
+        """It also returns when the switch is closed."""
+        while self._is_holding:
             await self._changed.wait()
 
     def route_to(self, upstream: Upstream) -> None:
-        self._upstream, self._closed_because = upstream, None
+        self._upstream = upstream
+        self._closed_because = None
         self._wake()
 
     def hold(self) -> None:
+        """Cut the serving engine off. Its requests, and new ones, wait for `route_to`."""
         if self._upstream:
             self._holding_since = time.monotonic()
         if upstream := self.serving:
             upstream.cut_off()
-        self._upstream = self._paused = None
+        self._upstream = None
+        self._paused = None
 
     @contextmanager
     def paused(self) -> Iterator[Upstream]:
         """Hold new requests while the serving engine goes on with the others."""
         assert self._upstream is not None
-        upstream = self._paused = self._upstream
-        self._upstream, self._holding_since = None, time.monotonic()
+        upstream = self._upstream
+        self._paused = upstream
+        self._upstream = None
+        self._holding_since = time.monotonic()
         try:
             yield upstream
         finally:
-            if self._paused is upstream:
+            if self._paused is upstream:  # it has not been cut off meanwhile
                 self._paused = None
                 self.route_to(upstream)
 
     async def close(self, reason: str) -> None:
         """Refuse the held requests and break those in flight."""
-        upstream, self._closed_because = self.serving, reason
-        self._upstream = self._paused = None
+        upstream = self.serving
+        self._closed_because = reason
+        self._upstream = None
+        self._paused = None
         self._wake()
         if upstream:
             await upstream.cut_off()
 
     async def upstream(self, resent: bool) -> Upstream:
         """The serving engine. A request that was in flight is held even over the limit."""
-        if self.holding_seconds is not None:
+        if self._is_holding:
             if self.held >= self._hold_limit and not resent:
                 raise unavailable(f"the engine is recovering, and {self.held} requests are waiting")
             await self._wait()

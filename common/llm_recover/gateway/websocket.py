@@ -2,11 +2,12 @@
 
 import asyncio
 from contextlib import suppress
+from http import HTTPStatus
 
 import aiohttp
 from aiohttp import web
 
-from llm_recover.gateway.headers import target
+from llm_recover.gateway.headers import for_engine
 from llm_recover.gateway.upstream import EngineFailedError, Upstream
 from llm_recover.system.units import MIB
 
@@ -14,9 +15,9 @@ _MAX_MESSAGE_BYTES = 64 * MIB
 
 
 async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.StreamResponse:
-    url, headers = target(request)
+    url, headers = for_engine(request)
     offered = ",".join(headers.popall("sec-websocket-protocol", []))
-    for name in ("key", "version", "extensions"):
+    for name in ("key", "version", "extensions"):  # aiohttp makes a handshake of its own
         headers.popall(f"sec-websocket-{name}", None)
     try:
         engine = await upstream.session.ws_connect(
@@ -26,7 +27,7 @@ async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.S
             max_msg_size=_MAX_MESSAGE_BYTES,
         )
     except aiohttp.WSServerHandshakeError as error:
-        if error.status >= 500 and await upstream.has_failed():
+        if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR and await upstream.has_failed():
             raise EngineFailedError from error
         return web.Response(status=error.status)
     except aiohttp.ClientError as error:
@@ -38,14 +39,15 @@ async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.S
         )
         with upstream.streaming():
             await client.prepare(request)
-            await asyncio.gather(_pump(client, engine), _pump(engine, client))
+            await asyncio.gather(_forward(client, engine), _forward(engine, client))
     return client
 
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-async def _pump(source: _Socket, sink: _Socket) -> None:
+async def _forward(source: _Socket, sink: _Socket) -> None:
+    """Pass on every message, and then the close."""
     with suppress(ConnectionError):
         async for message in source:
             if message.type is aiohttp.WSMsgType.TEXT:

@@ -1,7 +1,9 @@
 """Makes the events of several engines one stream.
 
-Replayed output gives the same events again, apart from ids, times and the order among choices. So
-events are counted for each choice, and the ids of a repeated event say what the new ids stand for.
+A new engine replays the recorded output, and so repeats the events that the client has. They differ
+only in ids, times and the order among choices. So each choice's repeats are checked against the
+journal and dropped. They also show which old id each new id stands for, and later events are given
+the old ids.
 """
 
 import re
@@ -9,7 +11,7 @@ import zlib
 from collections import defaultdict, deque
 
 from llm_recover.errors import RecoverError
-from llm_recover.resume.journal import Journal, Sent
+from llm_recover.resume.journal import Journal, SentEvent
 
 # Quotes inside a JSON string are escaped, so that these never match a model's or a user's text.
 _CHOICE = re.compile(rb'"index": ?(\d+)')
@@ -25,23 +27,26 @@ class DivergedError(RecoverError):
 
 
 class Splicer:
+    """Takes one engine's event stream, and gives what the client is to see of it."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._unfinished = b""
-        self._held: list[bytes] = []  # new events, until all old ids are known
-        self._to_repeat: defaultdict[int, deque[Sent]] = defaultdict(deque)
+        self._unfinished = b""  # the beginning of the next event
+        self._held: list[bytes] = []  # new events wait here until all old ids are known
+        self._to_repeat: defaultdict[int, deque[SentEvent]] = defaultdict(deque)  # by choice
         self._repeats_left = len(journal.sent)
         self._last_ids: dict[int, list[bytes]] = {}  # by choice, as the client saw them
-        self._old_ids: dict[bytes, bytes] = {}
-        self._created: bytes | None = None
+        self._old_id_of: dict[bytes, bytes] = {}
+        self._created: bytes | None = None  # the time that the client saw first
         for sent in journal.sent:
             self._to_repeat[sent.choice].append(sent)
-            self._created = self._created or sent.created
+            if self._created is None:
+                self._created = sent.created
         journal.sent.clear()
 
     @property
     def has_caught_up(self) -> bool:
-        return not self._repeats_left
+        return self._repeats_left == 0
 
     def feed(self, data: bytes, is_last: bool) -> bytes:
         """The whole events that the client does not have yet. They are now in the journal."""
@@ -49,15 +54,19 @@ class Splicer:
         events = [body + b"\n\n" for body in bodies]
         if is_last and self._unfinished:
             events.append(self._unfinished)
-        self._held += [event for event in events if self.has_caught_up or not self._skip(event)]
+        for event in events:
+            if self.has_caught_up or not self._drop_if_repeated(event):
+                self._held.append(event)
         if not self.has_caught_up:
             if is_last:
                 raise DivergedError("the replay ended before the client's last event")
             return b""
-        events, self._held = self._held, []
-        return b"".join(map(self._pass_on, events))
+        new_events = self._held
+        self._held = []
+        return b"".join(map(self._pass_on, new_events))
 
-    def _skip(self, event: bytes) -> bool:
+    def _drop_if_repeated(self, event: bytes) -> bool:
+        """Whether the client has no use for this event of a replay. Raises if it is wrong."""
         if event.startswith(_KEEP_ALIVES):
             return True
         choice = _choice_of(event)
@@ -68,28 +77,40 @@ class Splicer:
             self._last_ids[choice] = sent.ids
         checksum, new_ids = _checksum_and_ids(event)
         old_ids = self._last_ids[choice]
-        if (checksum, len(new_ids)) != (sent.checksum, len(old_ids)):
+        if checksum != sent.checksum or len(new_ids) != len(old_ids):
             raise DivergedError("the replay gave another event than the client has")
         for new, old in zip(new_ids, old_ids, strict=True):
-            # SGLang gives its closing events the id of whichever choice ended last.
-            self._old_ids.setdefault(new, old)
+            # The first pairing holds: SGLang's closing events have the id of whichever choice
+            # ended last, and that may be another one in the replay.
+            self._old_id_of.setdefault(new, old)
         self._repeats_left -= 1
         return True
 
     def _pass_on(self, event: bytes) -> bytes:
+        """Give a new event the ids and the time that the client knows, and record it."""
         if event.startswith(_KEEP_ALIVES):
             return event
         if self._journal.is_resumed:
-            event = _ID.sub(lambda match: match[1] + self._old_ids.get(match[2], match[2]), event)
-            event = _CREATED.sub(lambda match: match[1] + (self._created or match[2]), event)
+            event = _ID.sub(self._with_old_id, event)
+            event = _CREATED.sub(self._with_old_time, event)
         checksum, ids = _checksum_and_ids(event)
-        sent = Sent(_choice_of(event), checksum, None, None)
+        sent = SentEvent(_choice_of(event), checksum, None, None)
         if ids != self._last_ids.get(sent.choice):
-            self._last_ids[sent.choice] = sent.ids = ids
+            sent.ids = ids
+            self._last_ids[sent.choice] = ids
         if self._created is None and (match := _CREATED.search(event)):
-            self._created = sent.created = match[2]
+            sent.created = match[2]
+            self._created = sent.created
         self._journal.add(sent)
         return event
+
+    def _with_old_id(self, match: re.Match[bytes]) -> bytes:
+        field, new_id = match.groups()
+        return field + self._old_id_of.get(new_id, new_id)
+
+    def _with_old_time(self, match: re.Match[bytes]) -> bytes:
+        field, new_time = match.groups()
+        return field + (self._created or new_time)
 
 
 def _choice_of(event: bytes) -> int:
@@ -98,5 +119,8 @@ def _choice_of(event: bytes) -> int:
 
 
 def _checksum_and_ids(event: bytes) -> tuple[int, list[bytes]]:
+    """The checksum leaves out ids and numbers, in which a correct replay may differ."""
     parts = _ID.split(event)  # in threes: other text, a field's name, its id
-    return zlib.crc32(b"".join(parts[::3]).translate(None, _NUMERALS)), parts[2::3]
+    other_text = b"".join(parts[::3])
+    ids = parts[2::3]
+    return zlib.crc32(other_text.translate(None, _NUMERALS)), ids

@@ -15,6 +15,8 @@ RESUMABLE_ROUTES = (
     "/generate",
 )
 
+# A frame is this head, new entries for the journal, and the events that they describe. The head has
+# the sizes of those two, and whether the stream can still be resumed.
 _HEAD = struct.Struct(">II?")
 
 
@@ -31,23 +33,26 @@ class FrameReader:
 
     def feed(self, chunk: bytes) -> tuple[bytes, bytes]:
         """The journal and the events of the frames that `chunk` completes."""
-        buffer, start = self._buffer, 0
+        buffer = self._buffer
         if not buffer and len(chunk) >= _HEAD.size:  # nearly always, it is exactly one frame
             journal_size, events_size, resumable = _HEAD.unpack_from(chunk)
-            middle = _HEAD.size + journal_size
-            if middle + events_size == len(chunk):
+            events_start = _HEAD.size + journal_size
+            if events_start + events_size == len(chunk):
                 self.resumable = resumable
-                return chunk[_HEAD.size : middle], chunk[middle:]
+                return chunk[_HEAD.size : events_start], chunk[events_start:]
         buffer += chunk
-        journal, events = [], []
+        journal = []
+        events = []
+        start = 0
         while start + _HEAD.size <= len(buffer):
             journal_size, events_size, resumable = _HEAD.unpack_from(buffer, start)
-            middle = start + _HEAD.size + journal_size
-            end = middle + events_size
+            events_start = start + _HEAD.size + journal_size
+            end = events_start + events_size
             if end > len(buffer):
                 break
-            journal.append(buffer[start + _HEAD.size : middle])
-            events.append(buffer[middle:end])
-            self.resumable, start = resumable, end
+            journal.append(buffer[start + _HEAD.size : events_start])
+            events.append(buffer[events_start:end])
+            self.resumable = resumable
+            start = end
         del buffer[:start]
         return b"".join(journal), b"".join(events)

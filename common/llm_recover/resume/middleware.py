@@ -20,37 +20,44 @@ async def call_with_journal(app: App, scope: AsgiMessage, receive: Receive, send
     current_journal.set(None)  # a connection's next request may inherit this one's context
     size = _take_journal_size(scope)
     if size is None:
-        return await app(scope, receive, send)
+        await app(scope, receive, send)
+        return
     past = b""
     if size:
         body = await _read_body(receive)
         if body is None:
-            return None
-        past, receive = body[:size], starting_with(body[size:], receive)
+            return
+        past = body[:size]
+        receive = starting_with(body[size:], receive)
     journal = Journal(past)
     current_journal.set(journal)
-    response = _Response(journal, send)
+    response = _FramedResponse(journal, send)
     try:
-        return await app(scope, receive, response.send)
+        await app(scope, receive, response.send)
     except Exception:
-        if not response.is_refused:  # or it is ours, in whatever the application wrapped it
+        # After a refusal this is our own DivergedError, perhaps wrapped by the application.
+        if not response.is_refused:
             raise
 
 
 def _take_journal_size(scope: AsgiMessage) -> int | None:
+    """The gateway's header, if it is there. `scope` then describes the client's body alone."""
     headers = dict(scope["headers"])
     if _HEADER not in headers:
         return None
     size = int(headers[_HEADER])
-    scope["headers"] = [
-        (name, b"%d" % (int(value) - size) if name == b"content-length" else value)
-        for name, value in scope["headers"]
-        if name != _HEADER
-    ]
+    kept = []
+    for name, value in scope["headers"]:
+        if name == b"content-length":
+            kept.append((name, b"%d" % (int(value) - size)))
+        elif name != _HEADER:
+            kept.append((name, value))
+    scope["headers"] = kept
     return size
 
 
 async def _read_body(receive: Receive) -> bytes | None:
+    """None if the connection ends first."""
     chunks = []
     while (message := await receive())["type"] == "http.request":
         chunks.append(message.get("body", b""))
@@ -60,10 +67,13 @@ async def _read_body(receive: Receive) -> bytes | None:
 
 
 def starting_with(body: bytes, receive: Receive) -> Receive:
-    first: list[AsgiMessage] = [{"type": "http.request", "body": body, "more_body": False}]
+    """A `receive` that gives a body which has been read already, and then the real messages."""
+    unread: list[AsgiMessage] = [{"type": "http.request", "body": body, "more_body": False}]
 
     async def receive_body_first() -> AsgiMessage:
-        return first.pop() if first else await receive()
+        if unread:
+            return unread.pop()
+        return await receive()
 
     return receive_body_first
 
@@ -77,11 +87,12 @@ def _is_event_stream(start: AsgiMessage) -> bool:
     )
 
 
-class _Response:
-    """Puts an event stream in frames. Its head waits until the replay has proven right."""
+class _FramedResponse:
+    """Puts an event stream in frames. Its head waits, so that a wrong replay can be refused."""
 
     def __init__(self, journal: Journal, send: Send) -> None:
-        self._journal, self._send = journal, send
+        self._journal = journal
+        self._send = send
         self._splicer: Splicer | None = None
         self._head: AsgiMessage | None = None
         self.is_refused = False

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 class Prompt(Struct, array_like=True):
     packed_tokens: bytes
-    adapter: str | None = None  # something that changes with its weights
+    adapter: str | None = None  # the LoRA adapter, by a name that changes with its weights
     media: list[str] = []  # a digest of each image or other medium
     media_offsets: list[int] = []  # where their tokens begin
 
