@@ -1,12 +1,13 @@
 """The options. Each is a flag, `--recover-shadows`, and a variable, `LLM_RECOVER_SHADOWS`."""
 
 import argparse
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from llm_recover.errors import UsageError
 from llm_recover.gms.protocol import MAX_WAIT_SECONDS
@@ -15,19 +16,23 @@ ENABLE_VARIABLE = "LLM_RECOVER"
 CPU_VARIABLE = "LLM_RECOVER_CPU"
 # Set by `drill`, for its baseline: the engine runs as stock, whatever its command says of recovery.
 STOCK_VARIABLE = "LLM_RECOVER_STOCK"
+# Before our names in a parsed command line, which may hold an engine's own flags too.
 _DESTINATION = "recover_"
 
+_ON_WORDS = ("1", "true", "yes", "on")
+_OFF_WORDS = ("0", "false", "no", "off")
+_SWITCH_WORDS = _ON_WORDS + _OFF_WORDS
 
-_SWITCH_WORDS = {
-    **dict.fromkeys(("1", "true", "yes", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "off"), False),
-}
+_Value = TypeVar("_Value")
+
+
+# Each parser's ValueError completes the sentence "the option must be ...".
 
 
 def _switch(text: str) -> bool:
     if text.lower() not in _SWITCH_WORDS:
         raise ValueError("1 or 0 (true, yes, on; false, no, off)")
-    return _SWITCH_WORDS[text.lower()]
+    return text.lower() in _ON_WORDS
 
 
 def _count(text: str) -> int:
@@ -52,9 +57,10 @@ def _size(text: str) -> int:
     if not match or not float(match[1]):
         raise ValueError("a size above 0, such as 4GiB or 512MiB")
     number, prefix, suffix = match.groups("")
-    binary = suffix.lower().startswith("i") or (prefix.isupper() and not suffix)
+    is_binary = suffix.lower().startswith("i") or (prefix.isupper() and not suffix)
+    base = 1024 if is_binary else 1000
     exponent = "KMGT".index(prefix.upper()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** exponent)
+    return int(float(number) * base**exponent)
 
 
 def _path(text: str) -> Path:
@@ -112,7 +118,7 @@ def variable_of(name: str) -> str:
     return f"{ENABLE_VARIABLE}_{name.upper()}"
 
 
-def _parse(parse: Callable[[str], Any], text: str, origin: str) -> Any:
+def _parse(parse: Callable[[str], _Value], text: str, origin: str) -> _Value:
     try:
         return parse(text.strip())
     except ValueError as error:
@@ -121,42 +127,54 @@ def _parse(parse: Callable[[str], Any], text: str, origin: str) -> Any:
 
 def is_on(variable: str, environment: Mapping[str, str]) -> bool:
     text = environment.get(variable, "")
-    return bool(text.strip() and _parse(_switch, text, variable))
+    if not text.strip():
+        return False
+    return _parse(_switch, text, variable)
 
 
 def add_flags(parser: "argparse._ActionsContainer", short: bool = False) -> None:
     """Add `--recover-*`, and with `short` also the names without that prefix."""
+    prefixes = ["", "recover-"] if short else ["recover-"]
     for option in fields(Options):
-        prefixes = [""] * short + ["recover-"]
         names = [_flag(option.name, prefix) for prefix in prefixes]
         about = option.metadata["about"]
+        # A flag that is not given stays absent, so that its variable can apply.
         common: dict[str, Any] = {"dest": _DESTINATION + option.name, "default": argparse.SUPPRESS}
         if option.metadata["parse"] is _switch:
             parser.add_argument(*names, nargs="?", const="1", metavar="1|0", help=about, **common)
-            names = [_flag(option.name, f"no-{prefix}") for prefix in prefixes]
+            opposites = [_flag(option.name, f"no-{prefix}") for prefix in prefixes]
             parser.add_argument(
-                *names, action="store_const", const="0", help="The opposite.", **common
+                *opposites, action="store_const", const="0", help="The opposite.", **common
             )
         else:
-            about += f" Default: {option.default:g}." if option.default else ""
+            if option.default:
+                about += f" Default: {option.default:g}."
             parser.add_argument(*names, metavar=option.metadata["metavar"], help=about, **common)
 
 
 def with_switch_values(words: Sequence[str]) -> list[str]:
-    """So that a bare switch does not take the word after it, such as `vllm`, for its value."""
+    """Add `=1` to each switch that is followed by anything but a value.
+
+    A switch's value is optional, and argparse would take any next word for it, such as `vllm`.
+    """
     switches = [option.name for option in fields(Options) if option.metadata["parse"] is _switch]
-    flags = {_flag(name, prefix) for name in switches for prefix in ("", "recover-")}
-    return [
-        f"{word}=1" if word in flags and following.lower() not in ("", *_SWITCH_WORDS) else word
-        for word, following in zip(words, [*words[1:], ""], strict=False)
-    ]
+    switch_flags = {_flag(name, prefix) for name in switches for prefix in ("", "recover-")}
+    completed = list(words)
+    for index, (word, following) in enumerate(itertools.pairwise(words)):
+        if word in switch_flags and following and following.lower() not in _SWITCH_WORDS:
+            completed[index] = f"{word}=1"
+    return completed
 
 
 def given_flags(parsed: argparse.Namespace) -> dict[str, str]:
     """The options that `add_flags` found on a command line, as they were typed."""
     found = vars(parsed)
-    names = (option.name for option in fields(Options))
-    return {name: str(found[key]) for name in names if (key := _DESTINATION + name) in found}
+    flags = {}
+    for option in fields(Options):
+        key = _DESTINATION + option.name
+        if key in found:
+            flags[option.name] = str(found[key])
+    return flags
 
 
 def as_words(flags: Mapping[str, str]) -> list[str]:
@@ -168,11 +186,13 @@ def resolve(flags: Mapping[str, str], environment: Mapping[str, str]) -> Options
     """A flag beats a variable. An empty value counts as unset."""
     values = {}
     for option in fields(Options):
-        name, parse = option.name, option.metadata["parse"]
+        name = option.name
+        variable = variable_of(name)
+        parse = option.metadata["parse"]
         if flags.get(name, "").strip():
             values[name] = _parse(parse, flags[name], _flag(name))
-        elif environment.get(variable_of(name), "").strip():
-            values[name] = _parse(parse, environment[variable_of(name)], variable_of(name))
+        elif environment.get(variable, "").strip():
+            values[name] = _parse(parse, environment[variable], variable)
     options = Options(**values)
     if options.wait_for_shadow and not options.shadows:
         raise UsageError("--recover-wait-for-shadow would wait for ever with --recover-shadows 0")

@@ -7,7 +7,7 @@ import pytest
 
 from harness.servers import BIN, environment, run
 from llm_recover.doctor.host import check_cgroups
-from llm_recover.doctor.report import Report
+from llm_recover.doctor.report import DoctorReport
 from llm_recover.doctor.software import check_engines, check_variables
 from llm_recover.system.units import GIB
 from tests.simulated_gpu import SimulatedGpu
@@ -15,7 +15,7 @@ from tests.simulated_gpu import SimulatedGpu
 
 def doctor(*arguments, **variables):
     result = run(BIN / "llm-recover", "doctor", "--json", *arguments, env=environment(**variables))
-    report = msgspec.json.decode(result.stdout, type=Report)
+    report = msgspec.json.decode(result.stdout, type=DoctorReport)
     assert result.returncode == (0 if report.rungs["shadow"] else 1)
     assert all(finding.remedy for finding in report.findings if finding.result != "ok")
     return report

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from llm_recover.drill.comparison import Verdict, compare, noise, tolerance
+from llm_recover.drill.comparison import Comparison, compare, noise, tolerance
 from llm_recover.servers.client import Answer, Token
 
 BEST = {"a": -1.0, "b": -1.05, "c": -3.0}
@@ -15,11 +15,11 @@ def answer(text, shift=0.0):
 
 
 def test_an_equal_answer_is_compared_to_its_end():
-    assert compare(answer("aaa", shift=0.05), answer("aaa"), 0.1) == Verdict(3)
+    assert compare(answer("aaa", shift=0.05), answer("aaa"), 0.1) == Comparison(3)
 
 
 def test_behind_a_near_tie_nothing_can_be_compared():
-    assert compare(answer("abz"), answer("aaa"), 0.1) == Verdict(1, near_tie=True)
+    assert compare(answer("abz"), answer("aaa"), 0.1) == Comparison(1, near_tie=True)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from llm_recover.contract.plugin import installed_plugins
 from llm_recover.contract.status import EngineStatus
 from llm_recover.errors import RecoverError, UsageError
 from llm_recover.options import CPU_VARIABLE
+from llm_recover.servers.activities import announced, plain_console
 from llm_recover.servers.background import free_port, in_background, kill_engine, usable_gpus
 from llm_recover.servers.client import Answer, CompletionClient
-from llm_recover.servers.progress import plain_console, step
 from llm_recover.supervisor.client import get_status
 from llm_recover.supervisor.state.recoveries import format_phases
 from llm_recover.system.console import printable
@@ -31,31 +31,34 @@ def run_demo(engine: str, model: str) -> None:
     plugins = installed_plugins()
     if engine not in plugins:
         raise UsageError(f"there is no plugin for {engine!r}; choose from {', '.join(plugins)}")
-    gpu = bool(usable_gpus())
+    has_gpu = bool(usable_gpus())
+    device = "GPU" if has_gpu else "CPU"
     port = free_port()
-    console.print(f"Starting {model} with {engine} on the {'GPU' if gpu else 'CPU'}.", style="bold")
-    environment = {**_LOOPBACK, **os.environ, CPU_VARIABLE: str(int(not gpu))}
-    with in_background([], plugins[engine].demo_command(model, port, gpu), environment) as replica:
-        with step(console, "Starting the primary") as activity:
+    console.print(f"Starting {model} with {engine} on the {device}.", style="bold")
+    environment = {**_LOOPBACK, **os.environ, CPU_VARIABLE: "0" if has_gpu else "1"}
+    command = plugins[engine].demo_command(model, port, has_gpu)
+    with in_background([], command, environment) as replica:
+        with announced(console, "Starting the primary") as activity:
             primary = replica.wait_for("serving", activity)
-        with step(console, "Preparing its shadow") as activity:
+        with announced(console, "Preparing its shadow") as activity:
             replica.wait_for("parked", activity)
         unbroken = _ask(port, model)
         resumed = _ask(port, model, primary, kill_after=len(unbroken.pieces) // 3)
         recoveries = get_status(replica.directory).recoveries
         if not recoveries:
             raise RecoverError("the answer was over before the kill; try a model that says more")
-        # Half-precision kernels may round a prefill otherwise than the steps that it repeats.
-        verdict = "the same" if resumed.text == unbroken.text else "not the same"
+        # They may differ: in half precision, the prefill that resumes a stream need not round as
+        # the steps that it repeats did.
+        likeness = "the same" if resumed.text == unbroken.text else "not the same"
         pause = resumed.longest_pause()
-        console.print(f"\nThe two answers are {verdict}.", style="bold green")
+        console.print(f"\nThe two answers are {likeness}.", style="bold green")
         console.print(f"The longest pause in the second: {pause:6.2f} s", style="bold green")
         console.print(f"Starting the engine took:        {primary.start_seconds:6.2f} s")
         console.print(f"Promotion: {format_phases(recoveries[-1].phases)}", style="dim")
 
 
 def _ask(port: int, model: str, victim: EngineStatus | None = None, kill_after: int = 0) -> Answer:
-    """Prints the answer as it streams."""
+    """Prints the answer as it streams, and kills the `victim` after `kill_after` pieces."""
 
     def show(answer: Answer) -> None:
         console.print(printable(answer.pieces[-1].replace("\n", " ")), end="")

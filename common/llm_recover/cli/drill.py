@@ -23,9 +23,12 @@ def drill(words: list[str], about: str | None) -> bool:
     parsed = engine_command.parse(parser, words)
     variables, command = _split_variables(parsed.command)
     os.environ.update(variables)
-    commands_flags, command = _split_supervisor(command)
-    report = run_drill(command, commands_flags, options.given_flags(parsed), parsed.kills)
-    (print_json if parsed.json else print_summary)(report)
+    serve_flags, command = _split_supervisor(command)
+    report = run_drill(command, serve_flags, options.given_flags(parsed), parsed.kills)
+    if parsed.json:
+        print_json(report)
+    else:
+        print_summary(report)
     return report.passed
 
 
@@ -36,12 +39,16 @@ def _count(text: str) -> int:
 
 
 def _split_variables(command: list[str]) -> tuple[dict[str, str], list[str]]:
-    """Those of `NAME=value COMMAND`, with or without `env` before it."""
+    """The variables and the command in `NAME=value COMMAND`, with or without `env` before it."""
     variables = {}
     rest = command[1:] if PurePath(command[0]).name == "env" else command
     while rest and (match := _ASSIGNMENT.fullmatch(rest[0])):
-        variables[match[1]], rest = match[2], rest[1:]
-    return variables, rest if variables else command
+        name, value = match.groups()
+        variables[name] = value
+        rest = rest[1:]
+    if not variables:
+        return {}, command
+    return variables, rest
 
 
 def _split_supervisor(command: list[str]) -> tuple[dict[str, str], list[str]]:

@@ -1,4 +1,9 @@
-"""The command line of a subcommand that takes our options and an engine's command."""
+"""The command line of a subcommand that takes our options and an engine's command.
+
+These subcommands parse with argparse, though all others use typer. The engines parse with argparse
+and take the same flags, so that `options.add_flags` serves both. Typer would need a second
+definition of each flag, and has no switch whose value is optional (`--wait-for-shadow [1|0]`).
+"""
 
 import argparse
 
@@ -6,7 +11,6 @@ from llm_recover import options
 
 
 def parser_for(name: str, about: str | None) -> argparse.ArgumentParser:
-    """With argparse, because the engines' own parsers share these flags."""
     parser = argparse.ArgumentParser(
         prog=f"llm-recover {name}",
         usage="%(prog)s [OPTIONS] -- ENGINE COMMAND",

@@ -1,4 +1,4 @@
-"""The subcommands. Each imports its own work, so that the supervisor carries only its own."""
+"""The subcommands. Each imports late, so that the long-lived supervisor loads only what it uses."""
 
 import argparse
 import signal
@@ -24,6 +24,7 @@ app.add_typer(snapshot, name="snapshot")
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Typer passes all words of such a subcommand on to `engine_command`, which says why.
 _TAKES_A_COMMAND: dict[str, Any] = {
     "add_help_option": False,
     "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
@@ -48,7 +49,8 @@ _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @app.command(**_TAKES_A_COMMAND)
 def serve(context: typer.Context) -> None:
     """Run an engine's serve command with recovery."""
-    # Until the supervisor has its own. The kernel drops the signals that PID 1 does not handle.
+    # For the time until the supervisor sets its own handler. In a container this may be PID 1,
+    # which never gets a signal that it does not handle.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     from llm_recover.supervisor.main import supervise
 
@@ -67,7 +69,8 @@ def drill(context: typer.Context) -> None:
     from llm_recover.cli import drill as command
 
     with exit_on_error("llm-recover"):
-        raise SystemExit(0 if command.drill(context.args, drill.__doc__) else 1)
+        passed = command.drill(context.args, drill.__doc__)
+    raise SystemExit(0 if passed else 1)
 
 
 @app.command()
@@ -77,15 +80,15 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Print again at each change.")] = False,
 ) -> None:
     """Show a replica's engines and recoveries."""
-    from llm_recover.cli.status import print_changes, print_json, print_tables
-    from llm_recover.supervisor.client import get_status, only_replica
+    from llm_recover.cli.status import print_changes, print_status
+    from llm_recover.supervisor.client import get_status
 
     with exit_on_error("llm-recover"):
-        directory = directory.expanduser() if directory else only_replica()
+        directory = _replica_directory(directory)
         if watch:
             print_changes(directory, as_json)
         else:
-            (print_json if as_json else print_tables)(get_status(directory))
+            print_status(get_status(directory), as_json)
 
 
 @app.command()
@@ -120,10 +123,10 @@ def failover(
 ) -> None:
     """Replace a healthy primary, with no failed request."""
     from llm_recover.cli.status import print_tables
-    from llm_recover.supervisor.client import fail_over, only_replica
+    from llm_recover.supervisor.client import fail_over
 
     with exit_on_error("llm-recover"):
-        print_tables(fail_over(directory.expanduser() if directory else only_replica(), timeout))
+        print_tables(fail_over(_replica_directory(directory), timeout))
 
 
 @snapshot.command(**_TAKES_A_COMMAND)
@@ -187,3 +190,9 @@ def demo(
 
     with exit_on_error("llm-recover"):
         run_demo(engine, model)
+
+
+def _replica_directory(chosen: Path | None) -> Path:
+    from llm_recover.supervisor.client import only_replica
+
+    return chosen.expanduser() if chosen else only_replica()

@@ -12,7 +12,8 @@ from llm_recover.system.console import printable
 
 
 def create_snapshot(command: Sequence[str], flags: Mapping[str, str]) -> None:
-    flags = {**plugin_for(command).describe(command).flags, **flags}
+    service = plugin_for(command).describe(command)
+    flags = {**service.flags, **flags}
     if not options.resolve(flags, os.environ).snapshot_dir:
         raise UsageError("--snapshot-dir PATH is required")
     words = ["--unreachable", *options.as_words(flags)]

@@ -18,7 +18,9 @@ from llm_recover.system.console import print_table, printable
 from llm_recover.system.units import format_bytes
 
 
-class _Entry(msgspec.Struct):
+class _Listing(msgspec.Struct):
+    """One snapshot, as `list` shows it."""
+
     name: str
     model: str = ""
     created: str = ""
@@ -27,53 +29,54 @@ class _Entry(msgspec.Struct):
 
 
 def progress_bar() -> Progress:
-    columns = "{task.description}", BarColumn(), DownloadColumn(True), TimeElapsedColumn()
+    size = DownloadColumn(binary_units=True)
+    columns = ("{task.description}", BarColumn(), size, TimeElapsedColumn())
     return Progress(*columns, console=Console(stderr=True), transient=True)
 
 
 def print_list(directory: Path, as_json: bool) -> None:
-    entries = [_describe(path) for path in SnapshotStore(directory, create=False).paths()]
+    listings = [_describe(path) for path in SnapshotStore(directory, create=False).paths()]
     if as_json:
-        return print(msgspec.json.encode(entries).decode())
-    return print_table(
-        ["name", "model", "created", "size", "state"],
-        [
-            [e.name, e.model, e.created, format_bytes(e.stored_bytes), e.problem or "usable"]
-            for e in entries
-        ],
-    )
+        print(msgspec.json.encode(listings).decode())
+        return
+    rows = []
+    for listing in listings:
+        size = format_bytes(listing.stored_bytes)
+        state = listing.problem or "usable"
+        rows.append([listing.name, listing.model, listing.created, size, state])
+    print_table(["name", "model", "created", "size", "state"], rows)
 
 
 def inspect(directory: Path, name: str, as_json: bool) -> None:
-    path = _only(SnapshotStore(directory, create=False), name)
+    path = _only_match(SnapshotStore(directory, create=False), name)
     with closing(Snapshot(path)) as snapshot:
         manifest = snapshot.manifest
     if as_json:
-        # A short secret could be guessed from its digest.
-        named = {name: "" for name in manifest.facts if dependencies.is_users_value(name)}
-        shown = msgspec.structs.replace(manifest, facts=manifest.facts | named)
-        return print(msgspec.json.encode(shown).decode())
-    entry, gpus = _describe(path), manifest.gpus
+        # Of the user's values only the names are shown: a digest can give a short secret away.
+        blanked = {fact: "" for fact in manifest.facts if dependencies.is_users_value(fact)}
+        shown = msgspec.structs.replace(manifest, facts=manifest.facts | blanked)
+        print(msgspec.json.encode(shown).decode())
+        return
+    listing = _describe(path)
+    gpus = manifest.gpus
     weight_files = {file for plan in manifest.plans for file in plan.weights.files}
     small_files = sum(len(pin.digests) for pin in manifest.inputs or [])
     facts = {
-        "Name": entry.name,
-        "Model": f"{entry.model}, {len(manifest.plans)} rank(s), {manifest.canary.dtype}",
-        "Created": entry.created,
-        "State": entry.problem or "usable",
+        "Name": listing.name,
+        "Model": f"{listing.model}, {len(manifest.plans)} rank(s), {manifest.canary.dtype}",
+        "Created": listing.created,
+        "State": listing.problem or "usable",
         "GPUs": f"{', '.join(gpus.models)}; driver {gpus.driver}" if gpus.models else "none",
         "Files": f"{len(weight_files)} of weights, {small_files} more of the model, "
         f"{len(manifest.images.files)} libraries and modules",
         "Also depends on": ", ".join(manifest.facts),
     }
     print("".join(f"{label}: {printable(value)}\n" for label, value in facts.items()))
-    return print_table(
-        ["archive", "size", "stored"],
-        [
-            [n, format_bytes(a.size), format_bytes(a.stored_size)]
-            for n, a in manifest.archives.items()
-        ],
-    )
+    rows = [
+        [archive_name, format_bytes(archive.size), format_bytes(archive.stored_size)]
+        for archive_name, archive in manifest.archives.items()
+    ]
+    print_table(["archive", "size", "stored"], rows)
 
 
 def verify(directory: Path, name: str) -> None:
@@ -82,9 +85,8 @@ def verify(directory: Path, name: str) -> None:
         try:
             with closing(Snapshot(path)) as snapshot, progress_bar() as bar:
                 total = sum(archive.size for archive in snapshot.manifest.archives.values())
-                snapshot.verify(
-                    functools.partial(bar.advance, bar.add_task(path.name, total=total))
-                )
+                task = bar.add_task(path.name, total=total)
+                snapshot.verify(functools.partial(bar.advance, task))
             print(f"{path.name}: whole")
         except UnusableSnapshotError as error:
             print(f"{path.name}: {printable(error)}")
@@ -96,30 +98,37 @@ def verify(directory: Path, name: str) -> None:
 def prune(directory: Path, name: str, everything: bool) -> None:
     store = SnapshotStore(directory, create=False)
     if name:
-        doomed = [_only(store, name)]
+        to_remove = [_only_match(store, name)]
     else:
-        doomed = [path for path in store.paths() if everything or _describe(path).problem]
+        to_remove = [path for path in store.paths() if everything or _describe(path).problem]
     for path in store.remove_unfinished():
         print(f"{path.name}: removed")
-    for path in doomed:
-        print(f"{path.name}: {'removed' if store.remove(path) else 'in use, so it stays'}")
+    for path in to_remove:
+        if store.remove(path):
+            print(f"{path.name}: removed")
+        else:
+            print(f"{path.name}: in use, so it stays")
 
 
-def _describe(path: Path) -> _Entry:
-    entry = _Entry(path.name)
+def _describe(path: Path) -> _Listing:
+    listing = _Listing(path.name)
     try:
         with closing(Snapshot(path)) as snapshot:
             manifest = snapshot.manifest
-            entry.model = manifest.plans[0].weights.label.removesuffix(", rank 0")
-            entry.created = datetime.fromtimestamp(manifest.created, UTC).isoformat("T", "seconds")
-            entry.stored_bytes = sum(archive.stored_size for archive in manifest.archives.values())
+            listing.model = manifest.plans[0].weights.label.removesuffix(", rank 0")
+            listing.created = datetime.fromtimestamp(manifest.created, UTC).isoformat(
+                "T", "seconds"
+            )
+            listing.stored_bytes = sum(
+                archive.stored_size for archive in manifest.archives.values()
+            )
             if reason := snapshot.why_replaced:
                 raise UnusableSnapshotError(reason)
             dependencies.require_same_secrets(manifest.facts, os.environ)
             require_fresh(snapshot, [path.parent.resolve()])
     except UnusableSnapshotError as error:
-        entry.problem = str(error)
-    return entry
+        listing.problem = str(error)
+    return listing
 
 
 def _matching(store: SnapshotStore, name: str) -> list[Path]:
@@ -130,7 +139,7 @@ def _matching(store: SnapshotStore, name: str) -> list[Path]:
     return paths
 
 
-def _only(store: SnapshotStore, name: str) -> Path:
+def _only_match(store: SnapshotStore, name: str) -> Path:
     paths = _matching(store, name)
     if len(paths) > 1:
         raise UsageError(f"name one of these snapshots: {', '.join(path.name for path in paths)}")

@@ -2,11 +2,12 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from llm_recover.contract.status import Status
+from llm_recover.contract.status import EngineStatus, Recovery, Status
 from llm_recover.supervisor.client import NotRunningError, get_status
 from llm_recover.system.console import print_table, printable
 from llm_recover.system.units import format_bytes
@@ -19,23 +20,29 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 def print_changes(directory: Path, as_json: bool) -> None:
     """Until the replica ends."""
-    shown, status = None, get_status(directory)
+    shown = None
+    status = get_status(directory)
     while True:
         if status != shown:
             if not as_json:
                 print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
-            (print_json if as_json else print_tables)(status)
+            print_status(status, as_json)
             sys.stdout.flush()
+            shown = status
         time.sleep(_WATCH_INTERVAL_SECONDS)
         try:
-            shown, status = status, get_status(directory)
+            status = get_status(directory)
         except NotRunningError:
             print("The replica has ended.", file=sys.stderr)
             return
 
 
-def print_json(status: Status) -> None:
-    print(msgspec.json.encode(msgspec.structs.asdict(status)).decode())
+def print_status(status: Status, as_json: bool) -> None:
+    if as_json:
+        fields = msgspec.structs.asdict(status)  # leaves out the message's `type`
+        print(msgspec.json.encode(fields).decode())
+    else:
+        print_tables(status)
 
 
 def print_tables(status: Status) -> None:
@@ -49,39 +56,32 @@ def print_tables(status: Status) -> None:
     if status.loader_reason:
         print(f"Shadows run the loader in host memory: {printable(status.loader_reason)}")
     if status.changed_inputs:
-        print("The files on disk have moved on; a restart would take them up:")
-        for change in status.changed_inputs[:_SHOWN_CHANGES]:
-            print(f"  {printable(change)}")
-        if len(status.changed_inputs) > _SHOWN_CHANGES:
-            print(f"  and {len(status.changed_inputs) - _SHOWN_CHANGES} more")
+        _print_changed_inputs(status.changed_inputs)
     print()
-    print_table(
-        ["engine", "state", "started from", "start took", "pids"],
-        [
-            [
-                engine.id,
-                engine.state,
-                engine.started_from,
-                "" if engine.start_seconds is None else f"{engine.start_seconds:.1f} s",
-                " ".join(map(str, engine.pids)),
-            ]
-            for engine in status.engines
-        ],
-    )
+    engines = [_engine_row(engine) for engine in status.engines]
+    print_table(["engine", "state", "started from", "start took", "pids"], engines)
     if status.recoveries:
         print()
-        print_table(
-            ["ended at", "cause", "path", "took", "reason"],
-            [
-                [
-                    time.strftime("%m-%d %H:%M:%S", time.localtime(recovery.ended_at)),
-                    recovery.cause,
-                    recovery.path,
-                    f"{recovery.seconds:.3f} s",
-                    recovery.reason,
-                ]
-                for recovery in status.recoveries[-_SHOWN_RECOVERIES:]
-            ],
-        )
+        latest = [_recovery_row(recovery) for recovery in status.recoveries[-_SHOWN_RECOVERIES:]]
+        print_table(["ended at", "cause", "path", "took", "reason"], latest)
     for alert in status.alerts:
         print(f"\nALERT: {printable(alert)}")
+
+
+def _print_changed_inputs(changes: Sequence[str]) -> None:
+    print("The files on disk have moved on; a restart would take them up:")
+    for change in changes[:_SHOWN_CHANGES]:
+        print(f"  {printable(change)}")
+    if len(changes) > _SHOWN_CHANGES:
+        print(f"  and {len(changes) - _SHOWN_CHANGES} more")
+
+
+def _engine_row(engine: EngineStatus) -> list[str]:
+    start_took = "" if engine.start_seconds is None else f"{engine.start_seconds:.1f} s"
+    pids = " ".join(map(str, engine.pids))
+    return [engine.id, engine.state, engine.started_from, start_took, pids]
+
+
+def _recovery_row(recovery: Recovery) -> list[str]:
+    ended_at = time.strftime("%m-%d %H:%M:%S", time.localtime(recovery.ended_at))
+    return [ended_at, recovery.cause, recovery.path, f"{recovery.seconds:.3f} s", recovery.reason]

@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack, suppress
 
 import msgspec
 
-from llm_recover.doctor import self_test
-from llm_recover.doctor.findings import Finding, advise, from_error, ok, problem
+from llm_recover.doctor import gpu_checks, self_test
+from llm_recover.doctor.findings import Finding, from_error, ok, problem, warning
 from llm_recover.errors import DeviceError, UsageError
 from llm_recover.memory.host import HOST
 from llm_recover.options import CPU_VARIABLE
@@ -32,8 +32,11 @@ async def check_gpus() -> AsyncIterator[Finding]:
         yield problem("driver", str(error), _LOOK_AT_DRIVER)
         return
     if not gpus.visible:
-        remedy = "install the NVIDIA driver, and check CUDA_VISIBLE_DEVICES and the container's "
-        yield problem("driver", "no GPU is visible", f"{remedy}GPUs; or try with {CPU_VARIABLE}=1")
+        remedy = (
+            "install the NVIDIA driver, and check CUDA_VISIBLE_DEVICES and the container's GPUs; "
+            f"or try with {CPU_VARIABLE}=1"
+        )
+        yield problem("driver", "no GPU is visible", remedy)
         return
     yield ok("driver", f"{gpus.driver}, with {', '.join(gpus.models)}")
     try:
@@ -42,8 +45,8 @@ async def check_gpus() -> AsyncIterator[Finding]:
         yield from_error("CUDA checkpoints", error, ("snapshot",))
     if len(gpus.visible) > 1:
         detail = "an engine on several GPUs is captured only on request, which is experimental"
-        yield advise("CUDA checkpoints", detail, False, "set --recover-snapshot-multi-gpu")
-    findings = await _probe()
+        yield warning("CUDA checkpoints", detail, "set --recover-snapshot-multi-gpu")
+    findings = await _run_gpu_checks()
     for finding in findings:
         yield finding
     if not any("shadow" in finding.blocks for finding in findings):
@@ -63,23 +66,24 @@ async def _succeeds(child: Child) -> bool:
     return False
 
 
-async def _last_words(child: Child) -> str:
+async def _why_it_failed(child: Child) -> str:
     if child.status is None:
         return f"no answer within {_TIMEOUT_SECONDS} s"
     status = await child.wait()
     return child.lines[-1] if child.lines else f"it ended with status {status}"
 
 
-async def _probe() -> list[Finding]:
+async def _run_gpu_checks() -> list[Finding]:
     async with AsyncExitStack() as cleanup:
-        probe = _start(cleanup, "llm_recover.doctor.gpu_probe")
-        if not await _succeeds(probe):
-            return [problem("VMM", await _last_words(probe), _LOOK_AT_DRIVER)]
-        lines = (line for line in probe.lines if line.startswith("{"))  # libraries may warn
+        child = _start(cleanup, gpu_checks.__name__)
+        if not await _succeeds(child):
+            return [problem("VMM", await _why_it_failed(child), _LOOK_AT_DRIVER)]
+        lines = (line for line in child.lines if line.startswith("{"))  # libraries may warn
         return [msgspec.json.decode(line, type=Finding) for line in lines]
 
 
 async def _self_test(device: str, name: str) -> Finding:
+    """Start a GMS, a writer and a reader in turn. If one fails, `child` is that one."""
     async with AsyncExitStack() as cleanup:
         socket = cleanup.enter_context(tempfile.TemporaryDirectory()) + "/gms.sock"
         child = _start(cleanup, "gms_server", "--supervised", "--socket", socket)
@@ -89,7 +93,7 @@ async def _self_test(device: str, name: str) -> Finding:
                 child = _start(cleanup, self_test.__name__, "read", socket, device, child.pid)
                 if await _succeeds(child):
                     return ok("self-test", f"{name}: {child.lines[-1]}")
-        detail = f"{name}: {await _last_words(child)}"
+        detail = f"{name}: {await _why_it_failed(child)}"
         if child.status == self_test.EXIT_NO_ROOM:
-            return advise("self-test", detail, False, "try again when the GPU has 2 GiB free")
+            return warning("self-test", detail, "try again when the GPU has 2 GiB free")
         return problem("self-test", detail, _LOOK_AT_DRIVER)

@@ -12,7 +12,7 @@ class Finding(Struct, frozen=True):
     result: Literal["ok", "warning", "problem"]
     detail: str
     remedy: str = ""
-    blocks: tuple[Rung, ...] = ()
+    blocks: tuple[Rung, ...] = ()  # the rungs that cannot work because of it
 
 
 def ok(check: str, detail: str) -> Finding:
@@ -23,9 +23,14 @@ def problem(check: str, detail: str, remedy: str, blocks: tuple[Rung, ...] = RUN
     return Finding(check, "problem", detail, remedy, blocks)
 
 
+def warning(check: str, detail: str, remedy: str) -> Finding:
+    """For what should be mended, but blocks no rung."""
+    return Finding(check, "warning", detail, remedy)
+
+
 def advise(check: str, detail: str, is_fine: bool, remedy: str) -> Finding:
-    """For what costs no rung."""
-    return ok(check, detail) if is_fine else Finding(check, "warning", detail, remedy)
+    """The same detail, with or without a warning."""
+    return ok(check, detail) if is_fine else warning(check, detail, remedy)
 
 
 def from_error(check: str, error: Exception, blocks: tuple[Rung, ...] = RUNGS) -> Finding:

@@ -1,10 +1,13 @@
-"""Prints findings about the visible GPUs, one to a line. A program, since any call can hang."""
+"""Prints findings about the visible GPUs, one to a line.
+
+It is a program of its own, since any call to the driver can hang.
+"""
 
 from collections.abc import Iterator
 
 import msgspec
 
-from llm_recover.doctor.findings import Finding, advise, ok, problem
+from llm_recover.doctor.findings import Finding, ok, problem, warning
 from llm_recover.errors import DeviceError
 
 _INSTALL = 'install the `cuda` extra: pip install ".[cuda]"'
@@ -45,10 +48,10 @@ def _check_nvml() -> Finding:
         events = [nvml.nvmlDeviceGetSupportedEventTypes(handle) for handle in handles]
     except nvml.NVMLError as error:
         remedy = "in a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES"
-        return advise("NVML", f"it fails ({error}), {unseen}", False, remedy)
-    has_xids = all(kinds & nvml.nvmlEventTypeXidCriticalError for kinds in events)
-    detail = "it reports XIDs" if has_xids else f"it reports no XIDs, {unseen}"
-    return advise("NVML", detail, has_xids, "watch the node's kernel log for XIDs")
+        return warning("NVML", f"it fails ({error}), {unseen}", remedy)
+    if all(kinds & nvml.nvmlEventTypeXidCriticalError for kinds in events):
+        return ok("NVML", "it reports XIDs")
+    return warning("NVML", f"it reports no XIDs, {unseen}", "watch the node's kernel log for XIDs")
 
 
 if __name__ == "__main__":

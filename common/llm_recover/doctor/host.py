@@ -8,26 +8,26 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from llm_recover.doctor.findings import Finding, advise, ok, problem
+from llm_recover.doctor.findings import Finding, advise, ok, problem, warning
 from llm_recover.options import Options
 from llm_recover.system import cgroups
 from llm_recover.system.host_memory import available_bytes
 from llm_recover.system.units import GIB, format_bytes
 
-_DESCRIPTORS = 2 * Options.hold_limit + 4096  # a client's and an engine's for each held request
-_TASKS = 4096  # threads count, and three engines overlap in a failover
+# Each held request needs a connection from its client, and one to the engine.
+_DESCRIPTORS = 2 * Options.hold_limit + 4096
+_TASKS = 4096  # each thread is a task, and three engines overlap in a failover
 _SHARED_MEMORY = GIB
 _HOST_MEMORY = 8 * GIB  # two engines with no weights
 
 
-def check_kernel() -> Iterator[Finding]:
+def check_kernel() -> Finding:
     try:
         os.close(os.pidfd_open(os.getpid()))
     except OSError as error:
         remedy = "use Linux 5.3 or later, with a seccomp profile that allows the call"
-        yield problem("kernel", f"pidfd_open fails: {error.strerror}", remedy)
-    else:
-        yield ok("kernel", f"Linux {platform.release()} on {platform.machine()}")
+        return problem("kernel", f"pidfd_open fails: {error.strerror}", remedy)
+    return ok("kernel", f"Linux {platform.release()} on {platform.machine()}")
 
 
 def check_limits() -> Iterator[Finding]:
@@ -38,13 +38,12 @@ def check_limits() -> Iterator[Finding]:
         files >= _DESCRIPTORS,
         f"raise the hard limit to {_DESCRIPTORS}, or lower --recover-hold-limit",
     )
-    dumps_core = resource.getrlimit(resource.RLIMIT_CORE)[0] not in (0, 1)
-    yield advise(
-        "core dumps",
-        "on, so that a failover waits for the dump" if dumps_core else "off",
-        not dumps_core,
-        "set `ulimit -c 0`",
-    )
+    core_limit, _ = resource.getrlimit(resource.RLIMIT_CORE)
+    if core_limit in (0, 1):  # 1 also stops the dumps that the kernel would pipe to a program
+        yield ok("core dumps", "off")
+    else:
+        detail = "on, so that a failover waits for the dump"
+        yield warning("core dumps", detail, "set `ulimit -c 0`")
     shared = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
     yield advise(
         "/dev/shm",
@@ -71,15 +70,17 @@ def check_cgroups(
                     yield group, int((group / name).read_text())
 
     grouped = [group for group, is_on in settings("memory.oom.group", cgroups.UNIFIED) if is_on]
-    yield advise(
-        "out of memory",
-        f"memory.oom.group is set on {grouped[0]}, so one kill takes every engine and GMS"
-        if grouped
-        else "the kernel kills one process at a time",
-        not grouped,
-        "set the kubelet's singleProcessOOMKill or systemd's OOMPolicy=continue, "
-        "or leave ample room under the memory limit",
-    )
-    if limits := [limit for _, limit in settings("pids.max", cgroups.UNIFIED, "pids")]:
+    if grouped:
+        yield warning(
+            "out of memory",
+            f"memory.oom.group is set on {grouped[0]}, so one kill takes every engine and GMS",
+            "set the kubelet's singleProcessOOMKill or systemd's OOMPolicy=continue, "
+            "or leave ample room under the memory limit",
+        )
+    else:
+        yield ok("out of memory", "the kernel kills one process at a time")
+    limits = [limit for _, limit in settings("pids.max", cgroups.UNIFIED, "pids")]
+    if limits:
+        tasks = min(limits)
         remedy = f"raise pids.max (systemd: TasksMax) to {_TASKS} or more"
-        yield advise("threads", f"up to {min(limits)}", min(limits) >= _TASKS, remedy)
+        yield advise("threads", f"up to {tasks}", tasks >= _TASKS, remedy)

@@ -23,27 +23,30 @@ _RECOVERS_BY: dict[Rung, str] = {
 }
 
 
-class Report(msgspec.Struct):
+class DoctorReport(msgspec.Struct):
     version: str
     python: str
     findings: list[Finding]
     rungs: dict[Rung, bool]
 
 
-async def examine(criu: Path | None) -> Report:
+async def examine(criu: Path | None) -> DoctorReport:
     on_cpu = False
-    with suppress(UsageError):  # it is among the findings
+    with suppress(UsageError):  # `check_variables` reports a bad value
         on_cpu = options.is_on(options.CPU_VARIABLE, os.environ)
-    findings = [*software.check_engines(), *software.check_variables(), *host.check_kernel()]
-    if all(f.result == "ok" for f in findings if f.check == "kernel"):  # or no child can be awaited
-        findings += [f async for f in (devices.check_cpu() if on_cpu else devices.check_gpus())]
-        findings += [f async for f in software.check_criu(criu)]
+    findings = [*software.check_engines(), *software.check_variables()]
+    kernel = host.check_kernel()
+    findings.append(kernel)
+    if kernel.result == "ok":  # these checks wait for child processes, which needs pidfds
+        device_checks = devices.check_cpu() if on_cpu else devices.check_gpus()
+        findings += [finding async for finding in device_checks]
+        findings += [finding async for finding in software.check_criu(criu)]
     findings += [*host.check_limits(), *host.check_cgroups()]
-    rungs = {rung: not any(rung in finding.blocks for finding in findings) for rung in RUNGS}
-    return Report(metadata.version("llm-recover"), platform.python_version(), findings, rungs)
+    rungs = {rung: not _checks_that_block(rung, findings) for rung in RUNGS}
+    return DoctorReport(metadata.version("llm-recover"), platform.python_version(), findings, rungs)
 
 
-def print_report(report: Report) -> None:
+def print_report(report: DoctorReport) -> None:
     print(f"llm-recover {report.version}, Python {report.python}\n")
     for finding in report.findings:
         print(f"{finding.result:8} {finding.check:17} {printable(finding.detail)}")
@@ -51,6 +54,11 @@ def print_report(report: Report) -> None:
             print(f"{'':26} remedy: {printable(finding.remedy)}")
     print("\nRungs")
     for rung, is_offered in report.rungs.items():
-        causes = ", ".join(dict.fromkeys(f.check for f in report.findings if rung in f.blocks))
+        causes = ", ".join(_checks_that_block(rung, report.findings))
         why = _RECOVERS_BY[rung] if is_offered else f"see above: {causes}"
         print(f"{'yes' if is_offered else 'no':8} {rung:17} {why}")
+
+
+def _checks_that_block(rung: Rung, findings: list[Finding]) -> list[str]:
+    checks = [finding.check for finding in findings if rung in finding.blocks]
+    return list(dict.fromkeys(checks))  # each once, in their order

@@ -1,6 +1,7 @@
 """The two processes of the self-test: `write SOCKET DEVICE` and `read SOCKET DEVICE WRITER`.
 
-The reader prints one line, or ends with an error.
+The writer commits a pattern to GMS and waits. The reader maps it, kills the process WRITER, and
+checks that the pattern outlives that. It prints how long each step took, or ends with an error.
 """
 
 import asyncio
@@ -46,14 +47,17 @@ def _expect(backend: Backend, address: int, expected: bytes, when: str) -> None:
 def write(socket: str, device: str) -> None:
     region = WeightRegion(open_backend(device), _lease(socket, device, Want.WRITE))
     source = ctypes.create_string_buffer(_pattern(), _SIZE)
-    region.backend.copy(region.allocate(_SIZE).address, ctypes.addressof(source), _SIZE)
+    slab = region.allocate(_SIZE)
+    region.backend.copy(slab.address, ctypes.addressof(source), _SIZE)
     region.commit(b"self-test")
     print(COMMITTED, flush=True)
     signal.pause()
 
 
 def read(socket: str, device: str, writer: str) -> None:
-    backend, pattern, took = open_backend(device), _pattern(), []
+    backend = open_backend(device)
+    pattern = _pattern()
+    took = []
     backend.synchronize()  # creates the context, which is no part of any step
     began = time.perf_counter()
 
@@ -83,7 +87,10 @@ def read(socket: str, device: str, writer: str) -> None:
 
 if __name__ == "__main__":
     try:
-        (write if sys.argv[1] == "write" else read)(*sys.argv[2:])
+        if sys.argv[1] == "write":
+            write(*sys.argv[2:])
+        else:
+            read(*sys.argv[2:])
     except RecoverError as error:
         print(error)
         sys.exit(EXIT_NO_ROOM if isinstance(error, OutOfMemoryError) else 1)

@@ -35,15 +35,15 @@ class DrillCommand:
 
 def prepare(
     command: Sequence[str],
-    commands_flags: Mapping[str, str],
-    own_flags: Mapping[str, str],
+    serve_flags: Mapping[str, str],
+    drill_flags: Mapping[str, str],
     scratch: Path,
 ) -> DrillCommand:
-    """`commands_flags` came with the command, and `own_flags` were given to `drill` itself."""
+    """`serve_flags` come from an `llm-recover serve` around the command. `drill_flags` win."""
     plugin = plugin_for(command)
     service = plugin.describe(command)
     for name in ("dir", "gms_socket"):
-        if name in own_flags:
+        if name in drill_flags:
             raise UsageError(f"a drill uses a --{name.replace('_', '-')} of its own")
     if gpus := usable_gpus():
         _require_unused(gpus)
@@ -51,22 +51,23 @@ def prepare(
     api_key = secrets.token_hex(16) if service.takes_api_key else None
     words = [*command, *_private_flags(service, port, api_key)]
     moved = plugin.describe(words).endpoint
-    if (moved.host, moved.port) != ("127.0.0.1", port) or moved.unix_path:
+    if moved.host != "127.0.0.1" or moved.port != port or moved.unix_path:
         raise UsageError(f"the command stays on {moved} when --host and --port are added to it")
 
     # With a TMPDIR of its own, the drill's replica is hidden from `status` and `failover`.
     environment = {name: text for name, text in os.environ.items() if name not in _SHARED_VARIABLES}
     environment |= {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1"}
-    flags = {**service.flags, **commands_flags, **dict.fromkeys(_SHARED_OPTIONS, ""), **own_flags}
+    unset = dict.fromkeys(_SHARED_OPTIONS, "")
+    flags = {**service.flags, **serve_flags, **unset, **drill_flags}
     flags["drain_timeout"] = "1"  # nobody waits for the answers of a drill that is ending
     resolved = options.resolve(flags, environment)
-    patience = resolved.hold_timeout + resolved.hang_timeout
-    client = CompletionClient(port, api_key, tls=moved.tls is not None, timeout=patience)
+    timeout = resolved.hold_timeout + resolved.hang_timeout
+    client = CompletionClient(port, api_key, tls=moved.tls is not None, timeout=timeout)
     return DrillCommand(words, service, flags, resolved, environment, client, gpus)
 
 
 def _private_flags(service: Service, port: int, api_key: str | None) -> list[str]:
-    """The last flag wins, also over a --config file and a variable."""
+    """To append to the command. An engine takes a flag's last value, even over a --config file."""
     flags = ["--host", "127.0.0.1", "--port", str(port)]
     if service.endpoint.unix_path:
         flags += ["--uds", ""]

@@ -1,7 +1,7 @@
 """Whether an answer is the stock engine's. No I/O.
 
-A GPU rounds otherwise in another batch, so two greedy answers may part where two tokens were
-almost equally likely. That is no error, and nothing behind that place can be compared. Before it,
+A GPU's rounding depends on the batch, so two greedy answers may diverge where two tokens were
+almost equally likely. Such a near tie is no error, and nothing after it can be compared. Before it,
 each token's log-probability must be close to stock's too, which shows a wrong weight long before
 it changes a token.
 """
@@ -11,44 +11,47 @@ from dataclasses import dataclass
 
 from llm_recover.servers.client import Answer, Token
 
-# The canary is scored alone. Here there is a batch, and a lead is made of two scores.
+# The canary's tolerance is for one score of a request that runs alone. Here requests share a batch,
+# and a near tie is judged by the difference of two scores.
 _CANARY_FACTOR = 2
-# Few answers show less than all of the noise.
+# A few answers are unlikely to show the stock engine's largest difference.
 _NOISE_FACTOR = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Comparison:
     compared_tokens: int
     near_tie: bool = False
-    wrong: str | None = None
+    wrong: str | None = None  # why the answer is wrong, if it is
 
 
 def noise(first: Sequence[Answer], second: Sequence[Answer]) -> float:
-    """How far two runs of the stock engine are apart."""
-    pairs = zip(first, second, strict=True)
-    return max((error for pair in pairs for error in _errors(*pair)), default=0)
+    """The largest difference in log-probability between two runs of the stock engine."""
+    differences: list[float] = []
+    for one, other in zip(first, second, strict=True):
+        differences += _differences(one, other)
+    return max(differences, default=0)
 
 
 def tolerance(canary_tolerance: float, stock_noise: float) -> float:
     return _CANARY_FACTOR * canary_tolerance + _NOISE_FACTOR * stock_noise
 
 
-def compare(found: Answer, stock: Answer, allowed: float) -> Verdict:
+def compare(found: Answer, stock: Answer, allowed: float) -> Comparison:
     if len(found.tokens) != len(stock.tokens):
-        return Verdict(0, wrong=f"it has {len(found.tokens)} tokens, not {len(stock.tokens)}")
+        return Comparison(0, wrong=f"it has {len(found.tokens)} tokens, not {len(stock.tokens)}")
     for index, (token, expected) in enumerate(zip(found.tokens, stock.tokens, strict=True)):
         if token.text != expected.text:
             if _lead(expected, token) <= allowed:
-                return Verdict(index, near_tie=True)
+                return Comparison(index, near_tie=True)
             wrong = f"token {index + 1} is {token.text!r}, where stock has {expected.text!r}"
-            return Verdict(index, wrong=f"{wrong} and no near tie")
+            return Comparison(index, wrong=f"{wrong} and no near tie")
         if not abs(token.logprob - expected.logprob) <= allowed:  # so that NaN is wrong too
             scores = f"{token.logprob:.4f}, where stock has {expected.logprob:.4f}"
-            return Verdict(index, wrong=f"token {index + 1} has the log-probability {scores}")
+            return Comparison(index, wrong=f"token {index + 1} has the log-probability {scores}")
     if found.text != stock.text:
-        return Verdict(0, wrong=f"its text is {found.text!r}, where stock has {stock.text!r}")
-    return Verdict(len(found.tokens or found.pieces))
+        return Comparison(0, wrong=f"its text is {found.text!r}, where stock has {stock.text!r}")
+    return Comparison(len(found.tokens or found.pieces))
 
 
 def _lead(chosen: Token, other: Token) -> float:
@@ -56,10 +59,11 @@ def _lead(chosen: Token, other: Token) -> float:
     return chosen.logprob - chosen.best.get(other.text, float("-inf"))
 
 
-def _errors(one: Answer, other: Answer) -> Iterator[float]:
-    for token, twin in zip(one.tokens, other.tokens, strict=False):
-        if token.text != twin.text:
-            if twin.text in token.best:
-                yield _lead(token, twin)
+def _differences(one: Answer, other: Answer) -> Iterator[float]:
+    """For each token, up to the first that the answers do not share."""
+    for token, counterpart in zip(one.tokens, other.tokens, strict=False):
+        if token.text != counterpart.text:
+            if counterpart.text in token.best:
+                yield _lead(token, counterpart)
             return
-        yield abs(token.logprob - twin.logprob)
+        yield abs(token.logprob - counterpart.logprob)

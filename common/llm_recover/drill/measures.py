@@ -19,6 +19,7 @@ _DRIVER_SLACK_BYTES = 32 * MIB  # less than any CUDA context
 
 
 def kv_tokens(command: DrillCommand) -> int | None:
+    """The size of the server's KV cache, if it tells."""
     if not command.service.kv_tokens:
         return None
     route, pattern = command.service.kv_tokens
@@ -36,17 +37,21 @@ def resumed_streams(client: CompletionClient) -> int:
 def host_bytes(engine: EngineStatus) -> int:
     """Its proportional share of what it maps, apart from the weights."""
     processes = set(map(psutil.Process, engine.pids))
-    processes |= {child for process in processes for child in process.children(recursive=True)}
+    for parent in list(processes):
+        processes.update(parent.children(recursive=True))
     total = 0
     for process in processes:
-        with suppress(psutil.NoSuchProcess):  # a compiler's helper, say
+        with suppress(psutil.NoSuchProcess):  # a short-lived child, such as a compiler
             regions = process.memory_maps()
             total += sum(region.pss for region in regions if "memfd:llm-recover" not in region.path)
     return total
 
 
 class DeviceMemory:
-    """Growth since it was made. It is device-wide, since a container hides who holds what."""
+    """How much more of each GPU is in use than when this was made.
+
+    It measures whole devices, since a container hides which process holds what.
+    """
 
     def __init__(self, gpus: Sequence[str]) -> None:
         self._before = _used(gpus)
@@ -56,12 +61,12 @@ class DeviceMemory:
         return {device: used - self._before[device] for device, used in now.items()}
 
     def taken(self, devices: Iterable[str]) -> dict[str, int]:
-        """The growth of those on which something has come to lie."""
+        """The growth of the devices where it is too large to be the driver's own."""
         grown = self.grown(devices)
         return {device: size for device, size in grown.items() if size > _DRIVER_SLACK_BYTES}
 
     def not_reclaimed(self, devices: Collection[str]) -> dict[str, int]:
-        """After the driver has had time to take back what dead processes held."""
+        """What is still taken, once the driver has had time to free what dead processes held."""
         deadline = time.monotonic() + _RECLAIM_SECONDS
         while (taken := self.taken(devices)) and time.monotonic() < deadline:
             time.sleep(0.05)

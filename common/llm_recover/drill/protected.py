@@ -1,6 +1,7 @@
 """The drill's second half: the same command with recovery, killed in the middle of its answers."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,12 +14,12 @@ from llm_recover.contract.status import EngineStatus, Status
 from llm_recover.drill import comparison, measures
 from llm_recover.drill.command import DrillCommand
 from llm_recover.drill.questions import ask_together
-from llm_recover.drill.report import Report
+from llm_recover.drill.report import DrillReport
 from llm_recover.drill.stock import Reference
+from llm_recover.servers.activities import announced
 from llm_recover.servers.background import BackgroundReplica, kill_engine
 from llm_recover.servers.client import Answer
 from llm_recover.servers.leftovers import Leftovers
-from llm_recover.servers.progress import step
 from llm_recover.system.units import format_bytes
 
 
@@ -28,12 +29,13 @@ class ProtectedDrill:
     reference: Reference
     directory: Path
     leftovers: Leftovers
-    report: Report
+    report: DrillReport
     console: Console
     _devices: Sequence[str] = ()
 
     def run(self, kills: int) -> None:
-        command, memory = self.command, measures.DeviceMemory(self.command.gpus)
+        command = self.command
+        memory = measures.DeviceMemory(command.gpus)
         flags = options.as_words(command.flags)
         replica = BackgroundReplica(flags, command.words, command.environment, self.directory)
         with closing(replica):
@@ -41,7 +43,7 @@ class ProtectedDrill:
                 self._start(replica)
                 for number in range(1, kills + 1):
                     self._kill(replica, number, kills)
-                    if self.report.problems:  # the next kill would be minutes away
+                    if self.report.problems:  # it has failed, and another shadow takes minutes
                         break
             finally:
                 self.leftovers.note_files()
@@ -53,7 +55,7 @@ class ProtectedDrill:
 
     def _start(self, replica: BackgroundReplica) -> None:
         report = self.report
-        with step(self.console, "Starting the protected engine") as activity:
+        with announced(self.console, "Starting the protected engine") as activity:
             replica.wait_for("serving", activity)
         # The first shadow is only now importing its engine, and so holds nothing yet.
         without_shadows = measures.DeviceMemory(self.command.gpus)
@@ -70,35 +72,39 @@ class ProtectedDrill:
             report.tolerance = comparison.tolerance(status.canary_tolerance, self.reference.noise)
 
     def _wait_for_protection(self, replica: BackgroundReplica) -> Status:
-        with step(self.console, "Waiting for it to be protected") as activity:
+        with announced(self.console, "Waiting for it to be protected") as activity:
             return next(filter(self._is_protected, replica.statuses(activity)))
 
     def _is_protected(self, status: Status) -> bool:
-        states = sorted(engine.state for engine in status.engines)
-        lacks_snapshot = status.snapshot and status.snapshot.state != "ready"
-        wanted = ["parked"] * self.command.options.shadows + ["serving"]
-        return states == wanted and not lacks_snapshot
+        if status.snapshot and status.snapshot.state != "ready":
+            return False
+        states = Counter(engine.state for engine in status.engines)
+        return states == Counter(serving=1, parked=self.command.options.shadows)
 
     def _kill(self, replica: BackgroundReplica, number: int, kills: int) -> None:
-        client, report = self.command.client, self.report
+        client = self.command.client
+        report = self.report
         if number > 1:
             self._wait_for_protection(replica)
-        with step(self.console, f"Kill {number} of {kills}") as activity:
+        with announced(self.console, f"Kill {number} of {kills}") as activity:
             primary = replica.wait_for("serving", activity)
             answers, killed_at = self._ask_and_kill(primary)
             self._check(answers, f"across kill {number}")
             if killed_at is None:
                 raise replica.failure(activity, "no answer got far enough for a kill")
-            report.pause_seconds.append(max(a.longest_pause(after=killed_at) for a in answers))
+            pauses = [answer.longest_pause(after=killed_at) for answer in answers]
+            report.pause_seconds.append(max(pauses))
             statuses = replica.statuses(activity)
-            report.recoveries = next(s for s in statuses if len(s.recoveries) >= number).recoveries
-            # Where an answer parted from stock's before the kill, the new engine went unchecked.
+            recovered = next(status for status in statuses if len(status.recoveries) >= number)
+            report.recoveries = recovered.recoveries
+            # Ask again: an answer with a near tie before the kill says nothing of the new engine.
             self._check(ask_together(client, self.reference.questions), f"after kill {number}")
             status = next(statuses)
         resumed = measures.resumed_streams(client)
         if resumed == report.resumed_streams:
             report.problems.append(f"no stream was resumed after kill {number}")
-        report.resumed_streams, report.recoveries = resumed, status.recoveries
+        report.resumed_streams = resumed
+        report.recoveries = status.recoveries
         self._check_recoveries(number)
 
     def _ask_and_kill(self, primary: EngineStatus) -> tuple[list[Answer], float | None]:
@@ -122,18 +128,20 @@ class ProtectedDrill:
                 report.failed_requests += 1
                 report.problems.append(f"request {number} {when} failed: {answer.error}")
                 continue
-            verdict = comparison.compare(answer, stock, report.tolerance or 0)
-            report.compared_tokens += verdict.compared_tokens
-            report.near_ties += verdict.near_tie
-            if verdict.wrong:
+            compared = comparison.compare(answer, stock, report.tolerance or 0)
+            report.compared_tokens += compared.compared_tokens
+            if compared.near_tie:
+                report.near_ties += 1
+            if compared.wrong:
                 report.wrong_answers += 1
-                report.problems.append(f"answer {number} {when} is wrong: {verdict.wrong}")
+                report.problems.append(f"answer {number} {when} is wrong: {compared.wrong}")
 
     def _check_recoveries(self, number: int) -> None:
-        wanted, *unasked = self.report.recoveries[number - 1 :]
+        """Each kill must have caused one recovery, by the best rung that the options allow."""
+        after_kill, *unasked = self.report.recoveries[number - 1 :]
         paths = ["shadow"] if self.command.options.shadows else ["snapshot", "gms"]
-        if wanted.path not in paths:
+        if after_kill.path not in paths:
             self.report.problems.append(
-                f"kill {number} was recovered by {wanted.path}, and not by {' or '.join(paths)}"
+                f"kill {number} was recovered by {after_kill.path}, and not by {' or '.join(paths)}"
             )
         self.report.problems += [f"an engine failed unasked: {each.reason}" for each in unasked]

@@ -18,17 +18,19 @@ _ENOUGH_PIECES = 12
 _ENOUGH_SECONDS = 0.25
 _SPECIAL_TOKENS = 4  # that a tokenizer may add to a prompt, and an engine may keep free
 _SMALLEST_CONTEXT = 24
-_UNSTATED_CONTEXT = 128
-_RIVALS = 5
+_DEFAULT_CONTEXT = 128  # for a server that states none
+_TOP_LOGPROBS = 5
 _TRIAL_PROMPT = "Hello"
 
-_VOYAGE = "".join(f"On day {day} the ship sailed {day * 7 % 90} miles north. " for day in range(16))
+_SHARED_PREFIX = "".join(
+    f"On day {day} the ship sailed {day * 7 % 90} miles north. " for day in range(16)
+)
 # A resumed stream meets the prefix cache where two prompts overlap, and where two are equal.
 _PROMPTS = (
     "The three longest rivers in Europe are",
     "def fibonacci(n):",
-    _VOYAGE + "The captain wrote:",
-    _VOYAGE + "Then the storm came, and",
+    _SHARED_PREFIX + "The captain wrote:",
+    _SHARED_PREFIX + "Then the storm came, and",
     "A recipe for bread begins with",
     "A recipe for bread begins with",
 )
@@ -36,13 +38,14 @@ _PROMPTS = (
 
 def write_questions(client: CompletionClient) -> list[Question]:
     model = json.loads(client.get("/v1/models"))["data"][0]
-    context = model.get("max_model_len") or _UNSTATED_CONTEXT
+    context = model.get("max_model_len") or _DEFAULT_CONTEXT
     if context < _SMALLEST_CONTEXT:
         raise RecoverError(f"a drill needs a context of {_SMALLEST_CONTEXT} tokens, not {context}")
     request = {"model": model["id"], "temperature": 0, "ignore_eos": True}
-    # Some ways of serving give none, such as --max-logprobs 0.
-    scored = request | {"logprobs": _RIVALS}
-    if not client.stream(scored | {"prompt": _TRIAL_PROMPT, "max_tokens": 1}).error:
+    # A server may refuse to give log-probabilities, as with --max-logprobs 0.
+    scored = request | {"logprobs": _TOP_LOGPROBS}
+    trial = client.stream(scored | {"prompt": _TRIAL_PROMPT, "max_tokens": 1})
+    if not trial.error:
         request = scored
     answer_tokens = _answer_tokens(client, request, most=context // 2)
     # No tokenizer makes more than one token of an ASCII character.
@@ -67,7 +70,7 @@ def ask_together(
     midway: Callable[[], None] = lambda: None,
 ) -> list[Answer]:
     """Calls `midway` once, as soon as one answer is well under way."""
-    once = threading.Lock()
+    once = threading.Lock()  # the first thread takes it, and never gives it back
 
     def on_piece(answer: Answer) -> None:
         if _is_under_way(answer, questions[0]["max_tokens"]) and once.acquire(blocking=False):
@@ -83,4 +86,5 @@ def ask_together(
 def _is_under_way(answer: Answer, length: int) -> bool:
     if answer.tokens:
         return len(answer.tokens) >= length // 4
-    return len(answer.pieces) >= _ENOUGH_PIECES // 4  # only log-probabilities show the tokens
+    # Without log-probabilities, the tokens cannot be counted.
+    return len(answer.pieces) >= _ENOUGH_PIECES // 4

@@ -9,7 +9,7 @@ from llm_recover.system.units import format_bytes
 _SHOWN_PROBLEMS = 10
 
 
-class Report(msgspec.Struct):
+class DrillReport(msgspec.Struct):
     passed: bool = False
     problems: list[str] = []
     restart_seconds: float | None = None
@@ -30,11 +30,11 @@ class Report(msgspec.Struct):
     left_behind: list[str] | None = None
 
 
-def print_json(report: Report) -> None:
+def print_json(report: DrillReport) -> None:
     print(msgspec.json.encode(report).decode())
 
 
-def print_summary(report: Report) -> None:
+def print_summary(report: DrillReport) -> None:
     rows = {
         "A stock restart": _seconds(report.restart_seconds),
         "The pause at each kill": ", ".join(map(_seconds, report.pause_seconds)),
@@ -66,17 +66,19 @@ def _bytes(size: int | None) -> str:
 
 
 def _left_behind(things: list[str] | None) -> str:
-    return "" if things is None else ", ".join(things) or "nothing"
+    if things is None:
+        return ""
+    return ", ".join(things) or "nothing"
 
 
-def _requests(report: Report) -> str:
+def _requests(report: DrillReport) -> str:
     return (
         f"{report.requests}, of which {report.resumed_streams} resumed, "
         f"{report.failed_requests} failed and {report.wrong_answers} wrong"
     )
 
 
-def _comparison(report: Report) -> str:
+def _comparison(report: DrillReport) -> str:
     if not report.requests:
         return ""
     if report.tolerance is None:
@@ -87,8 +89,9 @@ def _comparison(report: Report) -> str:
     )
 
 
-def _kv_tokens(report: Report) -> str:
-    given_up, stock = report.kv_tokens_given_up, report.stock_kv_tokens
+def _kv_tokens(report: DrillReport) -> str:
+    given_up = report.kv_tokens_given_up
+    stock = report.stock_kv_tokens
     if given_up is None or not stock:
         return ""
     return f"{given_up:,} of {stock:,} ({given_up / stock:.1%})"

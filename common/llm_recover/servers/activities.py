@@ -13,12 +13,12 @@ def plain_console(stderr: bool = False) -> Console:
 
 
 @contextmanager
-def step(console: Console, activity: str) -> Iterator[str]:
-    """Gives the activity's name as an error would begin with it."""
+def announced(console: Console, activity: str) -> Iterator[str]:
+    """Shows the activity while it lasts, and then its duration. Yields its name for errors."""
     began = time.monotonic()
     name = activity[0].lower() + activity[1:]
     if console.is_terminal:
-        columns = SpinnerColumn(), TextColumn(activity), TimeElapsedColumn()
+        columns = (SpinnerColumn(), TextColumn(activity), TimeElapsedColumn())
         with Progress(*columns, console=console, transient=True) as spinner:
             spinner.add_task(activity, total=None)
             yield name

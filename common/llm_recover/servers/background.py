@@ -27,7 +27,11 @@ _SHOWN_LINES = 60
 
 
 def free_port() -> int:
-    """Below the ephemeral range, where no connection takes it meanwhile and pasta forwards it."""
+    """A port below the ephemeral range.
+
+    No outgoing connection can take it before its server does, and pasta, which connects the
+    network namespaces of snapshots, forwards it.
+    """
     for port in random.SystemRandom().sample(range(15000, 29000), 100):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
@@ -35,7 +39,7 @@ def free_port() -> int:
 
 
 def usable_gpus() -> list[str]:
-    """Those that an engine would see, if we started one."""
+    """The GPUs that an engine would see, if we started one."""
     if is_on(CPU_VARIABLE, os.environ):
         return []
     try:
@@ -61,14 +65,14 @@ def kill_engine(engine: EngineStatus) -> None:
 
 def kill_all(processes: Iterable[psutil.Process]) -> None:
     """Returns when they are gone. Python's resource tracker lives on, to clean /dev/shm."""
-    doomed = []
+    killed = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             if "resource_tracker" not in " ".join(process.cmdline()):
                 process.kill()
-                doomed.append(process.pid)
+                killed.append(process.pid)
     deadline = time.monotonic() + _EXIT_SECONDS
-    while alive := list(filter(is_alive, doomed)):
+    while alive := list(filter(is_alive, killed)):
         if time.monotonic() > deadline:
             raise RecoverError(f"the processes {alive} outlived SIGKILL by {_EXIT_SECONDS} s")
         time.sleep(0.01)
@@ -79,6 +83,7 @@ class Background:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self._log = log
+        # The kernel kills the command when our end of this pipe closes, however we end.
         stdin, tether_end = os.pipe()
         self._tether = os.fdopen(tether_end)
         try:
@@ -89,7 +94,7 @@ class Background:
                     stdin=stdin,
                     stdout=output,
                     stderr=output,
-                    start_new_session=True,  # Ctrl-C is for us, who then end it in order
+                    start_new_session=True,  # so that Ctrl-C reaches only us, and we clean up
                 )
             tether(stdin, -self.process.pid)  # its whole process group
         except OSError as error:
@@ -99,7 +104,7 @@ class Background:
             os.close(stdin)
 
     def polls(self, activity: str, timeout: float = _TIMEOUT_SECONDS) -> Iterator[None]:
-        """Several each second. Ends only by raising, when the command or the time has ended."""
+        """Yields several times a second. Raises when the command has ended or the time is up."""
         deadline = time.monotonic() + timeout
         while (status := self.process.poll()) is None:
             if time.monotonic() > deadline:
@@ -123,6 +128,8 @@ class Background:
 
 
 class BackgroundReplica(Background):
+    """An engine's command under `llm-recover serve`."""
+
     def __init__(
         self,
         flags: Sequence[str],
@@ -148,8 +155,10 @@ class BackgroundReplica(Background):
     def wait_for(self, state: str, activity: str, count: int = 1) -> EngineStatus:
         """The first of `count` engines in that state."""
         statuses = self.statuses(activity)
-        found = ([e for e in status.engines if e.state == state] for status in statuses)
-        return next(engines[0] for engines in found if len(engines) >= count)
+        while True:
+            engines = [engine for engine in next(statuses).engines if engine.state == state]
+            if len(engines) >= count:
+                return engines[0]
 
     def close(self) -> None:
         self.process.terminate()

@@ -39,7 +39,7 @@ class Answer:
         return "".join(self.pieces)
 
     def longest_pause(self, after: float = 0) -> float:
-        """Between two pieces, of which the second came after that time."""
+        """The longest wait between two pieces, among the waits that ended `after` that time."""
         pairs = itertools.pairwise(self.times)
         return max((later - earlier for earlier, later in pairs if later > after), default=0)
 
@@ -66,7 +66,8 @@ class CompletionClient:
         try:
             for event in self._events(path, {**request, "stream": True}):
                 for choice in event.get("choices", []):
-                    if _add(answer, choice):
+                    had_output = _add_output(answer, choice)
+                    if had_output:
                         on_piece(answer)
             if answer.finish_reason not in ("stop", "length"):
                 raise RequestError(f"the stream's finish reason was {answer.finish_reason}")
@@ -111,13 +112,14 @@ class CompletionClient:
             return http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.timeout)
         # The server is our own child, and its certificate is for its public name.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         return http.client.HTTPSConnection(
             "127.0.0.1", self.port, timeout=self.timeout, context=context
         )
 
 
-def _add(answer: Answer, choice: Mapping[str, Any]) -> bool:
+def _add_output(answer: Answer, choice: Mapping[str, Any]) -> bool:
     """Whether the choice held any output."""
     answer.finish_reason = choice.get("finish_reason") or answer.finish_reason
     text = choice["delta"].get("content") if "delta" in choice else choice["text"]

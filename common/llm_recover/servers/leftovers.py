@@ -17,8 +17,9 @@ class Leftovers:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         adopt_orphans()  # so that whatever survives its parent is found among our children
-        self._older_children = psutil.Process().children()  # a shell's `>(tee log)` is one
-        self._older_files = set(_shared_files())
+        # These are no servers of ours. A shell's `>(tee log)` makes such a child.
+        self._older_children = psutil.Process().children()
+        self._older_files = set(_shared_files())  # by inode, as are the next
         self._used_files: set[int] = set()
 
     def note_files(self) -> None:
