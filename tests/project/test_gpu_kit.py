@@ -100,10 +100,10 @@ def test_a_check_that_hangs_is_ended_with_all_that_it_started(tmp_path):
     code = f"""
 import sys
 sys.path[:0] = [{str(ROOT / "tools")!r}]
-from gpu_kit.checks import Check
+from gpu_kit.checks import KitCheck
 from gpu_kit.running import run_check
 for script, deadline in [({hang!r}, 2), ("echo no result", 60), ("echo '{{}}'", 60)]:
-    outcome = run_check(Check("check", ["sh", "-c", script], deadline), deadline)
+    outcome = run_check(KitCheck("check", ["sh", "-c", script], deadline), deadline)
     print(outcome.status, repr(outcome.output))
 """
     outcomes = run(sys.executable, "-c", code).stdout.splitlines()

@@ -6,12 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-from gpu_kit.checks import Check, all_checks
-from gpu_kit.report import Outcome, Report
+from gpu_kit.checks import KitCheck, all_checks
+from gpu_kit.report import KitReport, Outcome
 from gpu_kit.running import run_check
 from small_engine.settings import SettingsError, parse_size
 
-# With the start and the ending of the last check, this stays under 8 minutes.
+# A run ends within 8 minutes. The rest is for the kit's start, and for ending the last check.
 _TOTAL_SECONDS = 455
 _SHORTEST_DEADLINE_SECONDS = 5
 
@@ -23,19 +23,21 @@ def main() -> int:
     names = dict.fromkeys(check.name for check in checks)
     if unknown := [name for name in args.only or [] if name not in names]:
         parser.error(f"there is no check {unknown[0]!r}; choose from {', '.join(names)}")
-    checks = [check for check in checks if check.name in (args.only or names)]
-    report = Report(args.output, (args.kit / "revision").read_text().strip(), checks)
+    if args.only:
+        checks = [check for check in checks if check.name in args.only]
+    revision = (args.kit / "revision").read_text().strip()
+    report = KitReport(args.output, revision, checks)
     try:
         report.write()
     except OSError as error:
         parser.error(f"cannot write {args.output}: {error.strerror}")
-    _unwind_on_signals()
+    _exit_on_signals()
     _run_all(checks, report, args.patience)
     print(f"{'Passed' if report.passed else 'FAILED'}. The report is {args.output}.")
     return 0 if report.passed else 1
 
 
-def _run_all(checks: list[Check], report: Report, patience: float) -> None:
+def _run_all(checks: list[KitCheck], report: KitReport, patience: float) -> None:
     end = time.monotonic() + _TOTAL_SECONDS * patience
     for check in checks:
         left = end - time.monotonic()
@@ -49,23 +51,23 @@ def _run_all(checks: list[Check], report: Report, patience: float) -> None:
             print(f"    {outcome.reason}", flush=True)
 
 
-def _unwind_on_signals() -> None:
-    """Once only: a second signal must not cut short the ending of the running check."""
+def _exit_on_signals() -> None:
+    """Only the first signal counts: a second must not interrupt the killing of a check."""
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-    def unwind(signum: int, _frame: object) -> None:
+    def exit_with_cleanup(signum: int, _frame: object) -> None:
         for other in signals:
             signal.signal(other, signal.SIG_IGN)
         sys.exit(128 + signum)
 
     for signum in signals:
-        signal.signal(signum, unwind)
+        signal.signal(signum, exit_with_cleanup)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python3 gpu-kit",
-        description="Check and measure recovery on this machine's first GPU.",
+        description="KitCheck and measure recovery on this machine's first GPU.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument

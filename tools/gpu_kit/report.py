@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from gpu_kit.checks import Check
+from gpu_kit.checks import KitCheck
 
 Status = Literal["passed", "skipped", "does not fit", "failed", "timed out", "not run"]
 
 _NO_FAULT: tuple[Status, ...] = ("passed", "skipped", "does not fit")
-_TIMES = ("attach", "promote", "reclaim", "late-writes")
+_MEASUREMENTS = ("attach", "promote", "reclaim", "late-writes")
 
 
 @dataclass
@@ -21,12 +21,14 @@ class Outcome:
     seconds: float = 0
     reason: str | None = None
     result: dict[str, Any] | None = None
-    output: str | None = None  # its end, after a failure
+    output: str | None = None  # the end of what it printed, if it failed
 
 
-class Report:
-    def __init__(self, path: Path, revision: str, checks: Sequence[Check]) -> None:
-        self._path, self._revision, self._checks = path, revision, checks
+class KitReport:
+    def __init__(self, path: Path, revision: str, checks: Sequence[KitCheck]) -> None:
+        self._path = path
+        self._revision = revision
+        self._checks = checks
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self._outcomes = {check.title: Outcome("not run") for check in checks}
 
@@ -34,7 +36,7 @@ class Report:
     def passed(self) -> bool:
         return all(outcome.status in _NO_FAULT for outcome in self._outcomes.values())
 
-    def add(self, check: Check, outcome: Outcome) -> None:
+    def add(self, check: KitCheck, outcome: Outcome) -> None:
         self._outcomes[check.title] = outcome
         self.write()
 
@@ -44,7 +46,7 @@ class Report:
             "passed": self.passed,
             "revision": self._revision,
             "started": self._started,
-            "hardware": hardware and hardware.result,
+            "hardware": hardware.result if hardware else None,
             "seconds": self._times(),
             "checks": {title: asdict(outcome) for title, outcome in self._outcomes.items()},
         }
@@ -56,7 +58,9 @@ class Report:
     def _times(self) -> dict[str, dict[str | None, float | Status]]:
         """Each measurement's main figure, or why there is none."""
         times: dict[str, dict[str | None, float | Status]] = {}
-        for check in (check for check in self._checks if check.name in _TIMES):
+        for check in self._checks:
+            if check.name not in _MEASUREMENTS:
+                continue
             outcome = self._outcomes[check.title]
             result = outcome.result if outcome.status == "passed" else None
             figure = result["seconds"] if result else outcome.status

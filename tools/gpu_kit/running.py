@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from gpu_kit.checks import Check
+from gpu_kit.checks import KitCheck
 from gpu_kit.programs import EXIT_DOES_NOT_FIT, EXIT_SKIPPED
 from gpu_kit.report import Outcome, Status
 from llm_recover.supervisor.orphans import adopt_orphans
@@ -25,13 +25,15 @@ _KEPT_CHARACTERS = 100_000
 _EXIT_SECONDS = 10  # a process that is stuck in the driver may never go
 
 
-def run_check(check: Check, deadline: float) -> Outcome:
+def run_check(check: KitCheck, deadline: float) -> Outcome:
     adopt_orphans()
     began = time.monotonic()
-    # A short name, since sockets go there. Files, since a stuck process would keep a pipe open.
+    # A short name, since sockets go there.
     with tempfile.TemporaryDirectory(prefix="kit", ignore_cleanup_errors=True) as scratch:
-        stdout, stderr = Path(scratch, "stdout"), Path(scratch, "stderr")
-        with stdout.open("wb") as out, stderr.open("wb") as err:
+        # Not pipes, which a stuck process would keep open.
+        stdout_file = Path(scratch, "stdout")
+        stderr_file = Path(scratch, "stderr")
+        with stdout_file.open("wb") as out, stderr_file.open("wb") as err:
             process = subprocess.Popen(
                 check.command,
                 env=_environment(scratch),
@@ -46,14 +48,17 @@ def run_check(check: Check, deadline: float) -> Outcome:
             exit_status = None
         finally:
             _end_descendants()
-        printed, said = stdout.read_text(errors="replace"), stderr.read_text(errors="replace")
-    outcome = _judge(exit_status, printed, said, deadline)
+        stdout = stdout_file.read_text(errors="replace")
+        stderr = stderr_file.read_text(errors="replace")
+    outcome = _outcome_of(exit_status, stdout, stderr, deadline)
     outcome.seconds = round(time.monotonic() - began, 1)
     return outcome
 
 
 def _environment(scratch: str) -> dict[str, str]:
-    inherited = {name: v for name, v in os.environ.items() if not name.startswith("LLM_RECOVER")}
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("LLM_RECOVER")
+    }
     return inherited | {"TMPDIR": scratch, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
 
 
@@ -65,23 +70,24 @@ def _end_descendants() -> None:
     psutil.wait_procs(descendants, _EXIT_SECONDS)
 
 
-def _judge(exit_status: int | None, printed: str, said: str, deadline: float) -> Outcome:
-    output = (printed + said)[-_KEPT_CHARACTERS:]
+def _outcome_of(exit_status: int | None, stdout: str, stderr: str, deadline: float) -> Outcome:
+    output = (stdout + stderr)[-_KEPT_CHARACTERS:]
     if exit_status is None:
         return Outcome("timed out", reason=f"it had {deadline:.0f} s", output=output)
-    result = _last_object(printed)
+    result = _last_object(stdout)
     status = _STATUSES.get(exit_status, "failed")
     if status == "passed" and result is not None:
         return Outcome(status, result=result)
     if status in ("skipped", "does not fit"):
-        return Outcome(status, reason=_last_line(said))
-    reason = _last_line(said) or f"its exit status was {exit_status}"
+        return Outcome(status, reason=_last_line(stderr))
+    reason = _last_line(stderr) or f"its exit status was {exit_status}"
     return Outcome("failed", reason=reason, result=result, output=output)
 
 
-def _last_object(printed: str) -> dict[str, Any] | None:
+def _last_object(stdout: str) -> dict[str, Any] | None:
     with suppress(json.JSONDecodeError):
-        if isinstance(found := json.loads(_last_line(printed)), dict):
+        found = json.loads(_last_line(stdout))
+        if isinstance(found, dict):
             return found
     return None
 

@@ -49,7 +49,8 @@ def main() -> int:
         print("This is not Python 3.12, so the kit's own libraries may not load.", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="gpu-kit-") as directory:
         variables = variables_for(Path(directory))
-        command = [make_environment(Path(directory)), "-P", "-m", "gpu_kit", KIT, *sys.argv[1:]]
+        python = make_environment(Path(directory))
+        command = [python, "-P", "-m", "gpu_kit", KIT, *sys.argv[1:]]
         runner = subprocess.Popen(list(map(str, command)), env=variables)
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(signum, lambda *_: runner.terminate())

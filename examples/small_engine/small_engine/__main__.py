@@ -11,17 +11,17 @@ from small_engine.settings import SettingsError, read_settings
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
     args = plugin.parser().parse_args()
-    line = plugin.activate(args)
+    lifeline = plugin.activate(args)
     # Imported only now: a process that becomes the supervisor has no use for torch.
-    if line is None:
+    if lifeline is None:
         from small_engine import stock
 
         stock.serve(read_settings(args))
     else:
         from small_engine.recover import protected
 
-        with line.failures_reported():
-            protected.serve(read_settings(args), line)
+        with lifeline.failures_reported():
+            protected.serve(read_settings(args), lifeline)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import uvicorn
@@ -44,7 +44,9 @@ class Completion(Struct, forbid_unknown_fields=True):
 
 class Api:
     def __init__(self, recipe: Recipe, layout: CacheLayout, generate: Generate) -> None:
-        self._recipe, self._layout, self._generate = recipe, layout, generate
+        self._recipe = recipe
+        self._layout = layout
+        self._generate = generate
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
@@ -58,11 +60,12 @@ class Api:
         return Response()
 
     async def _models(self, _: Request) -> Response:
+        usable_slots = self._layout.slots - 1  # all but the idle slot
         model = {
             "id": self._recipe.name,
             "object": "model",
             "max_model_len": self._recipe.context,
-            "kv_cache_tokens": (self._layout.slots - 1) * self._recipe.context,
+            "kv_cache_tokens": usable_slots * self._recipe.context,
         }
         return JSONResponse({"object": "list", "data": [model]})
 
@@ -78,8 +81,8 @@ class Api:
             "created": int(time.time()),
             "model": self._recipe.name,
         }
-        tokenizer, with_logprobs = self._recipe.tokenizer, asked.logprobs is not None
-        pieces = choices_of(self._generate(job), tokenizer, with_logprobs)
+        with_logprobs = asked.logprobs is not None
+        pieces = choices_of(self._generate(job), self._recipe.tokenizer, with_logprobs)
         if asked.stream:
             events = _events(head, pieces, job, asked.stream_options or StreamOptions())
             return StreamingResponse(events, media_type="text/event-stream")
@@ -88,7 +91,8 @@ class Api:
         return Response(msgspec.json.encode(answer), media_type="application/json")
 
     def _job(self, asked: Completion) -> Job:
-        recipe, prompt = self._recipe, asked.prompt
+        recipe = self._recipe
+        prompt = asked.prompt
         if asked.model not in (None, recipe.name):
             raise HTTPException(HTTPStatus.NOT_FOUND, f"the only model here is {recipe.name}")
         tokens = recipe.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
@@ -114,13 +118,14 @@ class Api:
 
 async def run_server(config: uvicorn.Config, scheduler: Scheduler) -> None:
     """Until the server is told to stop. A failed step ends it at once, with that exception."""
-    parts = map(asyncio.create_task, (uvicorn.Server(config).serve(), scheduler.run()))
-    ended, _ = await asyncio.wait(list(parts), return_when=asyncio.FIRST_COMPLETED)
+    serving = asyncio.create_task(uvicorn.Server(config).serve())
+    stepping = asyncio.create_task(scheduler.run())
+    ended, _ = await asyncio.wait([serving, stepping], return_when=asyncio.FIRST_COMPLETED)
     ended.pop().result()
 
 
 async def _events(
-    head: dict[str, Any], pieces: AsyncGenerator[Choice, None], job: Job, options: StreamOptions
+    head: dict[str, object], pieces: AsyncGenerator[Choice, None], job: Job, options: StreamOptions
 ) -> AsyncGenerator[bytes, None]:
     count = 0
     async with aclosing(pieces):
@@ -132,7 +137,7 @@ async def _events(
     yield b"data: [DONE]\n\n"
 
 
-def _event(body: dict[str, Any]) -> bytes:
+def _event(body: dict[str, object]) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
 
 

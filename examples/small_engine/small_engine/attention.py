@@ -1,7 +1,7 @@
 """Attention over the static KV cache, through transformers' own extension point."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -10,17 +10,22 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "small_engine"
 
 
+class AttentionLayer(Protocol):
+    layer_idx: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """Where a step's rows are in the cache. The model hands it down to every layer."""
 
+    # Each comment names the tensor's dimensions.
     cache: torch.Tensor  # layer, keys or values, slot, position, KV head, width of a head
     slots: torch.Tensor  # row
     positions: torch.Tensor  # row, token
 
 
 def attend(
-    layer: Any,
+    layer: AttentionLayer,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,

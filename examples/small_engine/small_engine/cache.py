@@ -10,8 +10,8 @@ from small_engine.settings import SettingsError
 
 # A step's unused rows work in this slot.
 IDLE_SLOT = 0
-FEWEST_SLOTS = 2
-_DEFAULT_SLOTS = 17
+FEWEST_SLOTS = 2  # the idle slot, and one for a request
+_DEFAULT_SLOTS = 1 + 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def plan_cache(recipe: Recipe, size: int | None) -> CacheLayout:
     default = CacheLayout(config["num_hidden_layers"], _DEFAULT_SLOTS, shape, recipe.dtype)
     if size is None:
         return default
-    if size < (least := FEWEST_SLOTS * default.slot_bytes):
+    least = FEWEST_SLOTS * default.slot_bytes
+    if size < least:
         raise SettingsError(
             f"--kv-cache-size gives {size} bytes, and this model needs {least}; "
             "raise it, or lower --max-model-len"

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
-from small_engine.generation import Token
+from small_engine.generation import OutputToken
 from small_engine.models import Tokenizer
 
 _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -25,11 +25,11 @@ class Choice(Struct):
 
 
 async def choices_of(
-    tokens: AsyncGenerator[Token, None], tokenizer: Tokenizer, with_logprobs: bool
+    tokens: AsyncGenerator[OutputToken, None], tokenizer: Tokenizer, with_logprobs: bool
 ) -> AsyncGenerator[Choice, None]:
     """One for each token."""
     output: list[int] = []
-    sent = 0
+    sent_characters = 0
     async with aclosing(tokens):
         async for token in tokens:
             if token.finish_reason != "stop":
@@ -38,8 +38,8 @@ async def choices_of(
             if not token.finish_reason:
                 text = text.rstrip(_PART_OF_A_CHARACTER)
             logprobs = _logprobs(token, tokenizer) if with_logprobs else None
-            yield Choice(text[sent:], logprobs, token.finish_reason)
-            sent = max(sent, len(text))
+            yield Choice(text[sent_characters:], logprobs, token.finish_reason)
+            sent_characters = max(sent_characters, len(text))
 
 
 def joined(pieces: Sequence[Choice]) -> Choice:
@@ -53,6 +53,6 @@ def joined(pieces: Sequence[Choice]) -> Choice:
     return Choice(text, logprobs if scored else None, pieces[-1].finish_reason)
 
 
-def _logprobs(token: Token, tokenizer: Tokenizer) -> Logprobs:
+def _logprobs(token: OutputToken, tokenizer: Tokenizer) -> Logprobs:
     top = {tokenizer.decode([other]): logprob for other, logprob in token.alternatives.items()}
     return Logprobs([tokenizer.decode([token.id])], [token.logprob], [top])

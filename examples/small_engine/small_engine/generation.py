@@ -20,19 +20,19 @@ class Job:
     alternatives: int  # how many of the likeliest tokens to report beside each chosen one
 
 
-class Token(Struct, array_like=True):
+class OutputToken(Struct, array_like=True):
     id: int
     logprob: float
     alternatives: dict[int, float]
     finish_reason: str | None
 
 
-Generate = Callable[[Job], AsyncGenerator[Token, None]]
+Generate = Callable[[Job], AsyncGenerator[OutputToken, None]]
 
 
 async def generate(
-    scheduler: Scheduler, job: Job, so_far: Sequence[Token] = ()
-) -> AsyncGenerator[Token, None]:
+    scheduler: Scheduler, job: Job, so_far: Sequence[OutputToken] = ()
+) -> AsyncGenerator[OutputToken, None]:
     """The tokens that follow the prompt and the output `so_far`."""
     tokens = job.prompt + [token.id for token in so_far]
     async with scheduler.slot() as slot:
@@ -43,7 +43,7 @@ async def generate(
             likeliest = logprobs.topk(job.alternatives)
             others = dict(zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True))
             reason = _finish_reason(chosen, job, count)
-            yield Token(chosen, logprobs[chosen].item(), others, reason)
+            yield OutputToken(chosen, logprobs[chosen].item(), others, reason)
             if reason:
                 return
 

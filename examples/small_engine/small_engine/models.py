@@ -34,7 +34,8 @@ class Recipe(ABC):
     tokenizer: Tokenizer
 
     def __init__(self, settings: Settings) -> None:
-        self.name, self.context = settings.model, settings.max_model_len
+        self.name = settings.model
+        self.context = settings.max_model_len
         self.device = _choose_device(settings.device)
         self.dtype_name = settings.dtype or ("float32" if self.device.type == "cpu" else "bfloat16")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
@@ -42,7 +43,9 @@ class Recipe(ABC):
     @property
     def end_tokens(self) -> frozenset[int]:
         named = self.config.eos_token_id
-        return frozenset([named] if isinstance(named, int) else named or [])
+        if isinstance(named, int):
+            return frozenset([named])
+        return frozenset(named or [])
 
     def build_empty(self) -> nn.Module:
         with torch.device("meta"):
@@ -71,8 +74,10 @@ class Seeded(Recipe):
     def load(self) -> nn.Module:
         model = self.build_empty().to_empty(device=self.device)
         seeded.fill(model, self.config.hidden_size, self._seed)
-        # Its constructor computes its frequencies, and on the meta device they were lost.
-        rotary = type(model.get_submodule("model.rotary_emb"))(self.config)
+        # The rotary embedding computes its frequencies in its constructor, and on the meta device
+        # they got no values. So it is built again.
+        rotary_class = type(model.get_submodule("model.rotary_emb"))
+        rotary = rotary_class(self.config)
         model.set_submodule("model.rotary_emb", rotary.to(self.device))
         return model
 
@@ -107,9 +112,11 @@ class Pretrained(Recipe):
             raise ValueError(f"it is a {config['model_type']}, not {' or '.join(_ARCHITECTURES)}")
         if config.get("use_sliding_window") or config.get("quantization_config"):
             raise ValueError("sliding windows and quantisation are not supported")
-        if (rope := config["rope_parameters"]["rope_type"]) in _CHANGING_ROPES:
+        rope = config["rope_parameters"]["rope_type"]
+        if rope in _CHANGING_ROPES:
             raise ValueError(f"{rope} rotary embeddings are not supported")
-        if self.context > (limit := config["max_position_embeddings"]):
+        limit = config["max_position_embeddings"]
+        if self.context > limit:
             raise ValueError(f"--max-model-len is above its {limit} positions")
 
 

@@ -64,7 +64,7 @@ class Scheduler:
             batch = [await self._waiting.get()]
             while len(batch) < ROWS and not self._waiting.empty():
                 batch.append(self._waiting.get_nowait())
-            # The slot of a request that has left may be another's by now.
+            # Without the rows of cancelled requests, whose slots may be another's by now.
             await self._run_step([(row, result) for row, result in batch if not result.done()])
             await asyncio.sleep(0)  # lets the requests of that step get in line for the next
 

@@ -17,7 +17,7 @@ _WIDTH_STEP = _HEAD_WIDTH * _HEADS_PER_KV_HEAD
 _WIDTH_PER_LAYER = 128
 _MLP_FACTOR = 3
 
-_STRETCH = 1 << 21  # of weights that are copied at once
+_CHUNK = 1 << 21  # how many weights are copied at once
 # Above 1, attention is sharp enough for the whole context to matter to the next token.
 _GAIN = 1.5
 
@@ -38,7 +38,9 @@ def config_of_size(nbytes: int, dtype: torch.dtype, context: int) -> LlamaConfig
     layers = width // _WIDTH_PER_LAYER
     # The MLP takes up what is left.
     per_layer = (wanted - 2 * len(_ALPHABET) * width) // layers
-    mlp_width = (per_layer - _attention_parameters(width)) // (3 * width) // 16 * 16
+    mlp_parameters = per_layer - _attention_parameters(width)
+    mlp_width = mlp_parameters // (3 * width)  # it has three matrices
+    mlp_width -= mlp_width % 16
     if mlp_width <= 0:
         raise SettingsError(f"{nbytes} bytes are too few for a model; 2MiB will do")
     shape = {
@@ -65,19 +67,19 @@ def _usual_parameters(width: int) -> int:
 
 @torch.no_grad()
 def fill(model: nn.Module, width: int, seed: int) -> None:
-    """Copy every matrix together from stretches of one block of noise.
+    """Fill every matrix with chunks from random places in one block of noise.
 
     The block comes from the CPU's generator, so every device gets the same weights.
     """
     offsets = random.Random(seed)
     generator = torch.Generator().manual_seed(offsets.getrandbits(63))
     first = next(model.parameters())
-    noise = torch.randn(2 * _STRETCH, generator=generator) * _GAIN / width**0.5
+    noise = torch.randn(2 * _CHUNK, generator=generator) * _GAIN / width**0.5
     noise = noise.to(first.dtype).to(first.device)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # a norm's scale
             parameter.fill_(1)
             continue
-        for stretch in parameter.view(-1).split(_STRETCH):
-            start = offsets.randrange(_STRETCH)
-            stretch.copy_(noise[start : start + len(stretch)])
+        for chunk in parameter.view(-1).split(_CHUNK):
+            start = offsets.randrange(_CHUNK)
+            chunk.copy_(noise[start : start + len(chunk)])

@@ -49,7 +49,8 @@ class Step:
 
     def __call__(self, rows: Sequence[Row]) -> torch.Tensor:
         """For each row, the log-probabilities of the token after it. They are on the CPU."""
-        slots, tokens, positions = zip(*rows, *[_IDLE_ROW] * (ROWS - len(rows)), strict=True)
+        padding = [_IDLE_ROW] * (ROWS - len(rows))
+        slots, tokens, positions = zip(*rows, *padding, strict=True)
         self._tokens.copy_(torch.tensor(tokens))
         self._batch.slots.copy_(torch.tensor(slots))
         self._batch.positions.copy_(torch.tensor(positions))

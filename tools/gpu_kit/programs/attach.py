@@ -40,7 +40,7 @@ def measure(size: str) -> dict[str, float]:
         model = _recipe(size).build_empty()
         publish_seconds, expected = writer.receive()
         writer.kill()
-        writer.exited_at()
+        writer.exited_at()  # waits for the exit
 
         began = time.perf_counter()
         weights = SharedWeights(socket, {}, "cuda", want="read")

@@ -15,7 +15,7 @@ from llm_recover.system.units import GIB, format_bytes
 
 # For the contexts and the buffers of the processes that a measurement starts.
 _HEADROOM = 3 * GIB
-_RECLAIM_SECONDS = 5  # for what the last check held
+_RECLAIM_SECONDS = 5  # for the driver to free what the last check held
 
 
 def free_bytes() -> int:
@@ -23,7 +23,9 @@ def free_bytes() -> int:
 
 
 def require_room(size: int) -> None:
-    needed, total = size + _HEADROOM, torch.cuda.mem_get_info()[1]
+    """End the program unless the GPU has room for `size`."""
+    needed = size + _HEADROOM
+    _, total = torch.cuda.mem_get_info()
     deadline = time.monotonic() + _RECLAIM_SECONDS
     while (free := free_bytes()) < needed:
         if needed > total or time.monotonic() > deadline:

@@ -16,8 +16,18 @@ from small_engine.settings import Parser, read_settings
 from small_engine.step import Row, Step
 
 _PACKAGES = (
-    *("torch", "transformers", "cuda-bindings", "nvidia-ml-py", "aiohttp", "msgspec"),
-    *("psutil", "pytest", "starlette", "typer", "uvicorn", "uvloop"),
+    "torch",
+    "transformers",
+    "cuda-bindings",
+    "nvidia-ml-py",
+    "aiohttp",
+    "msgspec",
+    "psutil",
+    "pytest",
+    "starlette",
+    "typer",
+    "uvicorn",
+    "uvloop",
 )
 _TOLERANCE = 1e-2
 
@@ -73,5 +83,5 @@ def _one_step(device: str) -> torch.Tensor:
 if __name__ == "__main__":
     print_result(describe())
     error = (_one_step("cuda") - _one_step("cpu")).abs().max().item()
-    if not error < _TOLERANCE:
+    if not error < _TOLERANCE:  # so that NaN fails too
         sys.exit(f"without any recovery, the GPU's log-probabilities are {error} from the CPU's")

@@ -63,8 +63,11 @@ def queue_short_kernels(address: int) -> None:
 def run_one_long_kernel(address: int) -> None:
     module = _checked(driver.cuModuleLoadData(WRITE_CLOCK))
     kernel = _checked(driver.cuModuleGetFunction(module, b"write_clock"))
-    arguments = (address, _KERNEL_SECONDS * 10**9), (ctypes.c_uint64, ctypes.c_uint64)
-    grid = block = (1, 1, 1)
+    values = (address, _KERNEL_SECONDS * 10**9)
+    types = (ctypes.c_uint64, ctypes.c_uint64)
+    arguments = (values, types)
+    grid = (1, 1, 1)
+    block = (1, 1, 1)
     _checked(driver.cuLaunchKernel(kernel, *grid, *block, 0, driver.CUstream(0), arguments, 0))
 
 
@@ -85,7 +88,8 @@ def measure(kind: str) -> dict[str, float]:
     backend = _backend()
     handle = backend.create(_SIZE)
     descriptor = backend.export_fd(handle)
-    address, word = _map(backend, handle), ctypes.c_uint64()
+    address = _map(backend, handle)
+    word = ctypes.c_uint64()
 
     def read() -> int:
         backend.copy(ctypes.addressof(word), address, ctypes.sizeof(word))
@@ -101,7 +105,8 @@ def measure(kind: str) -> dict[str, float]:
 
 
 def _wait_for_writes(read: Callable[[], int]) -> None:
-    seen, deadline = {read()}, time.monotonic() + _KERNEL_SECONDS / 3
+    seen = {read()}
+    deadline = time.monotonic() + _KERNEL_SECONDS / 3
     while len(seen) <= _CHANGES_BEFORE_KILL:
         if time.monotonic() > deadline:
             sys.exit("the kernels wrote nothing before the kill")
@@ -110,15 +115,22 @@ def _wait_for_writes(read: Callable[[], int]) -> None:
 
 def _kill_and_watch(writer: Victim, read: Callable[[], int]) -> dict[str, float]:
     """A read may be held up while the driver cleans up, so the last write gets two bounds."""
-    value, asked_at = read(), time.perf_counter()
-    killed_at = earliest = latest = quiet_since = writer.kill()
+    last_value = read()
+    last_asked_at = time.perf_counter()
+    killed_at = writer.kill()
+    earliest = killed_at
+    latest = killed_at
+    quiet_since = killed_at
     while time.perf_counter() - quiet_since < _QUIET_SECONDS:
-        last_asked_at, asked_at = asked_at, time.perf_counter()
-        last_value, value = value, read()
-        if value != last_value:
-            earliest, latest = max(last_asked_at, killed_at), time.perf_counter()
+        asked_at = time.perf_counter()
+        value = read()
+        if value != last_value:  # a write came after the last read began, and before this one ended
+            earliest = max(last_asked_at, killed_at)
+            latest = time.perf_counter()
         if value != last_value or not writer.has_exited:
             quiet_since = time.perf_counter()
+        last_value = value
+        last_asked_at = asked_at
     return {
         "seconds": latest - killed_at,
         "at_least_seconds": earliest - killed_at,

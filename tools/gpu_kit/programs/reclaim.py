@@ -33,7 +33,7 @@ def measure(size: int) -> dict[str, float]:
 
     holder = Victim(hold, size)
     holder.receive()
-    # As beside an engine that fills its GPU, there is to be no room but the holder's.
+    # Fill the GPU, as an engine would, so that the cache fits only in what the holder frees.
     ballast = torch.empty(max(free_bytes() - size // 2, 0), dtype=torch.uint8, device="cuda")
     killed_at = holder.kill()
     cache.back(timeout=_TIMEOUT_SECONDS)

@@ -2,22 +2,23 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from llm_recover.contract.canary import Canary, canary_tokens
 from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.rank.weights import RankWeights
-from llm_recover.engine.server.adapters import LoadedAdapters
+from llm_recover.engine.server.adapters import AdapterHost, LoadedAdapters
+from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
 from small_engine.models import Recipe
-from small_engine.recover.memory import WARM_UP_SLOTS, Memory
+from small_engine.recover.memory import WARM_UP_SLOTS, CacheMemory
 from small_engine.scheduler import Scheduler
 
 
-class NoAdapters:
+class NoAdapters(AdapterHost):
     def at_start(self) -> Iterable[tuple[str, str, dict[str, Any]]]:
         return []
 
@@ -32,14 +33,17 @@ class NoAdapters:
 
 
 @dataclass
-class SmallEngine:
-    line: Lifeline
+class SmallEngine(Engine):
+    lifeline: Lifeline
     recipe: Recipe
     weights: RankWeights
-    memory: Memory
+    memory: CacheMemory
     kv_plan: KvPlan
     scheduler: Scheduler
-    adapter_host: NoAdapters = field(default_factory=NoAdapters)
+
+    @property
+    def adapter_host(self) -> AdapterHost:
+        return NoAdapters()
 
     def describe_inputs(self) -> dict[str, object]:
         return {
@@ -48,8 +52,8 @@ class SmallEngine:
         }
 
     async def warm_up(self) -> None:
-        await send_warm_up_requests(self.line.assignment.http_socket, api_key=None, extra={})
-        if not self.line.assignment.is_shadow:  # the first engine serves without a promotion
+        await send_warm_up_requests(self.lifeline.assignment.http_socket, api_key=None, extra={})
+        if not self.lifeline.assignment.is_shadow:  # the first engine serves without a promotion
             await self.promote(timeout=0)
 
     async def score_canary(self) -> Canary:

@@ -19,11 +19,13 @@ logger = logging.getLogger(__name__)
 WARM_UP_SLOTS = FEWEST_SLOTS
 
 
-class Memory:
+class CacheMemory:
     """Make it before the process first uses its device."""
 
     def __init__(self, layout: CacheLayout, device: torch.device, assignment: Assignment) -> None:
-        self.layout, self._device, self._assignment = layout, device, assignment
+        self.layout = layout
+        self._device = device
+        self._assignment = assignment
         self._inherited = assignment.inherited_kv(rank=0)
         self._is_gpu = device.type == "cuda"
         if self._is_gpu:
@@ -37,7 +39,10 @@ class Memory:
         self.kv.add_warm_up_pages(self._cache.flatten(0, 1), WARM_UP_SLOTS, of=layout.slots)
 
     def make_step(self, model: nn.Module, weight_bytes: int) -> tuple[Step, KvPlan]:
-        """In the warm-up state. Only the first engine measures: a later one's GPU is busy."""
+        """Leaves the cache with its warm-up pages.
+
+        Only the first engine measures its memory, since a later one shares a busy GPU.
+        """
         if self._is_gpu and not self._inherited:
             return self._make_step_and_measure(model, weight_bytes)
         self.kv.back_warm_up_pages()
@@ -53,17 +58,18 @@ class Memory:
         torch.cuda.reset_peak_memory_stats(self._device)
         before = self._used_outside_allocator()
         self.kv.back_warm_up_pages()
-        with_probe = self._used_outside_allocator()
+        with_warm_up_pages = self._used_outside_allocator()
         step = Step(model, self._cache)
-        kernels_and_graph = self._used_outside_allocator() - with_probe
+        kernels_and_graph = self._used_outside_allocator() - with_warm_up_pages
         footprint = Footprint(
             outside_allocator=self._context_bytes + max(kernels_and_graph, 0),
             allocator_peak=torch.cuda.max_memory_reserved(self._device),
-            warm_up_kv=max(with_probe - before, 0),
+            warm_up_kv=max(with_warm_up_pages - before, 0),
         )
-        room = torch.cuda.mem_get_info(self._device)[0] + footprint.warm_up_kv
-        shadows, chosen = self._assignment.shadows, self._assignment.shadow_memory
-        budget = Budget(weight_bytes, room, footprint, shadows, chosen)
+        free, _ = torch.cuda.mem_get_info(self._device)
+        room = free + footprint.warm_up_kv
+        assignment = self._assignment
+        budget = Budget(weight_bytes, room, footprint, assignment.shadows, assignment.shadow_memory)
         kv_bytes = self.layout.nbytes
         budget.require(kv_bytes, "Lower --kv-cache-size or --max-model-len")
         logger.info("Memory budget: %s", budget.summary(kv_bytes, kv_alone=kv_bytes))

@@ -40,7 +40,7 @@ def activate(args: argparse.Namespace) -> lifeline.Lifeline | None:
     return None
 
 
-class SmallEnginePlugin:
+class SmallEnginePlugin(EnginePlugin):
     def recognises(self, command: Sequence[str]) -> bool:
         return _arguments_of(command) is not None
 
@@ -53,12 +53,16 @@ class SmallEnginePlugin:
         except SettingsError as error:
             raise UsageError(str(error)) from error
         settings = read_settings(args)
-        shaping = {name: v for name, v in vars(settings).items() if name not in ("host", "port")}
+        all_but_address = [
+            f"{name}={value}"
+            for name, value in vars(settings).items()
+            if name not in ("host", "port")
+        ]
         return Service(
             Endpoint(settings.host, settings.port),
             options.given_flags(args),
             readiness_routes=frozenset(["/health"]),
-            engine_arguments=[f"{name}={value}" for name, value in shaping.items()],
+            engine_arguments=all_but_address,
             kv_tokens=("/v1/models", r'"kv_cache_tokens":(\d+)'),
         )
 
@@ -78,4 +82,4 @@ def _arguments_of(command: Sequence[str]) -> Sequence[str] | None:
     return None
 
 
-PLUGIN: EnginePlugin = SmallEnginePlugin()
+PLUGIN = SmallEnginePlugin()

@@ -17,7 +17,7 @@ from small_engine.api import Api, run_server
 from small_engine.cache import IDLE_SLOT, plan_cache
 from small_engine.models import SEEDED, recipe_for
 from small_engine.recover.engine import SmallEngine
-from small_engine.recover.memory import WARM_UP_SLOTS, Memory
+from small_engine.recover.memory import WARM_UP_SLOTS, CacheMemory
 from small_engine.recover.streams import generate_resumably
 from small_engine.recover.weights import share_model
 from small_engine.scheduler import Scheduler
@@ -27,20 +27,22 @@ from small_engine.step import Row, Step
 _KEEP_ALIVE_SECONDS = 3600  # the gateway keeps its connections, and must be the one to end them
 
 
-def serve(settings: Settings, line: Lifeline) -> None:
+def serve(settings: Settings, lifeline: Lifeline) -> None:
     recipe = recipe_for(_pinned(settings))
-    recipe.name = settings.model
-    memory = Memory(plan_cache(recipe, settings.kv_cache_size), recipe.device, line.assignment)
-    model, weights = share_model(recipe, line)
+    recipe.name = settings.model  # clients know it by this name, and not by its pinned path
+    memory = CacheMemory(
+        plan_cache(recipe, settings.kv_cache_size), recipe.device, lifeline.assignment
+    )
+    model, weights = share_model(recipe, lifeline)
     step, kv_plan = memory.make_step(model, weights.shared.nbytes)
-    scheduler = Scheduler(functools.partial(_counted, step, line))
+    scheduler = Scheduler(functools.partial(_reported_step, step, lifeline))
     scheduler.add_slots(range(IDLE_SLOT + 1, WARM_UP_SLOTS))
-    engine = SmallEngine(line, recipe, weights, memory, kv_plan, scheduler)
+    engine = SmallEngine(lifeline, recipe, weights, memory, kv_plan, scheduler)
     api = Api(recipe, memory.layout, functools.partial(generate_resumably, scheduler))
     api.app.add_middleware(AgentMiddleware, make_engine=lambda *_: engine)
     config = uvicorn.Config(
         api.app,
-        uds=line.assignment.http_socket,
+        uds=lifeline.assignment.http_socket,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         access_log=False,
     )
@@ -55,7 +57,7 @@ def _pinned(settings: Settings) -> Settings:
     return dataclasses.replace(settings, model=model.path, revision=model.revision)
 
 
-def _counted(step: Step, line: Lifeline, rows: Sequence[Row]) -> torch.Tensor:
+def _reported_step(step: Step, lifeline: Lifeline, rows: Sequence[Row]) -> torch.Tensor:
     progress.count_step()
-    with line.failures_reported():  # before the server ends its streams with errors
+    with lifeline.failures_reported():  # before the server ends its streams with errors
         return step(rows)

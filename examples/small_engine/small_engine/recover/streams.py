@@ -4,14 +4,14 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from llm_recover.resume.journal import Journal, current_journal, paced
-from small_engine.generation import Job, Token, generate
+from small_engine.generation import Job, OutputToken, generate
 from small_engine.scheduler import Scheduler
 
 
-async def generate_resumably(scheduler: Scheduler, job: Job) -> AsyncGenerator[Token, None]:
+async def generate_resumably(scheduler: Scheduler, job: Job) -> AsyncGenerator[OutputToken, None]:
     """The route sees all tokens from the first, and cannot tell the recorded ones from the new."""
     journal = current_journal.get() or Journal(b"")  # none comes with a warm-up request
-    track = journal.open_track(Token)
+    track = journal.open_track(OutputToken)
     async for token in paced(track.past):
         yield token
         if token.finish_reason:
