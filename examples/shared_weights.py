@@ -10,7 +10,12 @@ import torch
 from llm_recover.pytorch import ParkableBuffer, SharedWeights
 
 socket = sys.argv[1]
-device = sys.argv[2] if sys.argv[2:] else "cuda" if torch.cuda.is_available() else "cpu"
+if len(sys.argv) > 2:
+    device = sys.argv[2]
+elif torch.cuda.is_available():
+    device = "cuda"
+else:
+    device = "cpu"
 
 
 def build() -> torch.nn.Module:
@@ -31,7 +36,7 @@ else:
 first = model.get_parameter("0.weight")[0, 0].item()  # random, so only sharing makes it repeat
 print("published" if weights.is_writer else "attached", weights.nbytes, "bytes, starting", first)
 
-cache = ParkableBuffer(64 << 20, device)
+cache = ParkableBuffer(64 * 1024 * 1024, device)
 cache.back()
 cache.tensor.fill_(1)
 cache.park()  # no memory is held, but the address is

@@ -66,17 +66,15 @@ def evict(
 
 
 def _print_sets(sets: list[SetInfo]) -> None:
-    print_table(
-        ["fingerprint", "device", "state", "size", "readers", "model"],
+    rows = [
         [
-            [
-                s.key.fingerprint[:12],
-                s.key.device,
-                s.state,
-                format_bytes(s.size),
-                s.readers,
-                s.label,
-            ]
-            for s in sets
-        ],
-    )
+            info.key.fingerprint[:12],
+            info.key.device,
+            info.state,
+            format_bytes(info.size),
+            info.readers,
+            info.label,
+        ]
+        for info in sets
+    ]
+    print_table(["fingerprint", "device", "state", "size", "readers", "model"], rows)

@@ -16,7 +16,7 @@ from enum import StrEnum
 
 from llm_recover.gms.protocol import Want
 
-Claimant = Hashable
+Claimant = Hashable  # anything that tells one client from another
 
 
 class SetState(StrEnum):
@@ -68,7 +68,8 @@ class Leases:
     def commit(self, client: Claimant) -> list[Effect]:
         if client != self.writer:
             raise LeaseError("only the writer can commit")
-        self.state, self.writer = SetState.COMMITTED, None
+        self.state = SetState.COMMITTED
+        self.writer = None
         self.readers.add(client)
         return self._grant_waiters()
 
@@ -78,7 +79,8 @@ class Leases:
         self.readers.discard(client)
         if client != self.writer:
             return self._grant_waiters()
-        self.state, self.writer = SetState.EMPTY, None
+        self.state = SetState.EMPTY
+        self.writer = None
         return [FreePages(), *self._grant_waiters()]
 
     def evict(self) -> list[Effect]:
@@ -95,7 +97,8 @@ class Leases:
             elif want is not Want.READ and (self.state is SetState.EMPTY or self.evictable):
                 if self.state is SetState.COMMITTED:
                     effects.append(FreePages())
-                self.state, self.writer = SetState.WRITING, client
+                self.state = SetState.WRITING
+                self.writer = client
             else:
                 continue
             del self.waiters[client]

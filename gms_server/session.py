@@ -11,6 +11,7 @@ from llm_recover.errors import DeviceError, OutOfMemoryError, ProtocolError
 from llm_recover.gms import protocol
 from llm_recover.gms.protocol import Refused
 from llm_recover.system import unix
+from llm_recover.system.waiting import first_of
 from llm_recover.system.wire import AsyncChannel, Message, close_all
 
 STALL_SECONDS = 10.0
@@ -102,7 +103,9 @@ class Session:
         self._store.request(claim, request.want)
         self._claim = claim
         if not claim.granted.is_set():
-            await self._wait_for_grant(claim, request.timeout)
+            # A hang-up ends the wait too: a dead writer must not be granted a set to empty.
+            hang_up = self._channel.readable()
+            await first_of(claim.granted.wait(), hang_up, timeout=request.timeout)
         held = self._store.leased(claim)
         if not claim.granted.is_set():
             reason = (
@@ -113,19 +116,6 @@ class Session:
             self._leave()
             return Refused("timeout", reason)
         return protocol.Granted(held.leases.writer is claim, held.sizes, held.manifest)
-
-    async def _wait_for_grant(self, claim: Claim, timeout: float) -> None:
-        """Also ends when the client hangs up: a dead writer must not be granted a set to empty."""
-        waits = [
-            asyncio.ensure_future(claim.granted.wait()),
-            asyncio.ensure_future(self._channel.readable()),
-        ]
-        try:
-            await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-            await asyncio.gather(*waits, return_exceptions=True)
 
     def _held(self) -> Claim:
         if self._claim is None:

@@ -29,7 +29,7 @@ class Claim:
 
 @dataclass
 class AllocationSet:
-    """Holds descriptors rather than handles, since those can also come from a dead server."""
+    """It holds descriptors, not handles: clients hand back a dead server's pages as descriptors."""
 
     backend: Backend
     leases: Leases = field(default_factory=Leases)
@@ -42,7 +42,8 @@ class AllocationSet:
 
     def free(self, allocation: int) -> None:
         os.close(self._descriptor(allocation))
-        del self.descriptors[allocation], self.sizes[allocation]
+        del self.descriptors[allocation]
+        del self.sizes[allocation]
 
     def export(self, allocations: list[int]) -> list[int]:
         descriptors: list[int] = []
@@ -101,9 +102,10 @@ class SetStore:
         allocation = target.next_id if wanted_id is None else wanted_id
         if allocation in target.sizes:
             raise LeaseError(f"the set already has an allocation {allocation}")
-        target.descriptors[allocation] = (
-            self._create(target.backend, size) if memory is None else _duplicate(memory)
-        )
+        if memory is None:
+            target.descriptors[allocation] = self._create(target.backend, size)
+        else:
+            target.descriptors[allocation] = _duplicate(memory)
         target.sizes[allocation] = size
         target.next_id = max(target.next_id, allocation + 1)
         try:
@@ -123,7 +125,8 @@ class SetStore:
 
     def condemn(self, claim: Claim) -> None:
         """Move the set and its readers to a name that nobody asks for. Waiters keep the old one."""
-        key, held = claim.key, self._sets[claim.key]
+        key = claim.key
+        held = self._sets[key]
         if claim not in held.leases.readers:
             raise LeaseError("this needs a read lease")
         if held.condemned:
@@ -131,7 +134,8 @@ class SetStore:
         held.condemned = True
         hidden = SetKey(key.device, secrets.token_hex(16))
         self._sets[hidden] = self._sets.pop(key)
-        waiters, held.leases.waiters = held.leases.waiters, {}
+        waiters = held.leases.waiters
+        held.leases.waiters = {}
         for reader in held.leases.readers:
             cast(Claim, reader).key = hidden
         for waiter, want in waiters.items():
@@ -141,12 +145,12 @@ class SetStore:
     def describe(self) -> list[SetInfo]:
         return [
             SetInfo(
-                key,
-                held.label,
-                held.state,
-                sum(held.sizes.values()),
-                len(held.sizes),
-                len(held.leases.readers),
+                key=key,
+                label=held.label,
+                state=held.state,
+                size=sum(held.sizes.values()),
+                allocations=len(held.sizes),
+                readers=len(held.leases.readers),
             )
             for key, held in self._sets.items()
             if held.leases.state is not SetState.EMPTY
@@ -170,7 +174,7 @@ class SetStore:
         logger.info("evicted %r: %s", info.label, format_bytes(info.size))
 
     def _create(self, backend: Backend, size: int) -> int:
-        """Sets that nobody leases are a cache: they make way, oldest first."""
+        """A descriptor of new memory. To make room it evicts unleased sets, oldest first."""
         while True:
             try:
                 handle = backend.create(size)
@@ -203,7 +207,8 @@ class SetStore:
             if isinstance(effect, FreePages):
                 for allocation in list(target.sizes):
                     target.free(allocation)
-                target.manifest, target.next_id = b"", 0
+                target.manifest = b""
+                target.next_id = 0
             else:
                 assert isinstance(effect.client, Claim)
                 if effect.writable:

@@ -43,6 +43,7 @@ def _block_sizes(size: int) -> list[int]:
 
 
 def _worth_compressing(stored: int, size: int) -> bool:
+    """It must save more than an eighth."""
     return 8 * stored < 7 * size
 
 
@@ -55,12 +56,14 @@ def _pack_block(block: bytes) -> bytes:
 
 def pack(data: bytes, compress: bool) -> tuple[Run, bytes]:
     """A run at offset 0, and the bytes to store for it."""
-    stored, sizes = data, None
+    stored = data
+    sizes = None
     if compress:
         starts = range(0, len(data), BLOCK_BYTES)
         blocks = [_pack_block(data[start : start + BLOCK_BYTES]) for start in starts]
         if sum(map(len, blocks)) < len(data):
-            stored, sizes = b"".join(blocks), [len(block) for block in blocks]
+            stored = b"".join(blocks)
+            sizes = [len(block) for block in blocks]
     return Run(0, len(data), xxhash.xxh3_64_intdigest(stored), sizes), stored
 
 
@@ -70,10 +73,11 @@ def unpack(run: Run, stored: bytes) -> list[bytes]:
         raise UnusableSnapshotError(f"the bytes at offset {run.offset} fail their checksum")
     if run.blocks is None:
         return [stored]
-    pieces, rest = [], memoryview(stored)
+    pieces = []
+    rest = memoryview(stored)
     for stored_size, size in zip(run.blocks, _block_sizes(run.size), strict=True):
-        block, rest = rest[:stored_size], rest[stored_size:]
-        pieces.append(_unpack_block(block, size))
+        pieces.append(_unpack_block(rest[:stored_size], size))
+        rest = rest[stored_size:]
     return pieces
 
 
@@ -100,7 +104,8 @@ def parse_index(encoded: bytes, data_size: int) -> Index:
     runs = [run for stream in index.values() for run in stream]
     end = 0
     for run in sorted(runs, key=lambda run: (run.offset, run.stored_size)):
-        _check_blocks(run)
+        if not _blocks_fit(run):
+            raise UnusableSnapshotError(f"the blocks at offset {run.offset} do not fit their run")
         if run.offset != end:
             raise UnusableSnapshotError(f"its index has a gap or an overlap at offset {end}")
         end += run.stored_size
@@ -109,10 +114,14 @@ def parse_index(encoded: bytes, data_size: int) -> Index:
     return index
 
 
-def _check_blocks(run: Run) -> None:
+def _blocks_fit(run: Run) -> bool:
+    """Whether `pack` could have made these stored sizes."""
+    if run.blocks is None:
+        return True
     sizes = _block_sizes(run.size)
-    if run.blocks is not None and not (
-        len(run.blocks) == len(sizes)
-        and all(s == n or _worth_compressing(s, n) for s, n in zip(run.blocks, sizes, strict=True))
-    ):
-        raise UnusableSnapshotError(f"the blocks at offset {run.offset} do not fit their run")
+    if len(run.blocks) != len(sizes):
+        return False
+    return all(
+        stored == size or _worth_compressing(stored, size)
+        for stored, size in zip(run.blocks, sizes, strict=True)
+    )

@@ -29,6 +29,7 @@ _Out = TypeVar("_Out")
 def _in_order(
     pool: ThreadPoolExecutor, work: Callable[[_In], _Out], items: Iterable[_In]
 ) -> Iterator[_Out]:
+    """Like `pool.map`, but it takes only `_WINDOW` items ahead of the results."""
     window: deque[Future[_Out]] = deque()
     for item in items:
         window.append(pool.submit(work, item))
@@ -53,7 +54,8 @@ class ArchiveWriter:
     """Several threads may each write a stream at the same time."""
 
     def __init__(self, path: Path, compress: bool) -> None:
-        self._path, self._compress = path, compress
+        self._path = path
+        self._compress = compress
         self._data = open(_create(path.with_suffix(".data")), "wb")  # noqa: SIM115
         self._pool = ThreadPoolExecutor(_WORKERS)
         self._appending = threading.Lock()
@@ -62,8 +64,9 @@ class ArchiveWriter:
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         """Each chunk becomes one run, so it has at most `RUN_BYTES`."""
-        runs = self._index[name] = []
-        for run, stored in _in_order(self._pool, lambda c: blocks.pack(c, self._compress), chunks):
+        runs: list[Run] = []
+        self._index[name] = runs
+        for run, stored in _in_order(self._pool, self._pack, chunks):
             with self._appending:
                 runs.append(msgspec.structs.replace(run, offset=self._data.tell()))
                 self._data.write(stored)
@@ -80,19 +83,22 @@ class ArchiveWriter:
         self._pool.shutdown(cancel_futures=True)
         self._data.close()
 
+    def _pack(self, chunk: bytes) -> tuple[Run, bytes]:
+        return blocks.pack(chunk, self._compress)
+
 
 class ArchiveReader:
     """Yields no byte before its checksum has passed. Several threads may read at once."""
 
     def __init__(self, path: Path, index_checksum: str) -> None:
-        self._path = data = path.with_suffix(".data")
+        self._path = path.with_suffix(".data")
         try:
             with path.with_suffix(".index").open("rb") as file:
                 index = file.read(min(os.fstat(file.fileno()).st_size, _MAX_INDEX_BYTES))
             if xxhash.xxh3_128_hexdigest(index) != index_checksum:
                 raise UnusableSnapshotError("its index fails its checksum")
-            self.index = blocks.parse_index(index, data.stat().st_size)
-            self._data = os.open(data, os.O_RDONLY)
+            self.index = blocks.parse_index(index, self._path.stat().st_size)
+            self._data = os.open(self._path, os.O_RDONLY)
         except (OSError, UnusableSnapshotError) as error:
             raise self._damaged(error) from error
         self._pool = ThreadPoolExecutor(_WORKERS)

@@ -23,12 +23,13 @@ _Expected = TypeVar("_Expected", bound=Message)
 
 class _Connection:
     def __init__(self, path: Path, timeout: float = _REPLY_TIMEOUT_SECONDS) -> None:
-        self._path, self._timeout = path, timeout
+        self._path = path
+        self._timeout = timeout
         try:
             self.channel = Channel(unix.connect(path, timeout), protocol.CLIENT)
         except OSError as error:
             raise GmsError(f"cannot reach GMS at {path}: {error.strerror or error}") from error
-        # Whoever answers here decides which weights we serve.
+        # The server supplies the weights that we serve, so it must be ours or root's.
         server = unix.peer_of(self.channel.socket)
         if not server.trusted and os.geteuid() != 0:
             self.close()
@@ -42,6 +43,7 @@ class _Connection:
         wait: float = 0,
         descriptors: Sequence[int] = (),
     ) -> _Expected:
+        """`wait` is how long the server may hold the request back before it replies."""
         try:
             self.channel.socket.settimeout(wait + self._timeout)
             with suppress(BrokenPipeError):  # a server that hung up on us has left its reason
@@ -50,7 +52,9 @@ class _Connection:
         except (OSError, ProtocolError) as error:
             raise GmsError(f"lost the GMS at {self._path}: {error}") from error
         if isinstance(reply, protocol.Refused):
-            raise (OutOfMemoryError if reply.code == "out_of_memory" else GmsError)(reply.reason)
+            if reply.code == "out_of_memory":
+                raise OutOfMemoryError(reply.reason)
+            raise GmsError(reply.reason)
         if not isinstance(reply, expected):
             raise GmsError(f"GMS answered {type(request).__name__} with {type(reply).__name__}")
         return reply
@@ -67,7 +71,7 @@ class Lease:
     ) -> None:
         self._connection = _Connection(path)
         try:
-            request = protocol.Acquire(key, want, timeout, label[-1024:])
+            request = protocol.Acquire(key, want, timeout, label[-protocol.MAX_LABEL_LENGTH :])
             granted = self._connection.call(request, protocol.Granted, wait=timeout)
         except BaseException:
             self.close()
@@ -96,7 +100,8 @@ class Lease:
 
         `memory` is the descriptor of pages that exist already.
         """
-        request, given = protocol.Allocate(size, wanted_id), [] if memory is None else [memory]
+        request = protocol.Allocate(size, wanted_id)
+        given = [] if memory is None else [memory]
         allocation = self._connection.call(request, protocol.Allocated, descriptors=given)
         (descriptor,) = self._connection.channel.take_descriptors()
         self.sizes[allocation.id] = size
@@ -109,9 +114,11 @@ class Lease:
     def commit(self, manifest: bytes) -> None:
         """Publish the set. This lease becomes a read lease."""
         self._connection.call(protocol.Commit(manifest), protocol.Done)
-        self.writable, self.manifest = False, manifest
+        self.writable = False
+        self.manifest = manifest
 
     def condemn(self) -> None:
+        """Report the set as corrupt, so that GMS gives it to nobody else."""
         self._connection.call(protocol.Condemn(), protocol.Done)
 
     def descriptors(self) -> Generator[tuple[int, int], None, None]:

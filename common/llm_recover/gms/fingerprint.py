@@ -39,7 +39,7 @@ def files_identity(files: Iterable[Path]) -> str:
 
 
 def changed_files(identities: Mapping[str, str]) -> list[str]:
-    """Those that no longer have the identity that they had, each by itself."""
+    """The files that are gone or changed, given the `files_identity` that each had by itself."""
     changed = []
     for file, identity in identities.items():
         with suppress(OSError):

@@ -9,9 +9,10 @@ from llm_recover.system.wire import MAX_DESCRIPTORS, Codec, Message
 
 VERSION = 1
 MAX_WAIT_SECONDS = 7 * 24 * 3600
+MAX_LABEL_LENGTH = 1024
 
 _Name = Annotated[str, Meta(min_length=1, max_length=128)]
-_Label = Annotated[str, Meta(max_length=1024)]
+_Label = Annotated[str, Meta(max_length=MAX_LABEL_LENGTH)]
 
 
 class SetKey(Struct, frozen=True):

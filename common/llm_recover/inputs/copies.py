@@ -23,7 +23,7 @@ _ATTEMPTS = 10
 
 
 class Folder:
-    """Exists until `close`."""
+    """A folder for copies, made if it is missing. Nobody removes it before `close`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,7 +32,7 @@ class Folder:
             with suppress(FileNotFoundError):
                 self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
                 fcntl.flock(self._lock, fcntl.LOCK_SH)
-                if os.fstat(self._lock).st_nlink:
+                if os.fstat(self._lock).st_nlink > 0:  # it was not removed while we waited
                     return
                 os.close(self._lock)
         raise RecoverError(f"something keeps removing {path}")
@@ -44,6 +44,7 @@ class Folder:
 
     @classmethod
     def around(cls, pinned_path: str, parent: Path) -> "Folder":
+        """The folder in `parent` that holds `pinned_path`."""
         return cls(parent / Path(pinned_path).relative_to(parent).parts[0])
 
     def close(self) -> None:
@@ -52,7 +53,7 @@ class Folder:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """Those of replicas that were killed."""
+    """Remove the folders that killed replicas have left."""
     for path in parent.glob(f"{FOLDER_PREFIX}*"):
         _remove_unless_locked(path)
 

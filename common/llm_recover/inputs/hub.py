@@ -23,6 +23,7 @@ _TIMEOUT_SECONDS = 1800
 
 
 def may_hold(source: Input) -> bool:
+    """Whether the input's name could be that of a repository on the hub."""
     return source.hub is not None and _REPOSITORY.fullmatch(source.name) is not None
 
 
@@ -32,6 +33,7 @@ def is_offline(environment: Mapping[str, str]) -> bool:
 
 
 def is_fixed(source: Input) -> bool:
+    """Whether its revision is a commit, which unlike a branch or a tag cannot move."""
     return _COMMIT.fullmatch(_revision(source)) is not None
 
 
@@ -49,8 +51,8 @@ async def fetch(source: Input, environment: Mapping[str, str]) -> Path:
         raise RecoverError(f"{failure} within {_TIMEOUT_SECONDS} s") from None
     finally:
         await helper.close()
-    last_line = "".join(helper.lines[-1:])
-    if status:
+    last_line = helper.lines[-1] if helper.lines else ""
+    if status != 0:
         raise RecoverError(f"{failure}: {last_line}")
     return Path(last_line)
 
@@ -58,8 +60,9 @@ async def fetch(source: Input, environment: Mapping[str, str]) -> Path:
 def cached_commit(pin: Pin) -> str | None:
     """What the pin's revision stood for when the hub was last asked from this machine."""
     assert pin.origin is not None
+    repository = Path(pin.origin).parents[1]  # the origin is REPOSITORY/snapshots/COMMIT
     with suppress(FileNotFoundError):
-        return (Path(pin.origin).parents[1] / "refs" / _revision(pin.input)).read_text()
+        return (repository / "refs" / _revision(pin.input)).read_text()
     return pin.commit
 
 
@@ -67,12 +70,15 @@ def weights_folder(pin: Pin) -> Path | None:
     """The commit's folder under the engine's own download directory, if it has one."""
     assert pin.origin is not None
     if pin.input.hub and pin.input.hub.download_dir:
-        return Path(pin.input.hub.download_dir, *Path(pin.origin).parts[-3:]).expanduser()
+        within_cache = Path(pin.origin).parts[-3:]  # REPOSITORY/snapshots/COMMIT
+        return Path(pin.input.hub.download_dir, *within_cache).expanduser()
     return None
 
 
 def _revision(source: Input) -> str:
-    return (source.hub and source.hub.revision) or "main"
+    if source.hub and source.hub.revision:
+        return source.hub.revision
+    return "main"
 
 
 def _download(name: str, revision: str, kind: str) -> str:

@@ -27,6 +27,8 @@ _TRAINING_STATE = ("optimizer*", "scheduler*", "rng_state*", "training_args*")
 
 @dataclass
 class Survey:
+    """An input's files, by their names relative to its origin."""
+
     to_copy: list[str] = field(default_factory=list)
     links: dict[str, PinnedLink] = field(default_factory=dict)
 
@@ -34,12 +36,12 @@ class Survey:
 def survey(origin: Path, own_folders: Collection[Path] = ()) -> Survey:
     """Of a file or a folder. It leaves out `own_folders`, the real paths of the replica's own."""
     if not origin.is_dir():
-        return _sort([origin], origin)
+        return _classify([origin], origin)
     entries = _entries(origin, own_folders)
-    found = _sort([entry for entry in entries if entry.is_file()], origin)
+    found = _classify([entry for entry in entries if entry.is_file()], origin)
     for folder in filter(Path.is_dir, entries):
         paths = list(islice(_walk(folder, own_folders), _SUBFOLDER_FILES + 1))
-        inner = _sort([path for path in paths if path.is_file()], origin)
+        inner = _classify([path for path in paths if path.is_file()], origin)
         size = sum((origin / name).stat().st_size for name in inner.to_copy)
         if len(paths) > _SUBFOLDER_FILES or size > _SUBFOLDER_BYTES:
             found.links[folder.name] = link_to(folder)
@@ -76,7 +78,8 @@ def changes(pin: Pin, own_folders: Collection[Path] = ()) -> list[str]:
         digests = {name: digest_of(origin / name) for name in now.to_copy}
     except OSError as error:
         return [f"{origin} cannot be read: {error.strerror}"]
-    before, after = {**pin.digests, **pin.links}, {**digests, **now.links}
+    before = {**pin.digests, **pin.links}
+    after = {**digests, **now.links}
     sentences = []
     for name in sorted({*before, *after}):
         if name not in after:
@@ -108,12 +111,14 @@ def _changes_in_cache(pin: Pin, origin: Path) -> list[str]:
     """A commit's contents are fixed, and its folder grows as more of them are downloaded."""
     if (commit := hub.cached_commit(pin)) != pin.commit:
         return [f"{pin.input.name} has moved from the commit {pin.commit} to {commit}"]
-    gone = [origin / name for name in pin.digests if not (origin / name).exists()]
-    edited = [
-        origin / name
-        for name, digest in pin.digests.items()
-        if origin / name not in gone and digest_of(origin / name) != digest
-    ]
+    gone = []
+    edited = []
+    for name, digest in pin.digests.items():
+        file = origin / name
+        if not file.exists():
+            gone.append(file)
+        elif digest_of(file) != digest:
+            edited.append(file)
     changed = [*edited, *lost_weights(pin)]
     return [f"{path} is gone" for path in gone] + [f"{path} has changed" for path in changed]
 
@@ -125,7 +130,8 @@ def _is_intact(link: PinnedLink) -> bool:
         return False
 
 
-def _sort(files: list[Path], origin: Path) -> Survey:
+def _classify(files: list[Path], origin: Path) -> Survey:
+    """Weights, large files and unreadable ones are linked. The rest are copied."""
     found = Survey()
     for file in files:
         name = str(file.relative_to(origin))

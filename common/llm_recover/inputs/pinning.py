@@ -14,7 +14,7 @@ from llm_recover.inputs import copies, hub, origins
 async def pin(
     source: Input, folder: Path, environment: Mapping[str, str], own_folders: Collection[Path] = ()
 ) -> Pin:
-    """Into the empty `folder`."""
+    """Pin the input into the empty `folder`. A name is looked up on the disk, then on the hub."""
     if from_disk := await asyncio.to_thread(_pin_from_disk, source, folder, own_folders):
         return from_disk
     if not hub.may_hold(source):
@@ -37,11 +37,12 @@ def _pin_from_disk(source: Input, folder: Path, own_folders: Collection[Path]) -
 
 
 def take_files(begun: Pin, own_folders: Collection[Path] = ()) -> Pin:
-    """Adds those that it does not have yet. It blocks."""
+    """Copy or link the origin's files that the pin does not have yet. It blocks."""
     assert begun.origin is not None
     assert begun.path is not None
     # Resolved once, so that a link that moves meanwhile cannot mix two models.
-    origin, path = Path(begun.origin).resolve(), Path(begun.path)
+    origin = Path(begun.origin).resolve()
+    path = Path(begun.path)
     is_adapter = begun.input.kind == "adapter"
     found = origins.survey_adapter(origin) if is_adapter else origins.survey(origin, own_folders)
     if is_adapter and not found.to_copy:
@@ -59,10 +60,11 @@ def take_files(begun: Pin, own_folders: Collection[Path] = ()) -> Pin:
 
 
 def restore(recorded: Pin) -> None:
-    """Into its folder, where another replica may have put the same files. It blocks."""
+    """Put the pin's files back in its folder, unless another replica has. It blocks."""
     assert recorded.origin is not None
     assert recorded.path is not None
-    origin, path = Path(recorded.origin), Path(recorded.path)
+    origin = Path(recorded.origin)
+    path = Path(recorded.path)
     for name, digest in recorded.digests.items():
         if not (path / name).exists():
             copies.copy(origin / name, path / name, digest)

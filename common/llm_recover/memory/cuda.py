@@ -19,6 +19,7 @@ _ATTRIBUTE = driver.CUdevice_attribute
 
 
 def _call(name: str, *arguments: object) -> Any:
+    """The driver function's first result, if it has one. The bindings have no types."""
     try:
         status, *results = getattr(driver, name)(*arguments)
     except RuntimeError as error:  # how the bindings report a missing driver
@@ -33,8 +34,12 @@ def _call(name: str, *arguments: object) -> Any:
 def visible_gpus() -> list[str]:
     """UUIDs by this process's ordinals. Only the UUIDs mean the same in another process."""
     _call("cuInit", 0)
-    devices = (_call("cuDeviceGet", ordinal) for ordinal in range(_call("cuDeviceGetCount")))
-    return [f"GPU-{uuid.UUID(bytes=bytes(_call('cuDeviceGetUuid', d).bytes))}" for d in devices]
+    names = []
+    for ordinal in range(_call("cuDeviceGetCount")):
+        device = _call("cuDeviceGet", ordinal)
+        raw_uuid = bytes(_call("cuDeviceGetUuid", device).bytes)
+        names.append(f"GPU-{uuid.UUID(bytes=raw_uuid)}")
+    return names
 
 
 class CudaBackend:
@@ -148,6 +153,7 @@ class CudaBackend:
     def _has(self, attribute: object) -> bool:
         return bool(_call("cuDeviceGetAttribute", attribute, self._device))
 
-    def _locate(self, location: Any) -> None:
+    def _locate(self, location: driver.CUmemLocation) -> None:
+        """Make `location` name this GPU."""
         location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         location.id = self._ordinal

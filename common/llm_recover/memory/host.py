@@ -8,27 +8,21 @@ from bisect import bisect_right, insort
 
 from llm_recover.errors import DeviceError, OutOfMemoryError
 from llm_recover.memory.backend import Access, Handle
+from llm_recover.system import libc
 from llm_recover.system.units import MIB, round_up
 
 HOST = "host"
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
-_HOLE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_RANGE = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_libc.munmap.argtypes = _RANGE
-_libc.mprotect.argtypes = _libc.madvise.argtypes = [*_RANGE, ctypes.c_int]
+_ADDRESSES_ONLY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 
 
 def _call(name: str, *arguments: int) -> int:
-    result: int = getattr(_libc, name)(*arguments)
-    if result == -1:
-        raise _error(name, ctypes.get_errno())
-    return result
+    try:
+        return libc.call(name, *arguments)
+    except OSError as error:
+        raise _error(name, error.errno) from error
 
 
 def _error(operation: str, code: int | None) -> DeviceError:
@@ -48,12 +42,16 @@ class _Ranges:
         self.sizes[start] = size
 
     def remove(self, start: int) -> None:
-        del self._starts[bisect_right(self._starts, start) - 1], self.sizes[start]
+        del self._starts[bisect_right(self._starts, start) - 1]
+        del self.sizes[start]
 
     def _last_end(self, address: int) -> int:
         """The end of the last range that starts at or before `address`."""
         index = bisect_right(self._starts, address)
-        return self._starts[index - 1] + self.sizes[self._starts[index - 1]] if index else 0
+        if index == 0:
+            return 0
+        start = self._starts[index - 1]
+        return start + self.sizes[start]
 
     def contains(self, start: int, size: int) -> bool:
         return self._last_end(start) >= start + size
@@ -62,8 +60,9 @@ class _Ranges:
         return self._last_end(start + size - 1) > start
 
     def tiling(self, start: int, size: int) -> list[int]:
-        """The ranges that cover the given one exactly."""
-        starts, position = [], start
+        """The starts of the ranges that cover the given one exactly. Raises if none do."""
+        starts = []
+        position = start
         while position < start + size and position in self.sizes:
             starts.append(position)
             position += self.sizes[position]
@@ -109,7 +108,8 @@ class HostBackend:
 
     def reserve(self, size: int) -> int:
         self._check_size(size)
-        start = _call("mmap", 0, size + self.granularity, Access.NONE, _HOLE, -1, 0)
+        # The kernel aligns only to pages, so take too much and give back both ends.
+        start = _call("mmap", 0, size + self.granularity, Access.NONE, _ADDRESSES_ONLY, -1, 0)
         address = round_up(start, self.granularity)
         if address > start:
             _call("munmap", start, address - start)
@@ -138,12 +138,12 @@ class HostBackend:
         self._mappings.add(address, size)
 
     def set_access(self, address: int, size: int, access: Access) -> None:
-        self._mappings.tiling(address, size)
+        self._mappings.tiling(address, size)  # raises unless these are whole mappings
         _call("mprotect", address, size, access)
 
     def unmap(self, address: int, size: int) -> None:
         starts = self._mappings.tiling(address, size)
-        _call("mmap", address, size, Access.NONE, _HOLE | _MAP_FIXED, -1, 0)
+        _call("mmap", address, size, Access.NONE, _ADDRESSES_ONLY | _MAP_FIXED, -1, 0)
         for start in starts:
             self._mappings.remove(start)
 

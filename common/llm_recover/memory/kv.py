@@ -18,7 +18,8 @@ def retry_while_reclaiming(attempt: Callable[[], None], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while True:
         try:
-            return attempt()
+            attempt()
+            return
         except OutOfMemoryError as error:
             if not timeout:
                 raise
@@ -30,14 +31,14 @@ def retry_while_reclaiming(attempt: Callable[[], None], timeout: float) -> None:
 
 
 class Filler:
-    """A few allocations that stand under any number of addresses, all of which then alias.
+    """A few allocations that are mapped again and again, to fill any number of addresses.
 
-    After `close` they live for as long as they are mapped.
+    Those addresses then alias each other. After `close` the allocations live while they are mapped.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._pieces: dict[int, Handle] = {}
+        self._pieces: dict[int, Handle] = {}  # by size
 
     @property
     def nbytes(self) -> int:
@@ -56,7 +57,8 @@ class Filler:
 
     def close(self) -> None:
         while self._pieces:
-            self._backend.release(self._pieces.popitem()[1])
+            _, handle = self._pieces.popitem()
+            self._backend.release(handle)
 
     def _zero(self, address: int, size: int) -> None:
         self._backend.map(address, size, self._pieces[size])
@@ -130,18 +132,21 @@ class KvRegion:
     def _gaps(self) -> list[range]:
         starts = [0, *(span.stop for span in self._backed)]
         stops = [*(span.start for span in self._backed), self.size]
-        return [gap for gap in map(range, starts, stops) if gap]
+        return [range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
     def _granules(self, spans: Iterable[range]) -> list[range]:
         """The fewest aligned spans that cover `spans`."""
         granularity = self._backend.granularity
         merged: list[range] = []
-        for span in sorted(filter(None, spans), key=lambda span: span.start):
+        not_empty = [span for span in spans if span]
+        for span in sorted(not_empty, key=lambda span: span.start):
             if span.start < 0 or span.stop > self.size:
                 raise ValueError(f"{span} lies outside a region of {self.size} bytes")
-            start, stop = span.start // granularity * granularity, round_up(span.stop, granularity)
+            start = span.start - span.start % granularity
+            stop = round_up(span.stop, granularity)
             if merged and start <= merged[-1].stop:
                 last = merged.pop()
-                start, stop = last.start, max(stop, last.stop)
+                start = last.start
+                stop = max(stop, last.stop)
             merged.append(range(start, stop))
         return merged

@@ -78,8 +78,7 @@ class WeightRegion:
             raise GmsError("the region is already attached")
         self._lease = lease
         try:
-            kept = {slab.id: slab.size for slab in self.slabs.values()}
-            if lease.writable or (kept and (kept, self.manifest) != (lease.sizes, lease.manifest)):
+            if lease.writable or not self._fits_kept_addresses(lease):
                 raise GmsError("the set in GMS is not laid out like the one that was detached")
             with closing(lease.descriptors()) as descriptors:
                 for slab_id, descriptor in descriptors:
@@ -103,6 +102,12 @@ class WeightRegion:
         self.detach()
         for slab_id in list(self.slabs):
             self._forget(slab_id)
+
+    def _fits_kept_addresses(self, lease: Lease) -> bool:
+        if not self.slabs:
+            return True
+        kept_sizes = {slab.id: slab.size for slab in self.slabs.values()}
+        return kept_sizes == lease.sizes and self.manifest == lease.manifest
 
     def _held(self) -> Lease:
         if self._lease is None:

@@ -8,7 +8,7 @@ UNIFIED = ""  # the controller name that stands for version 2
 
 
 def enclosing(controller: str, root: Path = ROOT, membership: Path = MEMBERSHIP) -> list[Path]:
-    """Their directories, from the innermost on. In a container, not all of them exist."""
+    """The directories of our group and of its parents. In a container, not all of them exist."""
     for line in membership.read_text().splitlines():
         _, listed, name = line.split(":", 2)
         if listed == controller:

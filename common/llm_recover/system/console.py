@@ -43,4 +43,8 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
 
 def printable(value: object) -> str:
     """Text from elsewhere, with nothing in it that a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    return "".join(map(_escaped, str(value)))
+
+
+def _escaped(character: str) -> str:
+    return character if character.isprintable() else ascii(character).strip("'")

@@ -10,12 +10,16 @@ import errno
 import mmap
 import os
 
-_PROCESS_SHARED = _ROBUST = 1
-_libc = ctypes.CDLL(None)
+from llm_recover.system import libc
+
+_PTHREAD_PROCESS_SHARED = 1
+_PTHREAD_MUTEX_ROBUST = 1
+_ATTRIBUTES_BYTES = 64  # more than a pthread_mutexattr_t takes on any architecture
 
 
-def _check(code: int) -> None:
-    if code:
+def _pthread(function: str, *arguments: object) -> None:
+    """These functions return their error's number."""
+    if code := libc.call_unchecked(f"pthread_{function}", *arguments):
         raise OSError(code, os.strerror(code))
 
 
@@ -30,15 +34,16 @@ class DeathNotice:
         self.descriptor = os.memfd_create("llm-recover-death-notice")
         os.ftruncate(self.descriptor, mmap.PAGESIZE)
         self._page = mmap.mmap(self.descriptor, mmap.PAGESIZE)
-        mutex, attributes = _mutex_in(self._page), ctypes.create_string_buffer(64)
-        _check(_libc.pthread_mutexattr_init(attributes))
-        _check(_libc.pthread_mutexattr_setpshared(attributes, _PROCESS_SHARED))
-        _check(_libc.pthread_mutexattr_setrobust(attributes, _ROBUST))
-        _check(_libc.pthread_mutex_init(mutex, attributes))
-        _check(_libc.pthread_mutex_lock(mutex))
+        mutex = _mutex_in(self._page)
+        attributes = ctypes.create_string_buffer(_ATTRIBUTES_BYTES)
+        _pthread("mutexattr_init", attributes)
+        _pthread("mutexattr_setpshared", attributes, _PTHREAD_PROCESS_SHARED)
+        _pthread("mutexattr_setrobust", attributes, _PTHREAD_MUTEX_ROBUST)
+        _pthread("mutex_init", mutex, attributes)
+        _pthread("mutex_lock", mutex)
 
     def withdraw(self) -> None:
-        _check(_libc.pthread_mutex_unlock(_mutex_in(self._page)))
+        _pthread("mutex_unlock", _mutex_in(self._page))
         self._page.close()
         os.close(self.descriptor)
 
@@ -50,9 +55,9 @@ def wait_for_death(descriptor: int) -> bool:
     finally:
         os.close(descriptor)
     with page:
-        code: int = _libc.pthread_mutex_lock(_mutex_in(page))
-        if code != errno.EOWNERDEAD:
-            _check(code)
-        # Locking put the mutex on this thread's robust list; it must leave before its page.
-        _libc.pthread_mutex_unlock(_mutex_in(page))
+        code = libc.call_unchecked("pthread_mutex_lock", _mutex_in(page))
+        if code not in (0, errno.EOWNERDEAD):
+            raise OSError(code, os.strerror(code))
+        # Locking put the mutex on this thread's robust list, which must not point to a closed page.
+        libc.call_unchecked("pthread_mutex_unlock", _mutex_in(page))
     return code == errno.EOWNERDEAD

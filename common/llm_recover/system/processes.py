@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from llm_recover.errors import UsageError
+from llm_recover.system.units import KIB
 from llm_recover.system.wire import close_all
 
 _KEPT_LINES = 100
@@ -24,7 +25,8 @@ async def wait_for_exit(pid: int) -> None:
         descriptor = os.pidfd_open(pid)
     except ProcessLookupError:
         return
-    loop, exited = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    exited = asyncio.Event()
     loop.add_reader(descriptor, exited.set)
     try:
         await exited.wait()
@@ -40,18 +42,20 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
-def _status(pid: int, field: str) -> list[str]:
-    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
-    return next((line.split()[1:] for line in lines if line.startswith(f"{field}:")), ["0"])
+def _status_field(pid: int, field: str) -> list[str]:
+    for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+        if line.startswith(f"{field}:"):
+            return line.split()[1:]
+    return ["0"]  # a zombie has no fields for its memory
 
 
 def inner_pid(pid: int) -> int:
     """What the process calls itself, in its own PID namespace."""
-    return int(_status(pid, "NSpid")[-1])
+    return int(_status_field(pid, "NSpid")[-1])
 
 
 def anonymous_bytes(pid: int) -> int:
-    return int(_status(pid, "RssAnon")[0]) << 10
+    return int(_status_field(pid, "RssAnon")[0]) * KIB
 
 
 def tether(reading_end: int, pid: int) -> None:
@@ -68,7 +72,8 @@ def tether(reading_end: int, pid: int) -> None:
 class Child:
     """A helper program, and the last lines that it printed. End it with `close`.
 
-    `stdout` and `stderr` send one of its streams elsewhere.
+    `stdout` and `stderr` send one of its streams elsewhere. If it is `tethered`, the kernel kills
+    it when this process ends.
     """
 
     def __init__(
@@ -118,18 +123,18 @@ class Child:
 
     async def wait(self) -> int:
         while self.status is None:
-            await self._briefly(wait_for_exit(self.pid))
+            await self._wait_or_continue_it(wait_for_exit(self.pid))
         if not self._is_closed:
             self._read()
         return self._process.wait()
 
     async def prints(self, line: str, timeout: float) -> bool:
-        """False if it ends first, or takes too long."""
+        """Wait until it has printed `line`. False if it ends first, or takes too long."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while line not in self.lines and self.status is None:
                     self._printed.clear()
-                    await self._briefly(self._printed.wait())
+                    await self._wait_or_continue_it(self._printed.wait())
         return line in self.lines
 
     async def close(self) -> None:
@@ -140,8 +145,11 @@ class Child:
             close_all([self._tether, self._output])
         await self.wait()
 
-    async def _briefly(self, event: Awaitable[object]) -> None:
-        """A helper that somebody has stopped would hold a recovery up until its deadline."""
+    async def _wait_or_continue_it(self, event: Awaitable[object]) -> None:
+        """Wait a second at most, and then send SIGCONT if somebody has stopped the program.
+
+        A stopped helper would hold a recovery up until its deadline.
+        """
         try:
             async with asyncio.timeout(1):
                 await event
@@ -151,8 +159,9 @@ class Child:
 
     def _read(self) -> None:
         with suppress(BlockingIOError):
-            data = os.read(self._output, 1 << 16)
-            self._lines.extend((self._lines.pop() + data).split(b"\n"))
+            data = os.read(self._output, 64 * KIB)
+            unfinished = self._lines.pop()
+            self._lines.extend((unfinished + data).split(b"\n"))
             self._printed.set()
             if not data:
                 asyncio.get_running_loop().remove_reader(self._output)

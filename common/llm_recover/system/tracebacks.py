@@ -1,4 +1,4 @@
-"""An exception's message may quote a request. Its type and its frames cannot."""
+"""Tracebacks that are safe to log: a message may quote a request, but types and frames cannot."""
 
 import os
 import re
@@ -16,9 +16,13 @@ def without_message(error: BaseException) -> str:
 def only_frames(output: str) -> str:
     """Of an engine's output, what its tracebacks say about its code."""
     kept = []
+    follows_frame = False
     for line in output.splitlines():
+        # A request could imitate a frame, so the file must exist.
         if (frame := _FRAME.search(line)) and os.path.isfile(frame["file"]):  # noqa: PTH113
             kept.append(f"  {frame[0]}")
-        elif kept and kept[-1].startswith(" ") and (raised := _TYPE.match(line)):
+            follows_frame = True
+        elif follows_frame and (raised := _TYPE.match(line)):
             kept.append(raised["type"])
+            follows_frame = False
     return "".join(f"{line}\n" for line in kept)

@@ -6,7 +6,7 @@ GIB = 1 << 30
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return (value + multiple - 1) // multiple * multiple
 
 
 def format_bytes(count: int) -> str:

@@ -32,6 +32,7 @@ def peer_of(sock: socket.socket) -> Peer:
 
 @contextmanager
 def _address(path: Path) -> Iterator[str]:
+    """A name for `path` that is short enough for a socket's address."""
     if len(os.fsencode(path)) <= MAX_PATH_BYTES:
         yield str(path)
         return

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -31,7 +31,8 @@ class Message(msgspec.Struct, tag=True):
 class Codec(Generic[Incoming]):
     """One end of a protocol: its version, and the messages that this end accepts."""
 
-    def __init__(self, version: int, incoming: Any) -> None:
+    def __init__(self, version: int, incoming: object) -> None:
+        """`incoming` is a message's class, or a union of such classes."""
         self._version = version
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
 
@@ -71,7 +72,8 @@ class _Endpoint(Generic[Incoming]):
 
     def take_descriptors(self) -> list[int]:
         """The descriptors received so far. The caller closes them."""
-        descriptors, self._descriptors = self._descriptors, []
+        descriptors = self._descriptors
+        self._descriptors = []
         return descriptors
 
     def close(self) -> None:
@@ -79,6 +81,7 @@ class _Endpoint(Generic[Incoming]):
         close_all(self.take_descriptors())
 
     def _missing(self) -> int:
+        """The bytes that the frame still lacks, as far as is known."""
         if len(self._frame) < _LENGTH.size:
             return _LENGTH.size - len(self._frame)
         length: int = _LENGTH.unpack_from(self._frame)[0]
@@ -100,12 +103,16 @@ class _Endpoint(Generic[Incoming]):
         self._frame += data
 
     def _write_some(self, data: memoryview, descriptors: Sequence[int]) -> memoryview:
+        """Returns the part of `data` that is yet to be written."""
         if descriptors:
-            return data[socket.send_fds(self.socket, [data], descriptors) :]
-        return data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+            written = socket.send_fds(self.socket, [data], descriptors)
+        else:
+            written = self.socket.send(data, socket.MSG_NOSIGNAL)
+        return data[written:]
 
     def _take_message(self) -> Incoming:
-        frame, self._frame = self._frame, bytearray()
+        frame = self._frame
+        self._frame = bytearray()
         return self._codec.decode(frame[_LENGTH.size :])
 
 
@@ -140,7 +147,8 @@ class AsyncChannel(_Endpoint[Incoming]):
         async with self._sending, asyncio.timeout(self._stall_timeout):
             while rest:
                 try:
-                    rest, descriptors = self._write_some(rest, descriptors), ()
+                    rest = self._write_some(rest, descriptors)
+                    descriptors = ()  # they went with the first byte
                 except BlockingIOError:
                     await self._until(loop.add_writer, loop.remove_writer)
 
@@ -179,7 +187,7 @@ async def accept_forever(
         while True:
             try:
                 sock, _ = await loop.sock_accept(listener)
-            except OSError:  # out of descriptors: those who are connected must not suffer
+            except OSError:  # out of descriptors; keep serving the connections that exist
                 await asyncio.sleep(0.1)
                 continue
             connection = asyncio.ensure_future(serve(sock))
