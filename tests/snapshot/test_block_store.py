@@ -1,5 +1,6 @@
 """The stored form of a snapshot: blocks, archives and the manifest's envelope."""
 
+import json
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from llm_recover.archive import blocks, files
 from llm_recover.archive.blocks import BLOCK_BYTES, RUN_BYTES, Run
 from llm_recover.archive.files import ArchiveReader, ArchiveWriter
 from llm_recover.errors import UnusableSnapshotError
+from llm_recover.snapshot import manifest, stored
 from llm_recover.snapshot.store import Snapshot
 
 NOISE = random.Random(0).randbytes(RUN_BYTES)
@@ -47,8 +49,10 @@ def partly_zero(share):
 
 def test_a_block_is_nothing_lz4_or_raw_by_what_that_saves():
     run, _ = blocks.pack(bytes(BLOCK_BYTES) + partly_zero(0.14) + partly_zero(0.12), compress=True)
-    assert (run.blocks[0], run.blocks[2]) == (0, BLOCK_BYTES)
-    assert 0.86 < run.blocks[1] / BLOCK_BYTES < 0.875
+    zeros, compressed, raw = run.blocks
+    assert zeros == 0
+    assert 0.86 < compressed / BLOCK_BYTES < 0.875
+    assert raw == BLOCK_BYTES
 
 
 def test_an_all_raw_run_has_no_table():
@@ -78,7 +82,8 @@ def test_reading_takes_bounded_memory(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".data", ".index"])
 def test_every_flipped_bit_and_every_change_of_length_is_caught(tmp_path, suffix):
-    summary, file = write(tmp_path / "a"), (tmp_path / "a").with_suffix(suffix)
+    summary = write(tmp_path / "a")
+    file = (tmp_path / "a").with_suffix(suffix)
     for position in range(21):
         flip_bit(file, position / 20)
         with pytest.raises(UnusableSnapshotError, match=r"a\.data is damaged"):
@@ -91,14 +96,14 @@ def test_every_flipped_bit_and_every_change_of_length_is_caught(tmp_path, suffix
             ArchiveReader(tmp_path / "a", summary.index_checksum)
 
 
-@pytest.mark.parametrize("stored", [b"\xff" * 9, lz4.block.compress(bytes(99), store_size=False)])
-def test_a_bad_block_under_a_right_checksum_is_caught(stored):
+@pytest.mark.parametrize("block", [b"\xff" * 9, lz4.block.compress(bytes(99), store_size=False)])
+def test_a_bad_block_under_a_right_checksum_is_caught(block):
     with pytest.raises(UnusableSnapshotError, match="block"):
-        blocks.unpack(Run(0, 100, xxhash.xxh3_64_intdigest(stored), [len(stored)]), stored)
+        blocks.unpack(Run(0, 100, xxhash.xxh3_64_intdigest(block), [len(block)]), block)
 
 
 def mutate(chance, encoded):
-    """Of bytes, or of the values in them."""
+    """The index with a few bytes changed, or with one of its values replaced."""
     if chance.random() < 0.5:
         start = chance.randrange(len(encoded))
         return (
@@ -129,8 +134,10 @@ def mutate(chance, encoded):
 
 def test_a_fuzzed_index_is_refused_or_stays_within_its_file(tmp_path):
     write(tmp_path / "a")
-    encoded, data = (tmp_path / "a.index").read_bytes(), (tmp_path / "a.data").read_bytes()
-    chance, accepted = random.Random(0), 0
+    encoded = (tmp_path / "a.index").read_bytes()
+    data = (tmp_path / "a.data").read_bytes()
+    chance = random.Random(0)
+    accepted = 0
     for _ in range(20_000):
         with suppress(UnusableSnapshotError):
             index = blocks.parse_index(mutate(chance, encoded), len(data))
@@ -145,32 +152,85 @@ def test_a_fuzzed_index_is_refused_or_stays_within_its_file(tmp_path):
     assert 100 < accepted < 10_000
 
 
-@pytest.fixture
-def format_1(tmp_path):
-    """Written by the first release. Every later one must open it."""
-    for file in (ROOT / "tests" / "data" / "snapshot-format-1").iterdir():
+def example(format_number):
+    """A snapshot as a release wrote it. Every later one must open it, so never write it anew."""
+    return ROOT / "tests" / "data" / f"snapshot-format-{format_number}"
+
+
+@pytest.fixture(params=stored.READABLE_FORMATS, ids="format-{}".format)
+def directory(request, tmp_path):
+    """A private copy of each format's example."""
+    for file in example(request.param).iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())
     return tmp_path
 
 
-def test_a_snapshot_of_format_1_opens_whole(format_1):
-    with closing(Snapshot(format_1)) as snapshot:
+def test_a_snapshot_of_every_format_opens_whole(directory):
+    with closing(Snapshot(directory)) as snapshot:
         archives = snapshot.manifest.archives
-    assert read(format_1 / "images", archives["images"]) == {
+    assert read(directory / "images", archives["images"]) == {
         "pages-1.img": bytes(BLOCK_BYTES) + b"page " * 1000,
         "inventory.img": b"raw",
     }
-    assert read(format_1 / "weights-0", archives["weights-0"]) == {
+    assert read(directory / "weights-0", archives["weights-0"]) == {
         "manifest": b"a manifest",
         "1": bytes(RUN_BYTES),
     }
 
 
-def test_every_flipped_bit_in_a_manifest_is_caught(format_1):
-    whole = (format_1 / "manifest.json").read_bytes()
+def test_a_manifest_of_format_2_is_written_back_byte_for_byte():
+    encoded = (example(2) / "manifest.json").read_bytes()
+    assert manifest.encode(manifest.decode(encoded)) == encoded
+
+
+def test_a_manifest_of_format_1_keeps_its_values_and_gets_defaults_for_the_rest():
+    encoded = (example(1) / "manifest.json").read_bytes()
+    decoded = manifest.decode(encoded)
+    assert decoded.inputs is None
+
+    expected = json.loads(encoded)["snapshot"]
+    del expected["model_files"]
+    expected["plans"][0]["kv"] |= {"bytes_with_state": 0, "measurements": {}}
+    expected["canary"] |= {"spread": 0}
+    expected |= {"inputs": [], "loaded": {}}
+    decoded.inputs = []  # only format 2 is written, and that needs a list
+    rewritten = manifest.encode(decoded)
+    assert json.loads(rewritten)["snapshot"] == expected
+    assert manifest.decode(rewritten) == decoded
+
+
+def fields_of(described, path="manifest"):
+    """Each field at any depth, with its type but not the name of its struct."""
+    match described:
+        case msgspec.inspect.StructType(fields=fields):
+            for field in fields:
+                yield from fields_of(field.type, f"{path}.{field.name}")
+        case msgspec.inspect.ListType(item_type=item):
+            yield from fields_of(item, f"{path}[]")
+        case msgspec.inspect.DictType(key_type=key, value_type=value):
+            yield from fields_of(value, f"{path}[{type(key).__name__}]")
+        case msgspec.inspect.UnionType(types=alternatives):
+            for alternative in alternatives:
+                yield from fields_of(alternative, path)
+        case msgspec.inspect.LiteralType(values=values):
+            yield f"{path}: one of {sorted(values)}"
+        case _:
+            yield f"{path}: {type(described).__name__}"
+
+
+def test_the_stored_structs_have_exactly_the_fields_of_the_internal_ones():
+    """If this fails, convert the field in `manifest.py`, or change the format on purpose."""
+    internal = set(fields_of(msgspec.inspect.type_info(manifest.Manifest)))
+    on_disk = set(fields_of(msgspec.inspect.type_info(stored.StoredManifest)))
+    assert "manifest.plans[].weights.key.device: StrType" in internal
+    assert internal == on_disk
+
+
+def test_every_flipped_bit_in_a_manifest_is_caught(directory):
+    whole = (directory / "manifest.json").read_bytes()
     for position in range(len(whole)):
         flipped = bytearray(whole)
         flipped[position] ^= 1 << position % 8
-        (format_1 / "manifest.json").write_bytes(flipped)
+        (directory / "manifest.json").write_bytes(flipped)
         with pytest.raises(UnusableSnapshotError):
-            Snapshot(format_1)
+            Snapshot(directory)

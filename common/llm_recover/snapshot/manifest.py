@@ -1,4 +1,4 @@
-"""The description of a stored snapshot; docs/snapshots.md has the format."""
+"""The description of a snapshot, as the supervisor uses it. `stored` has its form on disk."""
 
 import msgspec
 import xxhash
@@ -10,9 +10,7 @@ from llm_recover.contract.pins import Pin
 from llm_recover.contract.plans import RankPlan
 from llm_recover.errors import UnusableSnapshotError
 from llm_recover.snapshot.process.cuda import Gpus
-
-FORMAT = 2
-_READABLE = (1, 2)
+from llm_recover.snapshot.stored import FORMAT, READABLE_FORMATS, ManifestFile, StoredManifest
 
 
 class Images(Struct):
@@ -42,7 +40,7 @@ class Manifest(Struct):
     images: Images
     weights: list[Weights]
     inputs: list[Pin] | None = None  # None in format 1, which does not say what it was made from
-    loaded: dict[str, str] = {}
+    loaded: dict[str, str] = {}  # digests of what the engine loaded; see `contract.loaded`
 
     @property
     def archives(self) -> dict[str, Summary]:
@@ -50,31 +48,30 @@ class Manifest(Struct):
         return {"images": self.images.archive, **weights}
 
 
-class _Envelope(Struct):
-    format: int
-    checksum: str
-    snapshot: msgspec.Raw
-
-
 def encode(manifest: Manifest) -> bytes:
-    body = msgspec.json.encode(manifest)
-    return msgspec.json.encode(
-        _Envelope(FORMAT, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))
-    )
+    body = msgspec.json.encode(msgspec.convert(manifest, StoredManifest, from_attributes=True))
+    checksum = xxhash.xxh3_128_hexdigest(body)
+    return msgspec.json.encode(ManifestFile(FORMAT, checksum, msgspec.Raw(body)))
 
 
 def decode(encoded: bytes) -> Manifest:
     try:
-        envelope = msgspec.json.decode(encoded, type=_Envelope)
-        if envelope.format not in _READABLE:
-            raise UnusableSnapshotError(
-                f"it has format {envelope.format}, and this version reads formats up to {FORMAT}"
-            )
-        if xxhash.xxh3_128_hexdigest(bytes(envelope.snapshot)) != envelope.checksum:
-            raise UnusableSnapshotError("its manifest fails its checksum")
-        manifest = msgspec.json.decode(envelope.snapshot, type=Manifest)
-        if (envelope.format == 1) != (manifest.inputs is None):  # no checksum covers the number
-            raise UnusableSnapshotError("its manifest is damaged: it is not of its format")
-        return manifest
+        return msgspec.convert(_decode_stored(encoded), Manifest, from_attributes=True)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UnusableSnapshotError(f"its manifest is damaged: {error}") from error
+
+
+def _decode_stored(encoded: bytes) -> StoredManifest:
+    file = msgspec.json.decode(encoded, type=ManifestFile)
+    if file.format not in READABLE_FORMATS:
+        raise UnusableSnapshotError(
+            f"it has format {file.format}, and this version reads formats up to {FORMAT}"
+        )
+    if xxhash.xxh3_128_hexdigest(bytes(file.snapshot)) != file.checksum:
+        raise UnusableSnapshotError("its manifest fails its checksum")
+    stored = msgspec.json.decode(file.snapshot, type=StoredManifest)
+    # No checksum covers the format's number, so compare it with the contents.
+    format_of_contents = 1 if stored.inputs is None else 2
+    if file.format != format_of_contents:
+        raise UnusableSnapshotError("its manifest is damaged: it is not of its format")
+    return stored
