@@ -132,7 +132,9 @@ class KvRegion:
     def _gaps(self) -> list[range]:
         starts = [0, *(span.stop for span in self._backed)]
         stops = [*(span.start for span in self._backed), self.size]
-        return [range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+        return [
+            range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop
+        ]
 
     def _granules(self, spans: Iterable[range]) -> list[range]:
         """The fewest aligned spans that cover `spans`."""

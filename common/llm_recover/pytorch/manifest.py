@@ -12,7 +12,7 @@ from llm_recover.pytorch.device.addresses import AddressLink, AddressSpace
 from llm_recover.pytorch.device.storage import bytes_of
 from llm_recover.pytorch.graph import outline, reach
 from llm_recover.pytorch.graph.outline import Built, Entry, Line
-from llm_recover.pytorch.graph.reach import ExistingObjects, ObjectPath
+from llm_recover.pytorch.graph.reach import ExistingObjects, MemberKind, ObjectPath
 from llm_recover.pytorch.provenance import Provenance
 from llm_recover.system.units import MIB
 
@@ -38,7 +38,7 @@ class StorageRecord(Struct):
 
 
 class TensorRecord(Struct):
-    storage: int
+    storage: int  # an index among the manifest's storages
     dtype: str
     shape: list[int]
     stride: list[int]
@@ -47,9 +47,14 @@ class TensorRecord(Struct):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, storage: int) -> "TensorRecord":
-        layout = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset())
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return cls(storage, dtype, *layout, isinstance(tensor, nn.Parameter))
+        return cls(
+            storage=storage,
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            shape=list(tensor.shape),
+            stride=list(tensor.stride()),
+            offset=int(tensor.storage_offset()),
+            is_parameter=isinstance(tensor, nn.Parameter),
+        )
 
 
 class ModelRecord(Struct):
@@ -81,42 +86,61 @@ def describe(
     to the others after loading (KV scales, workspaces), so those stay private.
     """
     found = outline.what_travels(model, existing, built)
-    found += [
-        Line(Entry(e.path, e.kind, "tensor"), e) for e in reach.global_tensors(model, existing)
-    ]
+    for edge in reach.global_tensors(model, existing):
+        found.append(Line(Entry(edge.path, edge.kind, "tensor"), edge))
     for entry, edge in found:
         if entry.what == "tensor" and not edge.value.is_meta:
             _check_plain(reach.name_of(entry.path), edge.value, device)
     as_built = built.entries.values() if built else []
-    record = ModelRecord([], [], [entry for entry in as_built if entry.what == "tensor"])
-    storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
-    tensors: dict[int, int] = {}
+    built_tensors = [entry for entry in as_built if entry.what == "tensor"]
+    record = ModelRecord(entries=[], never_loaded=[], built=built_tensors)
+    recorder = _TensorRecorder(manifest, device, provenance)
     for entry, edge in found:
-        tensor = edge.value
-        if entry.what == "tensor" and tensor.is_meta:
-            record.never_loaded.append(entry.path)
-            continue
         if entry.what == "tensor":
-            storage = tensor.untyped_storage()
-            if id(storage) not in storages:
-                storages[id(storage)] = len(manifest.storages), storage
-                host_bytes = (
-                    None if tensor.device == device else bytes_of(storage).numpy().tobytes()
-                )
-                manifest.storages.append(StorageRecord(storage.nbytes(), host_bytes=host_bytes))
-            index = storages[id(storage)][0]
-            is_weight = entry.kind == "parameter" and tensor.numel() > 1
-            is_large = storage.nbytes() >= _SMALLEST_DERIVED_WEIGHT
-            is_weight |= is_large and provenance.is_derived(storage)
-            manifest.storages[index].shared |= is_weight and tensor.device == device
-            entry.data = tensors.setdefault(id(tensor), len(manifest.tensors))
-            if entry.data == len(manifest.tensors):
-                manifest.tensors.append(TensorRecord.of(tensor, index))
+            if edge.value.is_meta:
+                record.never_loaded.append(entry.path)
+                continue
+            entry.data = recorder.add(edge.value, entry.kind)
         record.entries.append(entry)
     manifest.models.append(record)
-    by_index = dict(storages.values())
-    _mark_addresses(manifest, found, by_index, provenance)
-    return by_index
+    _mark_addresses(manifest, found, recorder.storages, provenance)
+    return recorder.storages
+
+
+class _TensorRecorder:
+    """Adds one model's tensors and their storages to the manifest, each once."""
+
+    def __init__(self, manifest: SetManifest, device: torch.device, provenance: Provenance) -> None:
+        self._manifest = manifest
+        self._device = device
+        self._provenance = provenance
+        self.storages: dict[int, torch.UntypedStorage] = {}  # by index in the manifest
+        self._storage_index_by_id: dict[int, int] = {}
+        self._tensor_index_by_id: dict[int, int] = {}
+
+    def add(self, tensor: torch.Tensor, kind: MemberKind) -> int:
+        """Returns the tensor's index in the manifest."""
+        storage = tensor.untyped_storage()
+        is_on_device = tensor.device == self._device
+        storage_index = self._add_storage(storage, is_on_device)
+        is_parameter = kind == "parameter" and tensor.numel() > 1
+        is_large = storage.nbytes() >= _SMALLEST_DERIVED_WEIGHT
+        is_derived_weight = is_large and self._provenance.is_derived(storage)
+        if is_on_device and (is_parameter or is_derived_weight):
+            self._manifest.storages[storage_index].shared = True
+        if id(tensor) not in self._tensor_index_by_id:
+            self._tensor_index_by_id[id(tensor)] = len(self._manifest.tensors)
+            self._manifest.tensors.append(TensorRecord.of(tensor, storage_index))
+        return self._tensor_index_by_id[id(tensor)]
+
+    def _add_storage(self, storage: torch.UntypedStorage, is_on_device: bool) -> int:
+        if id(storage) not in self._storage_index_by_id:
+            index = len(self._manifest.storages)
+            self._storage_index_by_id[id(storage)] = index
+            self.storages[index] = storage
+            host_bytes = None if is_on_device else bytes_of(storage).numpy().tobytes()
+            self._manifest.storages.append(StorageRecord(storage.nbytes(), host_bytes=host_bytes))
+        return self._storage_index_by_id[id(storage)]
 
 
 def _mark_addresses(
@@ -125,11 +149,14 @@ def _mark_addresses(
     storages: dict[int, torch.UntypedStorage],
     provenance: Provenance,
 ) -> None:
-    space, indices = AddressSpace(provenance.taken_addresses, storages.values()), list(storages)
+    """Note which plain values and private storages hold addresses of this process."""
+    space = AddressSpace(provenance.taken_addresses, storages.values())
+    indices = list(storages)  # in the manifest, for each storage that `space` searches
     unread = {index for index in storages if not manifest.storages[index].shared}
     for entry, edge in found:
         if entry.what == "value" and space.is_in_value(edge.value):
-            entry.what, entry.data = "address", None
+            entry.what = "address"
+            entry.data = None
         elif entry.what == "tensor" and not edge.value.is_meta:
             index = manifest.tensors[entry.data].storage
             if index in unread and (table := space.read_table(edge.value)):

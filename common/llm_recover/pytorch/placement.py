@@ -1,6 +1,6 @@
 """Gives every storage of a loaded model its place in the weight region."""
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,7 +26,9 @@ class Item(NamedTuple):
 
 class Placement:
     def __init__(self, backend: Backend, region: WeightRegion, device: torch.device) -> None:
-        self._backend, self._region, self._device = backend, region, device
+        self._backend = backend
+        self._region = region
+        self._device = device
 
     def place(self, items: list[Item], pool: WeightPool | None) -> None:
         """Afterwards the region holds the items and nothing else, and torch owns none of it."""
@@ -48,11 +50,12 @@ class Placement:
         """Keep the segments that are full of weights. The others leave the set, to be emptied."""
         starts = [item.storage.data_ptr() for item in items]
         for slab, live in pool.live_blocks().items():
-            first = bisect_right(starts, slab.address - 1)
-            last = bisect_right(starts, slab.address + slab.size - 1)
-            weights = [item for item in items[first:last] if item.record.shared]
+            first = bisect_left(starts, slab.address)
+            stop = bisect_left(starts, slab.address + slab.size)
+            weights = [item for item in items[first:stop] if item.record.shared]
             only_weights = live == {item.storage.data_ptr() for item in weights}
-            if only_weights and sum(w.record.size for w in weights) >= _WELL_FILLED * slab.size:
+            weight_bytes = sum(item.record.size for item in weights)
+            if only_weights and weight_bytes >= _WELL_FILLED * slab.size:
                 pool.keep(slab)
                 for item in weights:
                     self._settle(item, slab, item.storage.data_ptr() - slab.address)
@@ -62,10 +65,13 @@ class Placement:
                 self._region.disown(slab)
 
     def _pack(self, batch: list[Item]) -> None:
-        offsets = [0]
+        """Copy the items into one new slab."""
+        offsets = []
+        size = 0
         for item in batch:
-            offsets.append(offsets[-1] + round_up(item.record.size, _ALIGNMENT))
-        slab = self._region.allocate(offsets.pop())
+            offsets.append(size)
+            size += round_up(item.record.size, _ALIGNMENT)
+        slab = self._region.allocate(size)
         for item, offset in zip(batch, offsets, strict=True):
             self._backend.copy(slab.address + offset, item.storage.data_ptr(), item.record.size)
         self._backend.synchronize()
@@ -73,7 +79,9 @@ class Placement:
             self._settle(item, slab, offset)
 
     def _settle(self, item: Item, slab: Slab, offset: int) -> None:
-        item.record.slab, item.record.offset = slab.id, offset
+        """Record the item's place. A shared storage moves there; a private one stays as it is."""
+        item.record.slab = slab.id
+        item.record.offset = offset
         if item.record.shared:
             repoint(item.storage, storage_at(slab.address + offset, item.record.size, self._device))
 
@@ -86,6 +94,7 @@ def _batches(items: list[Item], granularity: int) -> Iterator[list[Item]]:
         size += round_up(item.record.size, _ALIGNMENT)
         if size >= max(_MIN_SLAB_BYTES, _WELL_FILLED * round_up(size, granularity)):
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -60,19 +60,24 @@ class Provenance(TorchFunctionMode):
         kwargs: dict[str, Any],
         outputs: list[tuple[torch.Tensor, torch.UntypedStorage]],
     ) -> None:
+        """Zero an operation's uninitialised outputs, or mark those that come from a parameter."""
         if name in _UNINITIALISED:
             for _, storage in outputs:
                 bytes_of(storage).zero_()
         elif outputs and not name.endswith("_like") and not name.startswith("new_"):
             inputs = args[:1] if name in _FROM_FIRST_ARGUMENT else [*args, *kwargs.values()]
             sources = self._storages(inputs)
-            if any(isinstance(t, nn.Parameter) or self.is_derived(s) for t, s in sources):
+            if any(
+                isinstance(tensor, nn.Parameter) or self.is_derived(storage)
+                for tensor, storage in sources
+            ):
                 self._derived.update({id(storage): storage for _, storage in outputs})
 
     def _storages(
         self, values: Iterable[Any]
     ) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:
         for value in values:
-            for item in value if isinstance(value, list | tuple) else [value]:
+            items = value if isinstance(value, list | tuple) else [value]
+            for item in items:
                 if is_dense(item) and item.device == self._device and item.layout == torch.strided:
                     yield item, item.untyped_storage()

@@ -1,4 +1,8 @@
-"""Gives one committed model's weights to a model of this process, in either of two ways."""
+"""Gives one committed model's weights to a model of this process.
+
+`attach` fills a model that was built on the meta device. `load_and_swap` is for a model that cannot
+be rebuilt so: it runs the ordinary loader, and then exchanges the weights.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,20 +27,23 @@ class ModelReader:
     """For one model. A private tensor that it has made on the device stays, and never moves."""
 
     def __init__(self, region: WeightRegion, device: torch.device, index: int) -> None:
-        self._region, self.device = region, device
+        self._region = region
+        self.device = device
         self._manifest = msgspec.msgpack.decode(region.manifest, type=SetManifest)
         if index >= len(self._manifest.models):
             raise MismatchError(f"only {index} model(s) were published")
         self._model = self._manifest.models[index]
-        self.metadata, self.peak_bytes = self._model.metadata, self._model.peak_bytes
+        self.metadata = self._model.metadata
+        self.peak_bytes = self._model.peak_bytes
         self._entries = [entry for entry in self._model.entries if entry.what == "tensor"]
+        # Storages and tensors are known by their indices in the manifest.
         self._storages: dict[int, torch.UntypedStorage] = {}
-        self._own: set[int] = set()  # the indices of those that this process made
+        self._own: set[int] = set()  # the storages that the model itself has made
         self._tensors: dict[int, torch.Tensor] = {}
         self._restoration: Restoration | None = None
 
     def tensors(self) -> dict[str, tuple[MemberKind, torch.Tensor]]:
-        """Without those that hold addresses of the writer's."""
+        """The model's tensors by name, but for those that hold addresses of the writer's."""
         found = {
             reach.name_of(entry.path): (entry.kind, self._tensor(entry.data))
             for entry in self._entries
@@ -67,7 +74,7 @@ class ModelReader:
             yield
 
     def attach(self, model: nn.Module, existing: ExistingObjects | None, keep_built: bool) -> None:
-        """To a model that was built on the meta device.
+        """Give the published tensors and Python state to a model built on the meta device.
 
         With `keep_built`, private tensors that it has made since then keep their contents.
         """
@@ -88,17 +95,20 @@ class ModelReader:
         self._write_links()
         edges = reach.walk(model, existing)
         empty = {edge.path for edge in edges if reach.is_dense(edge.value) and edge.value.is_meta}
-        if missing := sorted(map(reach.name_of, empty - set(self._model.never_loaded))):
+        empty -= set(self._model.never_loaded)
+        if missing := sorted(map(reach.name_of, empty)):
             raise MismatchError(f"the published model has no data for {', '.join(missing)}")
 
     def take_published_contents(self, model: nn.Module) -> None:
-        """After `attach`. What an engine derives from final weights need not be what loading gave.
+        """After `attach`: copy the writer's contents over the private tensors.
 
-        A tensor keeps its own contents only if they are addresses, or if its layout is its own.
+        What an engine derives from final weights need not be what loading gave. A tensor keeps its
+        own contents only if they are addresses, or if its layout differs from the writer's.
         """
         spans = self._shared_spans()
         for entry in self._entries:
-            record, stored = self._manifest.tensors[entry.data], self._stored(entry)
+            record = self._manifest.tensors[entry.data]
+            stored = self._stored(entry)
             own = reach.get_or_none(model, entry.path)
             has_addresses = stored.links or stored.has_foreign_addresses
             if stored.shared or has_addresses or not stored.size or not reach.is_dense(own):
@@ -126,7 +136,8 @@ class ModelReader:
 
     def _adopt(self, entry: Entry, own: object, keep_contents: bool) -> None:
         """Use the memory of `own` for a private storage: something may have its address."""
-        record, stored = self._manifest.tensors[entry.data], self._stored(entry)
+        record = self._manifest.tensors[entry.data]
+        stored = self._stored(entry)
         if stored.shared or record.storage in self._storages or not reach.is_dense(own):
             return
         assert isinstance(own, torch.Tensor)
@@ -139,7 +150,8 @@ class ModelReader:
             return
         if stored.size and not keep_contents and not stored.has_foreign_addresses:
             bytes_of(storage).copy_(bytes_of(self._published(stored)))  # loading may have set it
-        self._storages[record.storage], self._tensors[entry.data] = storage, own
+        self._storages[record.storage] = storage
+        self._tensors[entry.data] = own
         self._own.add(record.storage)
 
     def _can_supply(self, entry: Entry) -> bool:
@@ -161,8 +173,9 @@ class ModelReader:
             storage = self._storage(record.storage)
             tensor = torch.empty(0, dtype=getattr(torch, record.dtype), device=storage.device)
             tensor.set_(storage, record.offset, record.shape, record.stride)
-            is_parameter = record.is_parameter
-            self._tensors[index] = nn.Parameter(tensor, False) if is_parameter else tensor
+            if record.is_parameter:
+                tensor = nn.Parameter(tensor, requires_grad=False)
+            self._tensors[index] = tensor
         return self._tensors[index]
 
     def _storage(self, index: int) -> torch.UntypedStorage:
@@ -173,6 +186,7 @@ class ModelReader:
         return self._storages[index]
 
     def _published(self, stored: StorageRecord) -> torch.UntypedStorage:
+        """A storage with the writer's bytes, which must not be written."""
         if stored.host_bytes is not None:
             data = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
             data.numpy().data[:] = stored.host_bytes

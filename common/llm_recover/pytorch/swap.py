@@ -25,8 +25,10 @@ class Swap:
     def __init__(
         self, region: WeightRegion, device: torch.device, manifest: SetManifest, record: ModelRecord
     ) -> None:
-        self._region, self._device = region, device
-        self._manifest, self._record = manifest, record
+        self._region = region
+        self._device = device
+        self._manifest = manifest
+        self._record = record
 
     def run(self, load: Callable[[], nn.Module], most_pinned: int) -> nn.Module:
         provenance = Provenance(self._device)  # as in the writer, for equal padding
@@ -37,6 +39,7 @@ class Swap:
             relink = self._note_links(provenance, existing)
             self._swap(model)
         else:
+            # Imported late: a machine without a GPU need not have the CUDA bindings.
             from llm_recover.memory.cuda import CudaBackend
             from llm_recover.pytorch.device.staging import staged
 
@@ -50,9 +53,9 @@ class Swap:
         return model
 
     def _note_links(self, provenance: Provenance, existing: ExistingObjects) -> Callable[[], None]:
-        """The result makes tables of addresses point to where the tensors have moved since."""
-        # Only these: existing ones, such as a parked cache, may have no pages to read.
-        tensors = [t for t in live_tensors(self._device) if t not in existing]
+        """Find the tables of addresses. The returned function mends them after tensors move."""
+        # Only new tensors: an earlier one, such as a parked cache, may have no pages to read.
+        tensors = [tensor for tensor in live_tensors(self._device) if tensor not in existing]
         storages = [tensor.untyped_storage() for tensor in tensors]
         space = AddressSpace(provenance.taken_addresses, storages)
         private = [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]
@@ -68,17 +71,24 @@ class Swap:
     def _swap(self, model: nn.Module) -> None:
         self._region.backend.synchronize()
         for entry in self._record.entries:
-            record = self._manifest.tensors[entry.data] if entry.what == "tensor" else None
-            if record is None or not self._manifest.storages[record.storage].shared:
+            if entry.what != "tensor":
                 continue
-            name, own = reach.name_of(entry.path), reach.get_or_none(model, entry.path)
+            record = self._manifest.tensors[entry.data]
+            stored = self._manifest.storages[record.storage]
+            if not stored.shared:
+                continue
+            name = reach.name_of(entry.path)
+            own = reach.get_or_none(model, entry.path)
             if not isinstance(own, torch.Tensor) or TensorRecord.of(own, record.storage) != record:
                 raise MismatchError(f"this load laid out {name} unlike the published one")
-            self._swap_storage(name, own.untyped_storage(), self._manifest.storages[record.storage])
+            self._swap_storage(name, own.untyped_storage(), stored)
         return_idle_memory(self._device)
 
     def _swap_storage(self, name: str, own: torch.UntypedStorage, record: StorageRecord) -> None:
-        if not record.size or own.data_ptr() == (address := record.address_in(self._region)):
+        if record.size == 0:
+            return
+        address = record.address_in(self._region)
+        if own.data_ptr() == address:  # swapped already, for another tensor over it
             return
         if own.nbytes() != record.size or not self._equal(own.data_ptr(), address, record.size):
             raise MismatchError(f"this load gave {name} other bytes than the published ones")
@@ -86,10 +96,12 @@ class Swap:
 
     def _equal(self, first: int, second: int, size: int) -> bool:
         for offset in range(0, size, _COMPARED_AT_ONCE):
-            copies = [bytearray(min(_COMPARED_AT_ONCE, size - offset)) for _ in range(2)]
-            for copy, address in zip(copies, (first, second), strict=True):
-                target = ctypes.addressof(ctypes.c_char.from_buffer(copy))
-                self._region.backend.copy(target, address + offset, len(copy))
-            if copies[0] != copies[1]:
+            length = min(_COMPARED_AT_ONCE, size - offset)
+            if self._read(first + offset, length) != self._read(second + offset, length):
                 return False
         return True
+
+    def _read(self, address: int, size: int) -> bytearray:
+        copy = bytearray(size)
+        self._region.backend.copy(ctypes.addressof(ctypes.c_char.from_buffer(copy)), address, size)
+        return copy

@@ -23,14 +23,17 @@ class ModelWriter:
     _built: Built | None
 
     def __init__(self, region: WeightRegion, device: torch.device) -> None:
-        self._region, self._device = region, device
+        self._region = region
+        self._device = device
         self._manifest = manifest.SetManifest()
         self._begin_model()
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        self._existing = self._existing or ExistingObjects()
-        with self._pool.active() if self._pool else nullcontext(), self._provenance:
+        if self._existing is None:
+            self._existing = ExistingObjects()
+        allocating_in_gms = self._pool.active() if self._pool else nullcontext()
+        with allocating_in_gms, self._provenance:
             yield
 
     def note_built(self, model: nn.Module) -> None:
@@ -42,7 +45,9 @@ class ModelWriter:
         return self._built is not None
 
     def add(self, model: nn.Module, metadata: Mapping[str, object]) -> ModelRecord:
-        existing = self._existing if self._existing and model not in self._existing else None
+        existing = self._existing
+        if existing is not None and model in existing:
+            existing = None  # it was built before `loading`, so its own parts are among them
         storages = manifest.describe(
             self._manifest,
             model,
@@ -68,7 +73,9 @@ class ModelWriter:
         self._region.commit(msgspec.msgpack.encode(self._manifest))
 
     def _begin_model(self) -> None:
-        region, device = self._region, self._device
-        self._pool = WeightPool(region.backend, region, device) if device.type == "cuda" else None
-        self._provenance = Provenance(device)
-        self._existing = self._built = None
+        self._pool: WeightPool | None = None
+        if self._device.type == "cuda":
+            self._pool = WeightPool(self._region.backend, self._region, self._device)
+        self._provenance = Provenance(self._device)
+        self._existing = None
+        self._built = None

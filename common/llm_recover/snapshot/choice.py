@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def require_fresh(snapshot: Snapshot, own_folders: Collection[Path]) -> None:
-    """All that this machine's disk can tell, short of reading the data."""
+    """Raise if it is stale or damaged, as far as the local disk tells without reading its data."""
     manifest = snapshot.manifest
     snapshot.verify_indexes()
     if manifest.inputs is None:
@@ -40,17 +40,21 @@ class Wanted:
     facts: dict[str, str]
     gpus: cuda.Gpus
     hub_environment: Mapping[str, str]
-    own_folders: Collection[Path]  # the replica's own folders
+    own_folders: Collection[Path]  # the replica's, which are no part of an input that holds them
 
 
 class SnapshotChoice:
     def __init__(self, store: SnapshotStore, wanted: Wanted) -> None:
-        self._store, self.wanted = store, wanted
+        self._store = store
+        self.wanted = wanted
         self.current: Snapshot | None = None
         self._outdated: list[Path] = []
 
     async def choose(self) -> None:
-        """Take the newest snapshot that fits, and mark each that holds values of the past."""
+        """Take the newest snapshot that fits.
+
+        Each that was taken with other variables or secrets is marked, and never restored again.
+        """
         for path in self._store.paths(self.wanted.key):
             try:
                 await self._consider(path)
@@ -82,13 +86,13 @@ class SnapshotChoice:
         with ExitStack() as unless_chosen:
             snapshot = unless_chosen.enter_context(closing(Snapshot(path)))
             differing = dependencies.differing(snapshot.manifest.facts, self.wanted.facts)
-            if values := list(filter(dependencies.is_users_value, differing)):
+            if values := [fact for fact in differing if dependencies.is_users_value(fact)]:
                 snapshot.mark_replaced(f"a later start had another value for {', '.join(values)}")
                 raise UnusableSnapshotError(f"{', '.join(values)} differed at its capture")
             if self.current:
                 return
             if mismatch := self._other_machine(snapshot.manifest, differing):
-                # It stays, for replicas there.
+                # It is not outdated: a replica on such a machine may share this directory.
                 logger.info("the snapshot %s is not for this replica: %s", path, mismatch)
                 return
             if reason := snapshot.why_replaced:
@@ -103,7 +107,8 @@ class SnapshotChoice:
         for pin in manifest.inputs or []:
             if pin.commit and not (hub.is_fixed(pin.input) or hub.is_offline(environment)):
                 try:
-                    await hub.fetch(pin.input, environment)  # the cache then names its commit
+                    # This updates the hub's cache, in which `require_fresh` looks for the commit.
+                    await hub.fetch(pin.input, environment)
                 except RecoverError as error:
                     raise UnusableSnapshotError(str(error)) from error
 
@@ -112,6 +117,7 @@ class SnapshotChoice:
         self._outdated.append(path)
 
     def _other_machine(self, manifest: Manifest, differing: list[str]) -> str | None:
+        """How the machine of the capture differs from this one, if it does."""
         try:
             cuda.device_map(manifest.gpus, self.wanted.gpus)
         except DeviceError as error:

@@ -13,17 +13,21 @@ from llm_recover.gms.fingerprint import changed_files, fingerprint
 
 # A clone keeps the environment that it was captured in, so every variable counts but these.
 # docs/snapshots.md lists them.
-_OF_THE_POD = re.compile(
+_IGNORED_VARIABLE = re.compile(
     r"HOSTNAME|POD_(NAME|IP|UID)|NODE_NAME|(CUDA|NVIDIA)_VISIBLE_DEVICES"
     r"|\w+_SERVICE_(HOST|PORT(_\w+)?)|\w+_PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?"
     r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
     r"|_|PWD|OLDPWD|SHLVL|SUDO_COMMAND|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK)|XDG_SESSION_ID"
     r"|LLM_RECOVER(?!_CPU$)(_\w+)?"
 )
-_SERVICE_LINK = re.compile(r"\w+_PORT=(tcp|udp|sctp)://[\w.:\[\]]+")
+_SERVICE_LINK = re.compile(r"\w+_PORT=(tcp|udp|sctp)://[\w.:\[\]]+")  # as Kubernetes sets them
 _SECRET_WORDS = {"key", "apikey", "token", "secret", "password", "credentials", "auth"}
-_VARIABLE, _FLAG = "the variable ", "the value of "
+# How the names of facts begin. Manifests store the names, and messages quote them.
+_VARIABLE = "the variable "
+_FLAG = "the value of "
 _CPU_FIELDS = ("model name", "flags", "CPU part", "Features")
+# A line of /proc/PID/maps for a private mapping of a file that still exists.
+_MAPPED_FILE = re.compile(r"^\S+ ...p \S+ \S+ \S+ +(/.*)(?<! \(deleted\))$", re.MULTILINE)
 
 
 def _digest(value: object) -> str:
@@ -32,9 +36,14 @@ def _digest(value: object) -> str:
 
 
 def _named_paths(words: Sequence[str]) -> dict[str, Path]:
-    values = {word: word.rpartition("=")[2] for word in words}
-    # Not Path.exists, which raises for a long JSON argument.
-    return {w: Path(v).absolute() for w, v in values.items() if os.path.exists(v)}  # noqa: PTH110
+    """The absolute path for each word that names a file or folder, as PATH or --flag=PATH."""
+    paths = {}
+    for word in words:
+        _, _, value = word.rpartition("=")
+        # Not Path.exists, which raises for a long JSON argument.
+        if os.path.exists(value):  # noqa: PTH110
+            paths[word] = Path(value).absolute()
+    return paths
 
 
 def _is_secret(name: str) -> bool:
@@ -45,17 +54,23 @@ def _split_secrets(engine_arguments: Sequence[str]) -> tuple[list[str], dict[str
     """The words that are no secret, and the values of flags such as --api-key."""
     public: list[str] = []
     secrets: dict[str, list[str]] = {}
-    values = public
+    secret_flag = None  # the flag that the next words are values of, if it is a secret one
     for word in engine_arguments:
         flag, equals, value = word.partition("=")
         if not word.startswith("--"):
-            values.append(word)
-        elif _is_secret(flag):
-            secrets.setdefault(flag, []).extend([value] if equals else [])
-            values = public if equals else secrets[flag]
-        else:
-            values = public
+            if secret_flag:
+                secrets[secret_flag].append(word)
+            else:
+                public.append(word)
+        elif not _is_secret(flag):
             public.append(word)
+            secret_flag = None
+        elif equals:
+            secrets.setdefault(flag, []).append(value)
+            secret_flag = None
+        else:
+            secrets.setdefault(flag, [])
+            secret_flag = flag
     return public, secrets
 
 
@@ -63,16 +78,18 @@ def key_of(program: str, engine_arguments: Sequence[str]) -> str:
     """Equal for commands that start the same engine, so also after a secret is replaced."""
     installation = Path(shutil.which(program) or program).absolute().parent
     paths = [str(path) for path in _named_paths(engine_arguments).values()]
-    return _digest([str(installation), _split_secrets(engine_arguments)[0], paths])
+    public, _ = _split_secrets(engine_arguments)
+    return _digest([str(installation), public, paths])
 
 
 def facts(environment: Mapping[str, str], engine_arguments: Sequence[str]) -> dict[str, str]:
+    """A digest of each thing, apart from the key, that must be the same at a restore."""
     variables = {
-        _VARIABLE + ascii(name)[1:-1]: _digest(value)
+        _VARIABLE + ascii(name)[1:-1]: _digest(value)  # escaped, without the quotes
         for name, value in environment.items()
-        if not (_OF_THE_POD.fullmatch(name) or _SERVICE_LINK.fullmatch(f"{name}={value}"))
+        if not (_IGNORED_VARIABLE.fullmatch(name) or _SERVICE_LINK.fullmatch(f"{name}={value}"))
     }
-    secrets = _split_secrets(engine_arguments)[1]
+    _, secrets = _split_secrets(engine_arguments)
     flags = {_FLAG + flag: _digest(values) for flag, values in secrets.items()}
     first_cpu = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     cpu = [line for line in first_cpu if line.startswith(_CPU_FIELDS)]
@@ -84,19 +101,19 @@ def differing(captured: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def is_users_value(fact: str) -> bool:
-    """Any of these may be a secret, whatever its name. The other facts are the machine's."""
+    """Whether it is a variable or a flag, which may hold a secret, or a fact of the machine."""
     return fact.startswith((_VARIABLE, _FLAG))
 
 
 def require_same_secrets(captured: Mapping[str, str], environment: Mapping[str, str]) -> None:
-    """As far as a command can tell that does not run in the replica's whole environment."""
+    """Compare only the secrets that both have. This is for commands that run outside a replica."""
     for name, value in environment.items():
         if _is_secret(name) and captured.get(_VARIABLE + name) not in (None, _digest(value)):
             raise UnusableSnapshotError(f"it holds another value of {name}")
 
 
 def _stamp(path: str) -> str:
-    """What survives a copy of a container image to another host."""
+    """Size and modification time, which survive a copy of a container image to another host."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each of thousands of modules is slow)
     except OSError:
@@ -123,6 +140,6 @@ def require_same_weights(plans: Sequence[RankPlan]) -> None:
 
 
 def mapped_files(pids: Sequence[int]) -> set[str]:
-    """CRIU maps these again by their paths."""
+    """The files that the processes map privately. CRIU maps these again by their paths."""
     maps = "".join(Path(f"/proc/{pid}/maps").read_text(errors="replace") for pid in pids)
-    return set(re.findall(r"^\S+ ...p \S+ \S+ \S+ +(/.*)(?<! \(deleted\))$", maps, re.MULTILINE))
+    return set(_MAPPED_FILE.findall(maps))

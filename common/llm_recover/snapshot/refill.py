@@ -20,6 +20,8 @@ from llm_recover.system import unix
 
 
 class Refill(msgspec.Struct):
+    """One rank's archive, and the set that it belongs in."""
+
     path: str
     index_checksum: str
     gms_socket: str
@@ -29,10 +31,16 @@ class Refill(msgspec.Struct):
 
 def refill(ranks: Sequence[Refill], timeout: float) -> None:
     """Writes the sets that GMS lacks. As in an engine, rank 0 leases first and commits last."""
-    leases = [Lease(Path(r.gms_socket), r.key, Want.EITHER, timeout, r.label) for r in ranks]
-    missing = [(rank, lease) for rank, lease in zip(ranks, leases, strict=True) if lease.writable]
+    leases = [
+        Lease(Path(rank.gms_socket), rank.key, Want.EITHER, timeout, rank.label) for rank in ranks
+    ]
     with ThreadPoolExecutor(len(ranks)) as pool:
-        filled = list(pool.map(lambda pair: _fill(*pair), missing))
+        fillings = [
+            pool.submit(_fill, rank, lease)
+            for rank, lease in zip(ranks, leases, strict=True)
+            if lease.writable
+        ]
+    filled = [filling.result() for filling in fillings]  # none is committed if one has failed
     for region, manifest in reversed(filled):
         region.commit(manifest)
 

@@ -21,7 +21,9 @@ from llm_recover.snapshot.manifest import Manifest
 
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 _UNFINISHED = re.compile(r"\.unfinished-[0-9a-f]{8}")
-_MANIFEST, _LOCK, _REPLACED = "manifest.json", "lock", "replaced"
+_MANIFEST = "manifest.json"
+_LOCK = "lock"
+_REPLACED = "replaced"
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -43,13 +45,13 @@ class Snapshot:
         self.path = path
         self._descriptors: list[int] = []
         try:
-            self._descriptors.append(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-            if not _is_private(os.fstat(self._descriptors[0])):
+            directory = self._keep_open(path, os.O_RDONLY | os.O_DIRECTORY)
+            if not _is_private(os.fstat(directory)):
                 raise UnusableSnapshotError("somebody else can write it")
             # The directory that we checked, even if somebody can rename its parents.
-            self.opened = Path(f"/proc/{os.getpid()}/fd/{self._descriptors[0]}")
-            self._descriptors.append(os.open(self.opened / _LOCK, os.O_RDONLY))
-            fcntl.flock(self._descriptors[1], fcntl.LOCK_SH | fcntl.LOCK_NB)
+            self.opened = Path(f"/proc/{os.getpid()}/fd/{directory}")
+            lock = self._keep_open(self.opened / _LOCK, os.O_RDONLY)
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             self.manifest = manifest.decode((self.opened / _MANIFEST).read_bytes())
         except (OSError, UnusableSnapshotError) as error:
             self.close()
@@ -62,16 +64,17 @@ class Snapshot:
         return None
 
     def mark_replaced(self, reason: str) -> None:
-        """For good, so that `prune` knows too."""
+        """The mark is a file, so that later starts and `prune` see it too."""
         with suppress(FileExistsError):
             write_private(self.opened / _REPLACED, reason.encode())
 
     def verify_indexes(self) -> None:
-        """Quick. It also finds every truncation."""
+        """Quick, since it reads no data. It also finds every truncated data file."""
         for name, summary in self.manifest.archives.items():
             ArchiveReader(self.opened / name, summary.index_checksum).close()
 
     def verify(self, advance: Callable[[int], object]) -> None:
+        """Check every byte. `advance` gets the size of each piece that has passed."""
         for name, summary in self.manifest.archives.items():
             with closing(ArchiveReader(self.opened / name, summary.index_checksum)) as reader:
                 for stream in reader.index:
@@ -81,6 +84,11 @@ class Snapshot:
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+    def _keep_open(self, path: Path, flags: int) -> int:
+        descriptor = os.open(path, flags)
+        self._descriptors.append(descriptor)
+        return descriptor
 
 
 class Draft:
@@ -129,8 +137,12 @@ class SnapshotStore:
         return [path for _, path in sorted(dated, reverse=True)]
 
     def remove_unfinished(self) -> list[Path]:
-        drafts = [path for path in self.directory.iterdir() if _UNFINISHED.fullmatch(path.name)]
-        return [path for path in drafts if self.remove(path)]
+        """Returns the drafts that it has removed: those that nobody is writing."""
+        removed = []
+        for path in list(self.directory.iterdir()):
+            if _UNFINISHED.fullmatch(path.name) and self.remove(path):
+                removed.append(path)
+        return removed
 
     def remove(self, path: Path) -> bool:
         """False if it is in use, or gone."""
@@ -140,10 +152,11 @@ class SnapshotStore:
             return False
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            doomed = path.rename(path.with_name(f".unfinished-{secrets.token_hex(4)}"))
+            # Hidden first, so that nobody opens a snapshot that is half removed.
+            hidden = path.rename(path.with_name(f".unfinished-{secrets.token_hex(4)}"))
         except (BlockingIOError, FileNotFoundError):
             return False
         finally:
             os.close(lock)
-        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(hidden, ignore_errors=True)
         return True

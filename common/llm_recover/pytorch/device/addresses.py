@@ -19,6 +19,7 @@ _TABLE_DTYPES = (torch.int64, torch.uint64, torch.uint8)
 _LARGEST_TABLE = 16 * MIB
 _WORD_BYTES = 8
 _LOWEST_ADDRESS = 1 << 32
+_ADDRESS_LIMIT = 1 << 57  # the end of the largest address space, that of five-level paging
 # Sizes and offsets stay below this, so that a larger number in mapped memory is no coincidence.
 _LOWEST_UNMISTAKABLE = 1 << 40
 
@@ -40,13 +41,13 @@ class AddressSpace:
     def __init__(self, taken: Collection[int], storages: Iterable[torch.UntypedStorage]) -> None:
         self._taken = taken
         # CUDA reserves a device's addresses in the process's own address space.
-        bounds = (line.split()[0] for line in Path("/proc/self/maps").read_bytes().splitlines())
-        self._mapped = [range(*(int(end, 16) for end in pair.split(b"-"))) for pair in bounds]
+        self._mapped = _mapped_spans()
         self._storages = sorted(
             (storage.data_ptr(), storage.nbytes(), index) for index, storage in enumerate(storages)
         )
 
     def is_in_value(self, value: object) -> bool:
+        """Whether a plain Python value holds an address, at any depth."""
         if isinstance(value, dict):
             return any(map(self.is_in_value, value.items()))
         if isinstance(value, list | tuple | set | frozenset):
@@ -64,14 +65,18 @@ class AddressSpace:
         ):
             return None
         words = bytes_of(storage).cpu().numpy().view("int64")
-        in_range = (words >= _LOWEST_ADDRESS) & (words < 1 << 57)
+        in_range = (words >= _LOWEST_ADDRESS) & (words < _ADDRESS_LIMIT)
         candidates = {int(index): int(words[index]) for index in in_range.nonzero()[0]}
         if not any(map(self._is_address, candidates.values())):
             return None
         # Rewriting numbers that only look like addresses would corrupt them.
         if not any(word in self._taken for word in candidates.values()):
             return AddressTable([], has_foreign=True)
-        found = [self._link(*item) for item in candidates.items() if self._is_mapped(item[1])]
+        found = [
+            self._link(word, address)
+            for word, address in candidates.items()
+            if self._is_mapped(address)
+        ]
         return AddressTable([link for link in found if link], has_foreign=None in found)
 
     def _is_address(self, number: int) -> bool:
@@ -80,14 +85,24 @@ class AddressSpace:
 
     def _is_mapped(self, address: int) -> bool:
         index = bisect_right(self._mapped, address, key=lambda span: span.start)
-        return bool(index) and address in self._mapped[index - 1]
+        return index > 0 and address in self._mapped[index - 1]
 
     def _link(self, word: int, address: int) -> AddressLink | None:
-        if index := bisect_right(self._storages, address, key=lambda item: item[0]):
+        """None if the address lies in none of the storages."""
+        index = bisect_right(self._storages, address, key=lambda item: item[0])
+        if index > 0:
             start, size, target = self._storages[index - 1]
             if address < start + size:
                 return AddressLink(word, target, address - start)
         return None
+
+
+def _mapped_spans() -> list[range]:
+    spans = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        start, stop = line.split()[0].split(b"-")
+        spans.append(range(int(start, 16), int(stop, 16)))
+    return spans
 
 
 def write_links(
@@ -95,6 +110,7 @@ def write_links(
     links: list[AddressLink],
     target: Callable[[int], torch.UntypedStorage],
 ) -> None:
+    """Make each linked word of the table point into its target, where that lies now."""
     copy = bytes_of(table).cpu()
     words = copy.numpy().view("int64")
     for link in links:

@@ -31,7 +31,8 @@ def checksum(ranges: Sequence[tuple[int, int]], device: torch.device) -> str:
         for address, size in ranges:
             digest.update(size.to_bytes(8, "little"))
             words = torch.empty(0, dtype=torch.int64, device=device)
-            for summary in _summarize(words.set_(storage_at(address, size, device))):
+            words.set_(storage_at(address, size, device))
+            for summary in _summarize(words):
                 on_host = summary.cpu()
                 digest.update(ctypes.string_at(on_host.data_ptr(), on_host.nbytes))
     return digest.hexdigest()

@@ -24,9 +24,10 @@ _ARGUMENTS = (ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)  # size, device, s
 _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, *_ARGUMENTS)
 _Free = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *_ARGUMENTS)
 
-# Otherwise a small tensor may land in a large segment, and keep all of it. Torch takes no less.
+# Without a limit, a small tensor may land in a large segment and keep all of it alive. This is the
+# lowest limit that torch accepts.
 _SPLIT_LIMIT = "max_split_size_mb:21"
-# A renewal leaves some segments partly filled, so it must be worth more than those.
+# Changing to a new `MemPool` leaves some segments partly filled, so it must free more than those.
 _MOST_IDLE_BYTES = 32 * MIB
 
 
@@ -42,13 +43,15 @@ class Pool(ABC):
         self._failure: BaseException | None = None
         self._current = ExitStack()
         self._sizes: dict[int, int] = {}
-        self.held_bytes = self.peak_bytes = self.segments_taken = 0
+        self.held_bytes = 0
+        self.peak_bytes = 0
+        self.segments_taken = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """On exit, segments are returned as they empty, at each `torch.cuda.empty_cache`."""
         try:
-            with _large_blocks_unsplit(), self._current, _Renewing(self):
+            with _large_blocks_unsplit(), self._current, _ReturnIdleSegments(self):
                 self._begin()
                 yield
         except torch.OutOfMemoryError as error:
@@ -65,11 +68,10 @@ class Pool(ABC):
     def return_idle_segments(self) -> None:
         """Torch frees nothing in a `MemPool` that is in use, so this goes on in a new one."""
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
-        reserved, active, beside_active = (
-            stats[name]["all"]["current"]
-            for name in ("reserved_bytes", "active_bytes", "inactive_split_bytes")
-        )
-        if reserved - active - beside_active >= _MOST_IDLE_BYTES:
+        reserved = stats["reserved_bytes"]["all"]["current"]
+        active = stats["active_bytes"]["all"]["current"]
+        free_in_used_segments = stats["inactive_split_bytes"]["all"]["current"]
+        if reserved - active - free_in_used_segments >= _MOST_IDLE_BYTES:
             self._current.close()
             torch.cuda.empty_cache()
             self._begin()
@@ -83,14 +85,16 @@ class Pool(ABC):
         return None
 
     @abstractmethod
-    def _take(self, size: int) -> int: ...
+    def _take(self, size: int) -> int:
+        """The address of a new segment."""
 
     @abstractmethod
-    def _give_back(self, address: int) -> None: ...
+    def _give_back(self, address: int) -> None:
+        """Torch has freed the segment."""
 
     @functools.cached_property
     def _allocator(self) -> Any:
-        callbacks = _Allocate(self._allocate), _Free(self._free)
+        callbacks = (_Allocate(self._allocate), _Free(self._free))
         addresses = (ctypes.cast(callback, ctypes.c_void_p).value for callback in callbacks)
         allocator = torch._C._cuda_customAllocator(*addresses)  # type: ignore[arg-type]
         # Torch may call back until the process ends, even after the interpreter has shut down
@@ -121,7 +125,7 @@ class Pool(ABC):
             self._failure = error
 
 
-class _Renewing(TorchFunctionMode):
+class _ReturnIdleSegments(TorchFunctionMode):
     """Looks for idle segments whenever the pool has grown, so that no loader needs a hook.
 
     An operator that took a segment shows that the pool is the innermost one, and that no graph is
@@ -163,7 +167,8 @@ class WeightPool(Pool):
 
     def __init__(self, backend: Backend, region: WeightRegion, device: torch.device) -> None:
         super().__init__(device)
-        self._backend, self._region = backend, region
+        self._backend = backend
+        self._region = region
         self._segments: dict[int, Slab] = {}
 
     def live_blocks(self) -> dict[Slab, set[int]]:
@@ -188,7 +193,8 @@ class WeightPool(Pool):
         backend = self._backend
         for slab in list(self._segments.values()):
             segment = bytes_of(storage_at(slab.address, slab.size, self._device))
-            contents, handle = segment.cpu(), backend.create(slab.size)
+            contents = segment.cpu()
+            handle = backend.create(slab.size)
             backend.synchronize()
             backend.unmap(slab.address, slab.size)
             map_and_release(backend, slab.address, slab.size, handle, Access.READ_WRITE)

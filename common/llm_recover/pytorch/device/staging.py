@@ -40,9 +40,11 @@ class StagingPool(Pool):
 
     def __init__(self, backend: CudaBackend, device: torch.device, limit: int) -> None:
         super().__init__(device)
-        self._backend, self._limit = backend, limit
+        self._backend = backend
+        self._limit = limit
 
     def evacuate(self) -> None:
+        """Move every tensor that lies in the pool to the GPU."""
         torch._C._cuda_clearCublasWorkspaces()
         gc.collect()
         starts = sorted(self._sizes)
@@ -66,7 +68,8 @@ class StagingPool(Pool):
         self._backend.free_pinned(address)
 
     def _explain_shortage(self) -> BaseException:
-        pinned, limit = format_bytes(self.peak_bytes), format_bytes(self._limit)
+        pinned = format_bytes(self.peak_bytes)
+        limit = format_bytes(self._limit)
         return RecoverError(
             f"the loader has pinned {pinned} of host memory, of {limit} at most, and gets no more"
         )

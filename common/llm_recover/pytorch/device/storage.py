@@ -1,6 +1,5 @@
 """Between torch's devices and storages and the backends' names and addresses."""
 
-import ctypes
 import gc
 
 import torch
@@ -9,6 +8,7 @@ from llm_recover.errors import UsageError
 from llm_recover.memory.host import HOST
 from llm_recover.pytorch.device import torch_2_11
 from llm_recover.pytorch.graph.reach import is_dense
+from llm_recover.system import libc
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
@@ -23,9 +23,11 @@ def resolve_device(device: torch.device | str) -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
+    """The name that the backends and GMS give it: "host", or a GPU's UUID."""
     device = resolve_device(device)
     if device.type == "cpu":
         return HOST
+    # Imported late: a machine without a GPU need not have the CUDA bindings.
     from llm_recover.memory.cuda import visible_gpus
 
     return visible_gpus()[device.index]
@@ -69,4 +71,4 @@ def return_idle_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
     else:
-        ctypes.CDLL(None).malloc_trim(0)
+        libc.trim_heap()

@@ -7,7 +7,7 @@ import torch
 from llm_recover.errors import UsageError
 
 
-class _Memory(ctypes.Structure):
+class _StorageFields(ctypes.Structure):
     """The fields of `c10::StorageImpl` that describe its memory, as in c10/core/StorageImpl.h."""
 
     _fields_ = (
@@ -24,13 +24,16 @@ _MEMORY_OFFSET = 16  # after the table of virtual methods and the reference coun
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """As `UntypedStorage._swap_data_ptr_`. No function of 2.11 does this, so we move the fields."""
-    one, other = _memory_of(first), _memory_of(second)
-    one[:], other[:] = bytes(other), bytes(one)
+    first_fields = _fields_of(first)
+    second_fields = _fields_of(second)
+    saved = bytes(first_fields)
+    first_fields[:] = bytes(second_fields)
+    second_fields[:] = saved
 
 
-def _memory_of(storage: torch.UntypedStorage) -> memoryview:
-    expected = storage.data_ptr(), storage.nbytes()  # first, since it ends any copy-on-write
-    memory = _Memory.from_address(storage._cdata + _MEMORY_OFFSET)
-    if (memory.address, memory.size) != expected:
+def _fields_of(storage: torch.UntypedStorage) -> memoryview:
+    address = storage.data_ptr()  # first, since it ends any copy-on-write
+    fields = _StorageFields.from_address(storage._cdata + _MEMORY_OFFSET)
+    if fields.address != address or fields.size != storage.nbytes():
         raise UsageError(f"this build of torch {torch.__version__} cannot share weights; use 2.12")
-    return memoryview(memory).cast("B")
+    return memoryview(fields).cast("B")

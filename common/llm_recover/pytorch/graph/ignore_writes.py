@@ -26,6 +26,6 @@ class IgnoreWrites(TorchFunctionMode):
         if getattr(function, "__name__", "") in _ASSIGNMENTS and args and is_dense(args[0]):
             address = args[0].data_ptr()
             index = bisect_right(self._spans, address, key=lambda span: span.start)
-            if index and address in self._spans[index - 1]:
+            if index > 0 and address in self._spans[index - 1]:
                 return args[0]
         return function(*args, **(kwargs or {}))

@@ -23,7 +23,7 @@ def name_of(value: object) -> str | None:
 
 
 def constant_name_of(value: object) -> str | None:
-    """Of an object that its class, or the module of its class, holds."""
+    """The name under which the value's class, or the module of that class, holds the value."""
     cls = type(value)
     for holder_name in filter(None, (cls.__module__, name_of(cls))):
         separator = "." if ":" in holder_name else ":"
@@ -35,7 +35,7 @@ def constant_name_of(value: object) -> str | None:
 
 
 def find(name: str) -> Any:
-    """It imports nothing, and raises `LookupError`."""
+    """What the name stands for. It imports nothing, and raises `LookupError` if there is none."""
     module, _, inner = name.partition(":")
     found: Any = sys.modules[module]
     for step in filter(None, inner.split(".")):
@@ -46,6 +46,9 @@ def find(name: str) -> Any:
 
 
 def load(name: str) -> Any:
-    """Engines import a kernel's module when they process weights for it, which a reader skips."""
+    """As `find`, but it imports the module first.
+
+    Engines import a kernel's module when they process weights for it, which a reader skips.
+    """
     importlib.import_module(name.partition(":")[0])
     return find(name)

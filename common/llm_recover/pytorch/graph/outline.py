@@ -18,8 +18,9 @@ from torch import nn
 from llm_recover.pytorch.graph import names, reach, values
 from llm_recover.pytorch.graph.reach import Edge, ExistingObjects, MemberKind, ObjectPath
 
+# What an entry stands for. Each comment says what the entry's `data` is then.
 What = Literal[
-    "tensor",  # its data is an index among the manifest's tensors; before that, dtype and shape
+    "tensor",  # its dtype and shape; once it is in the manifest, its index among the tensors
     "value",  # its bytes
     "list",  # its length
     "tuple",  # its length, and its class's name
@@ -31,12 +32,14 @@ What = Literal[
     "method",  # its function's name
     "opaque",  # its type's name; only the reader's own code can make one
     "address",  # a value with an address in it, which likewise must be the reader's own
-    "nothing",
+    "nothing",  # loading has removed what was here
 ]
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 class Entry(Struct, array_like=True):
+    """One place in a model, as the manifest records it."""
+
     path: ObjectPath
     kind: MemberKind
     what: What
@@ -44,6 +47,8 @@ class Entry(Struct, array_like=True):
 
 
 class Line(NamedTuple):
+    """A line of an outline: an entry, and the live objects that it describes."""
+
     entry: Entry
     edge: Edge
 
@@ -59,8 +64,11 @@ class Built:
         self.entries = {entry.path: entry for entry, _ in lines(model, existing, self)}
 
     def path_of(self, value: object) -> ObjectPath | None:
-        reference, path = self._objects.get(id(value), (None, None))
-        return path if reference and reference() is value else None
+        """Where the model held this very object when it was built."""
+        if id(value) not in self._objects:
+            return None
+        reference, path = self._objects[id(value)]
+        return path if reference() is value else None  # a dead object's id may be used again
 
     def _note(self, value: object, path: ObjectPath, existing: ExistingObjects | None) -> None:
         if existing and value in existing:
@@ -73,12 +81,14 @@ class Built:
 def lines(
     model: nn.Module, existing: ExistingObjects | None, built: Built | None
 ) -> Iterator[Line]:
-    whole: set[ObjectPath] = set()  # described with all that they hold
+    """The model's whole outline."""
+    whole: set[ObjectPath] = set()  # plain values and their contents, which need no line each
     for edge in reach.walk(model, existing):
         if edge.path[:-1] in whole:
             whole.add(edge.path)
             continue
-        entry = Entry(edge.path, edge.kind, *_describe(edge, existing, built))
+        what, data = _describe(edge, existing, built)
+        entry = Entry(edge.path, edge.kind, what, data)
         if entry.what == "value":
             whole.add(edge.path)
         yield Line(entry, edge)
@@ -93,13 +103,22 @@ def what_travels(
         tensors = [line.entry.path for line in found if line.entry.what == "tensor"]
         leading = {path[:length] for path in tensors for length in range(len(path) + 1)}
         return [line for line in found if _serves_a_tensor(line, leading)]
-    origins = {reach.MODEL: reach.MODEL}  # of the holders that a reader has: their paths as built
-    changed, present = [], set()
+    return _changed_by_loading(found, built)
+
+
+def _changed_by_loading(found: list[Line], built: Built) -> list[Line]:
+    """Every tensor, and every other place that differs from the model as it was built."""
+    # For each holder that a reader's own build has: its path now, and its path as built.
+    origins = {reach.MODEL: reach.MODEL}
+    present: set[ObjectPath] = set()  # the paths as built at which there still is something
+    changed = []
     for line in found:
         entry, edge = line
-        origin, before = origins.get(entry.path[:-1]), None
-        if origin is not None:
-            origin = (*origin, entry.path[-1])
+        holder_origin = origins.get(entry.path[:-1])
+        origin = None
+        before = None
+        if holder_origin is not None:
+            origin = (*holder_origin, entry.path[-1])
             before = built.entries.get(origin)
             present.add(origin)
         is_same = before is not None and _meaning(before) == _meaning(entry)
@@ -130,6 +149,7 @@ def _is_same_holder(before: Entry, now: Entry) -> bool:
 def _removed(
     built: Built, origins: dict[ObjectPath, ObjectPath], present: set[ObjectPath]
 ) -> list[Line]:
+    """A line for each place that loading has removed from a holder that it has kept."""
     holders = {origin: path for path, origin in origins.items()}
     removed = []
     for origin, entry in built.entries.items():
@@ -175,7 +195,7 @@ def _describe(
 
 
 def _has_only_fields(value: object) -> bool:
-    """Then a copy of those is as good as the object."""
+    """Whether a copy of its fields is as good as the object."""
     cls: type = type(value)
     if cls in (SimpleNamespace, functools.partial):
         return True
@@ -195,6 +215,7 @@ def _is_from_python(cls: type, root: type) -> bool:
 
 
 def _serves_a_tensor(line: Line, leading: set[ObjectPath]) -> bool:
+    """`leading` has the paths of the tensors and of all their holders."""
     entry, edge = line
     if entry.what == "alias":
         return entry.data in leading

@@ -21,28 +21,31 @@ from llm_recover.pytorch.graph import names
 
 PathStep = str | int
 ObjectPath = tuple[PathStep, ...]
+# How an `nn.Module` holds a value. Any other holder has only attributes.
 MemberKind = Literal["parameter", "buffer", "module", "attribute"]
 
 MODEL: ObjectPath = ("",)
 CONTAINERS = (list, tuple, dict)
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}  # what torch keeps in every module
 _NEVER_ENTERED = (type, ModuleType, Enum, str, bytes, int, float, type(None))
 
 
 class Edge(NamedTuple):
+    """`holder` holds `value`, at `path`."""
+
     path: ObjectPath
     kind: MemberKind
     holder: object
     value: Any
-    first_path: ObjectPath  # another one if the value has been entered there
+    first_path: ObjectPath  # where the walk entered the value; not `path` if it is held twice
 
 
 class ExistingObjects:
     """The objects that exist now. A later model may refer to them, but they are not its own."""
 
     def __init__(self) -> None:
-        was_frozen = gc.get_freeze_count()
+        was_frozen = gc.get_freeze_count() > 0
         gc.unfreeze()  # or they would not be listed
         self._kept = gc.get_objects()  # so that no id is used again
         if was_frozen:
@@ -71,45 +74,53 @@ def walk(model: nn.Module, existing: ExistingObjects | None = None) -> Iterator[
     tree = [(_tree_path(name), module) for name, module in model.named_modules()]
     entered = {id(module): path for path, module in tree}
     pending = deque[tuple[ObjectPath, object]](tree)
-    kept: list[object] = []
+    kept: list[object] = []  # so that no id in `entered` is used again
     while pending:
         path, holder = pending.popleft()
         kept.append(holder)
         for step, kind, value in _children(holder):
             if isinstance(holder, torch.Tensor) and callable(value):
-                continue  # how to load it
+                continue  # engines hang a weight's loader on it, which a reader does not need
             here = (*path, step)
             is_ours = not (isinstance(value, _NEVER_ENTERED) or (existing and value in existing))
             if is_ours and id(value) not in entered and not names.name_of(value):
                 pending.append((here, value))
-                if not isinstance(value, tuple | MethodType):  # each holder needs a new one
+                # These are immutable: a reader makes one anew for each holder, so none is an alias.
+                if not isinstance(value, tuple | MethodType):
                     entered[id(value)] = here
             yield Edge(here, kind, holder, value, entered.get(id(value), here))
 
 
 def global_tensors(model: nn.Module, existing: ExistingObjects | None) -> Iterator[Edge]:
     """The new tensors in the variables and class attributes beside the model's code."""
+    if existing is None:  # then nothing tells which are new
+        return
     classes = {base for module in model.modules() for base in type(module).__mro__}
-    roots = {f"{c.__module__}:{c.__qualname__}" for c in classes} | {c.__module__ for c in classes}
+    roots = {f"{cls.__module__}:{cls.__qualname__}" for cls in classes}
+    roots |= {cls.__module__ for cls in classes}
     ours = [root for root in sorted(roots) if root.partition(".")[0] not in ("torch", "builtins")]
     pending = deque[tuple[ObjectPath, object]]()
     for root in ours:
         with suppress(LookupError):  # a class that was defined in a function
             pending.append(((root,), names.find(root)))
     seen: set[int] = set()
-    while pending and existing:
+    while pending:
         path, holder = pending.popleft()
         for step, kind, value in _children(holder):
+            here = (*path, step)
             if is_dense(value) and value not in existing:
-                yield Edge((*path, step), kind, holder, value, (*path, step))
+                yield Edge(here, kind, holder, value, here)
             elif type(value) in CONTAINERS and id(value) not in seen and step != "__builtins__":
                 seen.add(id(value))
-                pending.append(((*path, step), value))
+                pending.append((here, value))
 
 
 def get(model: nn.Module, path: ObjectPath) -> Any:
     """Raises `LookupError` if there is no such place."""
-    return functools.reduce(_get, path[1:], names.find(str(path[0])) if path[0] else model)
+    found = model if path[:1] == MODEL else names.find(str(path[0]))
+    for step in path[1:]:
+        found = _get(found, step)
+    return found
 
 
 def get_or_none(model: nn.Module, path: ObjectPath) -> Any:
@@ -120,7 +131,9 @@ def get_or_none(model: nn.Module, path: ObjectPath) -> Any:
 
 
 def put(model: nn.Module, path: ObjectPath, kind: MemberKind, value: object) -> None:
-    holder, step = get(model, path[:-1]), path[-1]
+    """An immutable holder is replaced in its own holder. Raises `LookupError` as `get` does."""
+    holder = get(model, path[:-1])
+    step = path[-1]
     cls: type = type(holder)
     if isinstance(holder, nn.Module):
         for other, table in _tables(holder).items():
@@ -151,7 +164,8 @@ def put(model: nn.Module, path: ObjectPath, kind: MemberKind, value: object) -> 
 
 
 def remove(model: nn.Module, path: ObjectPath) -> None:
-    holder, step = get(model, path[:-1]), path[-1]
+    holder = get(model, path[:-1])
+    step = path[-1]
     if isinstance(holder, nn.Module):
         for table in _tables(holder).values():
             table.pop(str(step), None)
@@ -210,8 +224,12 @@ def _contents(holder: object) -> dict[PathStep, Any]:
 
 @functools.cache
 def _slots(cls: type) -> tuple[str, ...]:
-    members = [item for base in cls.__mro__ for item in vars(base).items()]
-    return tuple(n for n, m in members if isinstance(m, MemberDescriptorType) and n[:2] != "__")
+    return tuple(
+        name
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+    )
 
 
 def _get(holder: object, step: PathStep) -> Any:
@@ -224,10 +242,12 @@ def _get(holder: object, step: PathStep) -> Any:
 
 
 def _step(key: object) -> PathStep:
+    """The step for a dict's key. Any key but a string or an integer is known by its repr."""
     return key if type(key) is str or type(key) is int else f"<{key!r}>"
 
 
 def _key(holder: list[Any] | dict[Any, Any], step: PathStep) -> Any:
+    """The reverse of `_step`."""
     if isinstance(step, str) and step.startswith("<"):
         return {_step(key): key for key in holder}[step]
     return step

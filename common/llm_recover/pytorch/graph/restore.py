@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType, SimpleNamespace
-from typing import Any
 
 import torch
 from torch import nn
@@ -36,16 +35,21 @@ class Restoration:
     """Begins with a model that has just been built, since entries refer to its objects."""
 
     def __init__(self, model: nn.Module, entries: list[Entry], device: torch.device) -> None:
-        self._model, self._device = model, device
-        # An alias may name a place that a later entry makes.
-        self._entries = sorted(entries, key=lambda entry: entry.what == "alias")
+        self._model = model
+        self._device = device
+        # Aliases come last, since one may name a place that a later entry makes.
+        self._entries = [entry for entry in entries if entry.what != "alias"]
+        self._entries += [entry for entry in entries if entry.what == "alias"]
         paths = [tuple(entry.data) for entry in entries if entry.what == "built"]
         paths += [entry.path for entry in entries if entry.what in ("object", "address")]
         self._as_built = {path: reach.get_or_none(model, path) for path in paths}
         self._watched: list[outline.Line] = []
 
     def watch_values(self, existing: ExistingObjects | None) -> None:
-        """Before the engine's own code runs on the model. It may change only what travels."""
+        """Call it before the engine's own code runs on the model.
+
+        `apply` then fails if that code has changed a plain value that does not travel.
+        """
         found = outline.lines(self._model, existing, None)
         self._watched = [line for line in found if line.entry.what == "value"]
 
@@ -53,7 +57,8 @@ class Restoration:
         placed = []
         for entry in self._entries:
             with _needing_place_of(entry):
-                placed.append((entry, self._restore(entry, choose_tensor)))
+                wanted = self._restore(entry, choose_tensor)
+                placed.append((entry, wanted))
         for entry, wanted in placed:
             if not _is_as_wanted(entry, reach.get_or_none(self._model, entry.path), wanted):
                 name = reach.name_of(entry.path)
@@ -69,12 +74,13 @@ class Restoration:
             wanted: object = choose_tensor(entry, current)
         else:
             wanted = self._wanted(entry, current)
+        # None may stand for a missing place, and the same tensor may be held as another kind.
         if wanted is not current or wanted is None or isinstance(wanted, torch.Tensor):
             reach.put(self._model, entry.path, entry.kind, wanted)
         return wanted
 
-    def _wanted(self, entry: Entry, current: Any) -> object:
-        """A holder may be empty, because the entries for what it holds follow."""
+    def _wanted(self, entry: Entry, current: object) -> object:
+        """What belongs in the entry's place. A holder may be empty: later entries fill it."""
         match entry.what:
             case "value":
                 return values.decode(entry.data, self._device)
@@ -129,14 +135,14 @@ def _needing_place_of(entry: Entry) -> Iterator[None]:
     try:
         yield
     except LookupError as error:
-        # A cache among the globals fills itself when it is first used.
+        # Only the model's own places must exist. A global cache fills itself at its first use.
         if entry.path[:1] == reach.MODEL:
             name = reach.name_of(entry.path)
             raise MismatchError(f"it has no place for the published {name}") from error
 
 
 def _is_as_wanted(entry: Entry, found: object, wanted: object) -> bool:
-    """Not so if one place in this model stands for two in the writer's."""
+    """False if a later entry overwrote it: one place here stands for two in the writer's model."""
     if entry.what == "value":
         return bool(values.encode(found) == entry.data)
     if isinstance(wanted, tuple | MethodType):  # each change to these makes a new one
@@ -146,15 +152,17 @@ def _is_as_wanted(entry: Entry, found: object, wanted: object) -> bool:
 
 def _resized(current: object, length: int) -> list[object]:
     items = list(current) if isinstance(current, list | tuple) else []
-    return (items + [None] * length)[:length]
+    del items[length:]
+    return items + [None] * (length - len(items))
 
 
-def _blank(cls: Any) -> object:
+def _blank(cls: type) -> object:
+    """An instance whose fields later entries set. None of the class's own code runs."""
     if cls is functools.partial:
-        return functools.partial(type)
+        return functools.partial(type)  # any callable will do, since an entry replaces it
     if cls is SimpleNamespace:
         return SimpleNamespace()
-    blank = object.__new__(cls)
+    blank: object = object.__new__(cls)
     if isinstance(blank, nn.Module):
         nn.Module.__init__(blank)
     return blank

@@ -51,6 +51,7 @@ def decode(encoded: bytes, device: torch.device) -> Any:
 
 
 def _tag(value: Any, depth: int) -> object:
+    """A scalar as it is; anything else as a tuple that begins with the name of its kind."""
     cls = type(value)
     if value is None or cls in (bool, int, float, str, bytes):
         return value
@@ -60,11 +61,15 @@ def _tag(value: Any, depth: int) -> object:
         return "device", value.type
     if isinstance(value, np.bool_ | np.integer | np.floating):
         return "numpy", value.dtype.name, value.item()
-    if depth and isinstance(value, Enum):
+    if depth == 0:
+        raise _NotPlainError
+    if isinstance(value, Enum):
         return "enum", f"{cls.__module__}:{cls.__qualname__}", _tag(value.value, depth - 1)
-    if depth and cls is dict:
+    if cls is dict:
         return "dict", [(_tag(k, depth - 1), _tag(v, depth - 1)) for k, v in value.items()]
-    if depth and cls in _COLLECTIONS.values():
+    if cls in _COLLECTIONS.values():
         items = [_tag(item, depth - 1) for item in value]
-        return cls.__name__, sorted(items, key=repr) if cls in (set, frozenset) else items
+        if cls in (set, frozenset):
+            items.sort(key=repr)  # so that equal sets give equal bytes
+        return cls.__name__, items
     raise _NotPlainError

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import psutil
@@ -16,6 +17,7 @@ from llm_recover.errors import SnapshotError
 from llm_recover.snapshot.process import helper, requirements
 from llm_recover.system import unix
 from llm_recover.system.processes import Child
+from llm_recover.system.waiting import first_of
 
 _TIMEOUT_SECONDS = 900
 _CLEAN_UP_SECONDS = 30
@@ -26,6 +28,8 @@ _OPTIONS = (
     *("--tcp-established", "--network-lock", "skip", "--file-locks", "--ghost-limit", "1G"),
     "--link-remap",  # a semaphore stays mapped under the temporary name that it was made with
 )
+
+_CriuAction = Literal["dump", "restore"]
 
 
 @asynccontextmanager
@@ -63,8 +67,8 @@ class Criu:
     ) -> Summary:
         """The tree runs on afterwards, also after a failure. `watch` gets the streaming helper."""
         external = f"net[{os.fstat(network).st_ino}]:{_NETWORK}"
-        options = ["dump", "--tree", str(pid), "--leave-running", "--external", external]
-        async with self._running(options, archive, "lz4" if compress else "raw") as run:
+        options = ["--tree", str(pid), "--leave-running", "--external", external]
+        async with self._running("dump", options, archive, "lz4" if compress else "raw") as run:
             watch(run.streamer)
             await run.finish()
             return msgspec.json.decode(run.streamer.lines[-1], type=Summary)
@@ -81,11 +85,12 @@ class Criu:
 
         `adopt` gets the new tree's first process, our child, if there is one: even after a failure.
         """
-        options = ["restore", "--restore-detached", "--root", "/", "--pidfile", "pid"]
+        options = ["--restore-detached", "--root", "/", "--pidfile", "pid"]
         inherited = {**pipes, _NETWORK: network}
         for name, descriptor in inherited.items():
             options += ["--inherit-fd", f"fd[{descriptor}]:{name}"]
-        async with self._running(options, archive, index_checksum, [*inherited.values()]) as run:
+        pass_fds = list(inherited.values())
+        async with self._running("restore", options, archive, index_checksum, pass_fds) as run:
             try:
                 await run.finish()
             finally:
@@ -95,9 +100,15 @@ class Criu:
 
     @asynccontextmanager
     async def _running(
-        self, options: list[str], archive: Path, setting: str, pass_fds: Sequence[int] = ()
-    ) -> AsyncIterator["_Run"]:
-        mode = "capture" if options[0] == "dump" else "serve"
+        self,
+        action: _CriuAction,
+        options: list[str],
+        archive: Path,
+        setting: str,
+        pass_fds: Sequence[int] = (),
+    ) -> AsyncIterator["_CriuRun"]:
+        """`setting` is for the streamer; see `stream.main`."""
+        mode = "capture" if action == "dump" else "serve"  # CRIU looks for a socket of that name
         with tempfile.TemporaryDirectory(".run", "criu-", self.work_dir) as name:
             directory = Path(name)
             with unix.listen_privately(directory / f"streamer-{mode}.sock") as listener:
@@ -111,12 +122,14 @@ class Criu:
                 places = ["--images-dir", name, "--libdir", name]
                 # Not tethered: killed in a dump, CRIU would leave its code in the processes.
                 criu = Child(
-                    [str(self.program), *options, *_OPTIONS, *places], pass_fds, tethered=False
+                    [str(self.program), action, *options, *_OPTIONS, *places],
+                    pass_fds,
+                    tethered=False,
                 )
             except BaseException:
                 await streamer.close()
                 raise
-            run = _Run(options[0], directory, criu, streamer)
+            run = _CriuRun(action, directory, criu, streamer)
             try:
                 yield run
             finally:
@@ -124,26 +137,21 @@ class Criu:
 
 
 @dataclass(frozen=True)
-class _Run:
-    action: str
+class _CriuRun:
+    """CRIU, and the program that streams its images."""
+
+    action: _CriuAction
     directory: Path
     criu: Child
     streamer: Child
 
     async def finish(self) -> None:
-        waits = [asyncio.ensure_future(child.wait()) for child in (self.criu, self.streamer)]
-        try:
-            async with deadline(f"criu {self.action}", _TIMEOUT_SECONDS):
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-                if self.streamer.status or (await waits[0] and await self._streamer_failed()):
-                    raise helper.failure(await self.streamer.wait(), self.streamer.lines)
-                if self.action == "dump" and not self.criu.status and await waits[1]:
-                    raise helper.failure(await waits[1], self.streamer.lines)
-        finally:
-            for wait in waits:
-                wait.cancel()
-            await asyncio.wait(waits)
-        if self.criu.status:
+        """If both have failed it raises the streamer's error, since that makes CRIU fail too."""
+        async with deadline(f"criu {self.action}", _TIMEOUT_SECONDS):
+            await first_of(self.criu.wait(), self.streamer.wait())
+            if await self._streamer_has_failed():
+                raise helper.failure(await self.streamer.wait(), self.streamer.lines)
+        if self.criu.status != 0:
             raise SnapshotError(f"criu {self.action} failed: {self._errors()}")
 
     async def stop(self) -> None:
@@ -157,10 +165,17 @@ class _Run:
                     child.kill()
         await self.criu.close()
 
-    async def _streamer_failed(self) -> bool:
-        """Its pipes close, and CRIU fails, a moment before its exit shows."""
-        with suppress(TimeoutError):
-            return await asyncio.wait_for(self.streamer.wait(), 0.2) != 0
+    async def _streamer_has_failed(self) -> bool:
+        """Once either has ended. False only after CRIU has."""
+        if self.streamer.status not in (None, 0):
+            return True
+        if await self.criu.wait() != 0:
+            # A failed streamer's pipes close, and CRIU fails, a moment before its exit shows.
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(self.streamer.wait(), 0.2) != 0
+            return False
+        if self.action == "dump":  # the streamer has yet to finish the archive
+            return await self.streamer.wait() != 0
         return False
 
     def _errors(self) -> str:

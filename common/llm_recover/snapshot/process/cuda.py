@@ -25,7 +25,10 @@ import msgspec
 from llm_recover.errors import DeviceError, UsageError
 from llm_recover.snapshot.process import cuda_driver
 
-_OLDEST_DRIVER, _OLDEST_DRIVER_ON_ARM, _OLDEST_DRIVER_THAT_MOVES = 570, 595, 580
+_OLDEST_DRIVER = 570
+_OLDEST_DRIVER_ON_ARM = 595
+_OLDEST_DRIVER_THAT_MOVES = 580  # restores a process on other GPUs than it was captured on
+_LOCK_SHARE_OF_DEADLINE = 0.8
 _DESCRIBE_TIMEOUT_SECONDS = 60
 _STATE_AFTER = {
     "lock": "locked",
@@ -63,7 +66,8 @@ def require_checkpoint_support(gpus: Gpus) -> None:
 def device_map(captured: Gpus, now: Gpus) -> dict[str, str]:
     """Old UUID to new UUID, so that each CUDA ordinal keeps its meaning. Empty if nothing moved."""
     if captured.models != now.models:
-        before, after = (", ".join(gpus.models) or "no GPU" for gpus in (captured, now))
+        before = ", ".join(captured.models) or "no GPU"
+        after = ", ".join(now.models) or "no GPU"
         raise DeviceError(f"the snapshot was captured on {before}, and this is {after}")
     if captured.visible == now.visible:
         return {}
@@ -75,7 +79,8 @@ def device_map(captured: Gpus, now: Gpus) -> dict[str, str]:
     # The driver wants a distinct place for every GPU of the machine, even those never used.
     moves = dict(zip(captured.visible, now.visible, strict=True))
     free = [gpu for gpu in now.installed if gpu not in now.visible]
-    moves |= {gpu: gpu for gpu in captured.installed if gpu not in moves and gpu in free}
+    staying = [gpu for gpu in captured.installed if gpu not in moves and gpu in free]
+    moves |= {gpu: gpu for gpu in staying}
     unplaced = [gpu for gpu in captured.installed if gpu not in moves]
     free = [gpu for gpu in free if gpu not in moves.values()]
     if len(free) < len(unplaced):
@@ -100,11 +105,13 @@ async def checkpoint(pids: Sequence[int], timeout: float) -> list[int]:
             users = [pid for pid in pids if await driver.uses_cuda(pid)]
             for pid in users:
                 # A lock that gives up by itself leaves the process running; a killed one may not.
-                await driver.step("lock", pid, max(int(driver.seconds_left() * 800), 1))
+                timeout_ms = int(1000 * _LOCK_SHARE_OF_DEADLINE * driver.seconds_left())
+                await driver.step("lock", pid, max(timeout_ms, 1))
             for pid in users:
                 await driver.step("checkpoint", pid)
     except DeviceError as error:
-        raise DeviceError("; ".join([str(error), *await _roll_back(users, timeout)])) from None
+        problems = await _roll_back(users, timeout)
+        raise DeviceError("; ".join([str(error), *problems])) from None
     return users
 
 
@@ -120,14 +127,14 @@ async def restore(pids: Sequence[int], moves: Mapping[str, str], timeout: float)
 
 
 async def _roll_back(pids: Sequence[int], timeout: float) -> list[str]:
-    """Returns what went wrong on the way."""
+    """Let the processes run again. Returns a sentence for each that does not."""
     if not pids:
         return []
     problems = []
     async with _start_driver(timeout) as driver:
         for step, needed_in in [("restore", "checkpointed"), ("unlock", "locked")]:
             for pid in pids:
-                with suppress(DeviceError):  # the states below tell
+                with suppress(DeviceError):  # a failure shows in the final state
                     if await driver.state(pid) == needed_in:
                         await driver.step(step, pid)
         for pid in pids:
@@ -171,19 +178,21 @@ class _Driver:
             )
 
     async def ask(self, purpose: str, *request: object) -> Any:
+        """`request` is a function of `cuda_driver` and its arguments. `purpose` is for errors."""
         error, result = await self._exchange(msgspec.json.encode(request))
         if error:
             raise DeviceError(f"CUDA could not {purpose}: {error}")
         return result
 
-    async def _exchange(self, request: bytes) -> Any:
+    async def _exchange(self, request: bytes) -> tuple[str | None, object]:
+        """The error, if there is one, and the result."""
         loop = asyncio.get_running_loop()
         if not self._is_stuck:
             try:
                 async with asyncio.timeout(self.seconds_left()):
                     await loop.sock_sendall(self._channel, request)
                     if reply := await loop.sock_recv(self._channel, cuda_driver.MESSAGE_BYTES):
-                        return msgspec.json.decode(reply)
+                        return msgspec.json.decode(reply, type=tuple[str | None, object])
             except TimeoutError:
                 self._is_stuck = True  # a late reply would be taken for the next one
             except ConnectionError:
@@ -229,4 +238,5 @@ def _has_driver() -> bool:
 
 
 def _branch(gpus: Gpus) -> int:
+    """The first number of the driver's version."""
     return int(gpus.driver.partition(".")[0])

@@ -1,4 +1,4 @@
-"""The child process that calls the NVIDIA driver for `snapshot.cuda`.
+"""The child process that calls the NVIDIA driver for `snapshot.process.cuda`.
 
 Its standard input is a packet socket. A request is `[function, *arguments]` in JSON, and the reply
 is `[error, result]`. It starts on the recovery path, so it uses only the standard library, which
@@ -14,13 +14,20 @@ import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p, create_string_buffer
 
-CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
+CUDA = "libcuda.so.1"
+NVML = "libnvidia-ml.so.1"
 MESSAGE_BYTES = 1 << 16
 
-_INVALID_VALUE, _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 1, 3, 34, 100
+# Values of CUresult.
+_INVALID_VALUE = 1
+_NOT_INITIALIZED = 3
+_STUB_LIBRARY = 34
+_NO_DEVICE = 100
+
 _STATES = {0: "running", 1: "locked", 2: "checkpointed", 3: "failed"}
 _TEXT_BYTES = 256
 _GRACE_SECONDS = 5
+_MIB = 1 << 20
 
 
 class _CallError(Exception):
@@ -61,9 +68,12 @@ def describe() -> dict[str, object] | None:
         if error.status in (None, _STUB_LIBRARY, _NO_DEVICE):
             return None
         raise
-    count, device, size = c_int(), c_int(), c_size_t()
+    count = c_int()
+    device = c_int()
+    size = c_size_t()
     text = create_string_buffer(_TEXT_BYTES)
-    visible, models = [], []
+    visible = []
+    models = []
     _call("cuDeviceGetCount", byref(count))
     for ordinal in range(count.value):
         _call("cuDeviceGet", byref(device), ordinal)
@@ -74,7 +84,7 @@ def describe() -> dict[str, object] | None:
         )
         _call("cuDeviceGetName", text, _TEXT_BYTES, device)
         _call("cuDeviceTotalMem_v2", byref(size), device)
-        models.append(f"{text.value.decode()} ({size.value >> 20} MiB)")
+        models.append(f"{text.value.decode()} ({size.value // _MIB} MiB)")
     _call("nvmlInit_v2")
     _call("nvmlSystemGetDriverVersion", text, _TEXT_BYTES)
     driver = text.value.decode()
@@ -82,7 +92,9 @@ def describe() -> dict[str, object] | None:
 
 
 def _installed() -> list[str]:
-    count, device, text = c_uint(), c_void_p(), create_string_buffer(_TEXT_BYTES)
+    count = c_uint()
+    device = c_void_p()
+    text = create_string_buffer(_TEXT_BYTES)
     found = []
     _call("nvmlDeviceGetCount_v2", byref(count))
     for index in range(count.value):
@@ -123,9 +135,13 @@ def restore(pid: int, moves: dict[str, str] | None = None) -> None:
     if not moves:
         _call("cuCheckpointProcessRestore", pid, None)
         return
-    digits = "".join(old + new for old, new in moves.items()).replace("GPU", "").replace("-", "")
-    arguments = _RestoreArguments(bytes.fromhex(digits), len(moves))
+    pairs = b"".join(_uuid_bytes(old) + _uuid_bytes(new) for old, new in moves.items())
+    arguments = _RestoreArguments(pairs, len(moves))
     _call("cuCheckpointProcessRestore", pid, byref(arguments))
+
+
+def _uuid_bytes(gpu: str) -> bytes:
+    return bytes.fromhex(gpu.removeprefix("GPU").replace("-", ""))
 
 
 def unlock(pid: int) -> None:
@@ -151,13 +167,13 @@ def _serve(timeout: float) -> None:
         name, *arguments = json.loads(request)
         reply: tuple[str | None, object]
         try:
-            # Without it a restore needs persistence mode, and `uses_cuda` could not tell
-            # whose driver is "not initialized".
+            # Without cuInit a restore needs persistence mode, and `uses_cuda` could not tell
+            # whether "not initialized" means the other process or this one.
             if name != "describe":
                 _call("cuInit", 0)
-            reply = None, functions[name](*arguments)
+            reply = (None, functions[name](*arguments))
         except _CallError as error:
-            reply = str(error), None
+            reply = (str(error), None)
         os.write(0, json.dumps(reply).encode())
 
 

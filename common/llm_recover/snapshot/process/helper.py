@@ -1,16 +1,17 @@
 """How the snapshot's helper programs report. They keep heavy work out of the gateway's process."""
 
-import ctypes
 import os
 import sys
 import traceback
 from collections.abc import Callable
 
 from llm_recover.errors import RecoverError, SnapshotError, UnusableSnapshotError
+from llm_recover.system import libc
 from llm_recover.system.units import MIB
 
-_UNUSABLE = 3
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_UNUSABLE = 3  # the exit status for an `UnusableSnapshotError`
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def command(module: str, *arguments: object) -> list[str]:
@@ -20,7 +21,7 @@ def command(module: str, *arguments: object) -> list[str]:
 def keep_freed_memory() -> None:
     """By default each block would get fresh pages from the kernel, which costs more than LZ4."""
     for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-        ctypes.CDLL(None).mallopt(setting, 32 * MIB)
+        libc.call_unchecked("mallopt", setting, 32 * MIB)
 
 
 def say(line: str) -> None:
@@ -38,6 +39,9 @@ def run(work: Callable[[], None]) -> None:
 
 
 def failure(status: int, output: list[str]) -> SnapshotError:
+    """The error that `run` reported, from the program's exit status and output."""
     reasons = [line.removeprefix("error: ") for line in output if line.startswith("error: ")]
     reason = reasons[0] if reasons else f"a helper ended with status {status}: {output[-1:]}"
-    return (UnusableSnapshotError if status == _UNUSABLE else SnapshotError)(reason)
+    if status == _UNUSABLE:
+        return UnusableSnapshotError(reason)
+    return SnapshotError(reason)

@@ -14,7 +14,7 @@ _REMEDY = "`make criu` in a clone of llm-recover unpacks both CRIU and pasta"
 
 
 def require_root() -> None:
-    if os.geteuid():
+    if os.geteuid() != 0:
         raise UsageError(
             "snapshots need root; run as root (in a container, a privileged one), "
             "or leave --recover-snapshot-dir out: shadows need no privilege"
@@ -22,7 +22,7 @@ def require_root() -> None:
 
 
 def locate(chosen: Path | None) -> tuple[Path, Path]:
-    """CRIU and pasta."""
+    """The paths of CRIU and of pasta."""
     program = shutil.which(chosen or "criu")
     if not program:
         raise UsageError(
@@ -40,15 +40,15 @@ def locate(chosen: Path | None) -> tuple[Path, Path]:
 
 async def version_of(program: Path) -> str:
     _, output = await _ask(program, "--version")
-    found = re.search(r"Version: ((\d+)\.(\d+)\S*)", output)
-    if not found or (int(found[2]), int(found[3])) < _OLDEST:
+    found = re.search(r"Version: (?P<version>(?P<major>\d+)\.(?P<minor>\d+)\S*)", output)
+    if not found or (int(found["major"]), int(found["minor"])) < _OLDEST:
         raise UsageError(f"snapshots need CRIU 4.2 or later, not {output!r}; {_REMEDY}")
-    return found[1]
+    return found["version"]
 
 
 async def require_kernel_support(program: Path) -> None:
     status, output = await _ask(program, "check")
-    if status:
+    if status != 0:
         raise UsageError(
             f"`criu check` fails here; a container must be privileged. It said: {output}"
         )
@@ -57,7 +57,8 @@ async def require_kernel_support(program: Path) -> None:
 async def _ask(program: Path, argument: str) -> tuple[int, str]:
     child = Child([str(program), argument])
     try:
-        return await asyncio.wait_for(child.wait(), 60), " ".join(child.lines[-5:])
+        status = await asyncio.wait_for(child.wait(), 60)
+        return status, " ".join(child.lines[-5:])
     except TimeoutError:
         raise UsageError(f"`{program} {argument}` did not answer within a minute") from None
     finally:

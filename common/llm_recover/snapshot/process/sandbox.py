@@ -1,7 +1,6 @@
 """The namespaces in which an engine runs so that its clones clash on no pid, port or file."""
 
 import asyncio
-import ctypes
 import fcntl
 import logging
 import os
@@ -19,6 +18,7 @@ import psutil
 
 from llm_recover.errors import SnapshotError
 from llm_recover.snapshot.process import sandbox_init
+from llm_recover.system import libc
 from llm_recover.system.processes import Child, wait_for_exit
 
 logger = logging.getLogger(__name__)
@@ -32,22 +32,27 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
-_CLONE_NEWNS, _CLONE_NEWIPC = 0x00020000, 0x08000000
-_CLONE_NEWPID, _CLONE_NEWNET = 0x20000000, 0x40000000
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_CLONE_NEWNS = 0x00020000
+_CLONE_NEWIPC = 0x08000000
+_CLONE_NEWPID = 0x20000000
+_CLONE_NEWNET = 0x40000000
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
 _ATTACH_TIMEOUT_SECONDS = 30
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _Result = TypeVar("_Result")
 
 
 def _call(name: str, *arguments: int) -> None:
-    if getattr(_libc, name)(*arguments):
-        raise SnapshotError(f"cannot create namespaces: {name}: {os.strerror(ctypes.get_errno())}")
+    try:
+        libc.call(name, *arguments)
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise SnapshotError(f"cannot create namespaces: {name}: {reason}") from error
 
 
 def _in_spare_thread(work: Callable[[], _Result]) -> _Result:
-    """Namespaces belong to threads, so ours stay as they are."""
+    """Namespaces belong to threads, so `work` can change them and leave the caller's alone."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
 
@@ -72,7 +77,7 @@ class Sandbox:
     def __init__(self, pasta: Path) -> None:
         self._pasta_program = pasta
         self._pasta: Child | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._restarter: asyncio.Task[None] | None = None
         self.network = _in_spare_thread(_new_network)
 
     def spawn(self, start: Callable[[], _Result]) -> _Result:
@@ -87,13 +92,13 @@ class Sandbox:
 
     async def connect(self) -> None:
         await self._start_pasta()
-        self._keeper = asyncio.create_task(self._restart_pasta_when_it_dies())
+        self._restarter = asyncio.create_task(self._restart_pasta_when_it_dies())
 
     async def disconnect(self) -> None:
-        keeper, self._keeper = self._keeper, None
-        if keeper:
-            keeper.cancel()
-            await asyncio.wait([keeper])
+        if restarter := self._restarter:
+            self._restarter = None
+            restarter.cancel()
+            await asyncio.wait([restarter])
         if self._pasta:
             await self._pasta.close()
 
@@ -106,10 +111,11 @@ class Sandbox:
         os.close(self.network)
 
     def _children_inside(self) -> list[int]:
-        inside, ours = [], os.fstat(self.network)
+        inside = []
+        network = os.fstat(self.network)
         for child in psutil.Process().children():
             with suppress(OSError):
-                if os.path.samestat(Path(f"/proc/{child.pid}/ns/net").stat(), ours):
+                if os.path.samestat(Path(f"/proc/{child.pid}/ns/net").stat(), network):
                     inside.append(child.pid)
         return inside
 
@@ -118,8 +124,10 @@ class Sandbox:
         command += ["--netns", "/dev/stdout", "--netns-only", "--no-netns-quit", "--runas", "0"]
         command += ["--tcp-ports", "none", "--udp-ports", "none", "--no-map-gw"]
         command += ["--pid", "/dev/stderr"]  # written once it is ready
-        # It may not open our descriptors, and closes all of its own but the standard ones.
-        pasta = self._pasta = Child(command, stdout=self.network)
+        # The namespace goes as its stdout: pasta may not open our descriptors through /proc, and
+        # closes all that it inherits but the standard ones.
+        pasta = Child(command, stdout=self.network)
+        self._pasta = pasta
         if not await pasta.prints(str(pasta.pid), _ATTACH_TIMEOUT_SECONDS):
             raise SnapshotError(f"pasta did not connect the engine: {' '.join(pasta.lines[-3:])}")
 

@@ -12,8 +12,15 @@ import struct
 import sys
 import threading
 
-_MS_REC, _MS_PRIVATE = 0x4000, 0x40000
-_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+_PR_SET_SECCOMP = 22
+_SECCOMP_MODE_FILTER = 2
+_SECCOMP_RET_ERRNO = 0x00050000
+_SECCOMP_RET_ALLOW = 0x7FFF0000
+_BPF_LOAD_WORD = 0x20
+_BPF_JUMP_IF_EQUAL = 0x15
+_BPF_RETURN = 0x06
 _IO_URING_SETUP = 425  # on every architecture
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -32,13 +39,12 @@ def _mount(kind: bytes | None, target: bytes, flags: int = 0) -> None:
 
 def _deny_io_uring() -> None:
     """CRIU cannot dump a ring. Told that the kernel has none, libuv uses epoll alone."""
-    load_number, jump_if_equal, give = 0x20, 0x15, 0x06
-    fail_with, allow = 0x00050000, 0x7FFF0000
+    # Each step is an operation, the steps to skip if true and if false, and an operand.
     steps = [
-        (load_number, 0, 0, 0),
-        (jump_if_equal, 0, 1, _IO_URING_SETUP),
-        (give, 0, 0, fail_with | errno.ENOSYS),
-        (give, 0, 0, allow),
+        (_BPF_LOAD_WORD, 0, 0, 0),  # the system call's number
+        (_BPF_JUMP_IF_EQUAL, 0, 1, _IO_URING_SETUP),
+        (_BPF_RETURN, 0, 0, _SECCOMP_RET_ERRNO | errno.ENOSYS),
+        (_BPF_RETURN, 0, 0, _SECCOMP_RET_ALLOW),
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
