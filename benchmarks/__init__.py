@@ -1,1 +1,5 @@
-"""Measurements against the stock engine in the same run."""
+"""The benchmarks. `make bench BENCH=NAME` runs one, and docs/benchmarks.md describes them.
+
+NAME is `evaluation`, `failover`, `pause`, `gateway`, `pinning`, `chaos` or `overload`. A measure
+that two of them report is taken by one function in `measures`.
+"""

@@ -9,29 +9,38 @@ import tempfile
 from pathlib import Path
 
 from harness import chaos, engines
-from harness.engines import Protected, cpu_environment
+from harness.engines import EngineKind, Protected, cpu_environment
 from harness.scripted import ScriptedReplica
 from harness.snapshots import snapshot_variables
 from llm_recover.system.console import print_table
 
 
-def run(engine, directory, faults, seed):
-    variables = snapshot_variables(directory / "snapshots")
-    if engine == "scriptable":
-        with ScriptedReplica(
-            directory, "--hang-timeout", "2", env=variables, via=chaos.OWN_DEV_SHM
-        ) as replica:
-            return chaos.unleash(replica, chaos.Scriptable(), faults or 500, seed)
-    kind = engines.ENGINES[engine]
+def run_scriptable(directory: Path, faults: int, seed: int) -> chaos.Report:
+    env = snapshot_variables(directory / "snapshots")
+    flags = "--hang-timeout", "2"
+    with ScriptedReplica(directory, *flags, env=env, via=chaos.OWN_DEV_SHM) as replica:
+        return chaos.unleash(replica, chaos.Scriptable(), faults, seed)
+
+
+def run_real(kind: EngineKind, directory: Path, faults: int, seed: int) -> chaos.Report:
+    env = cpu_environment(**snapshot_variables(directory / "snapshots"))
     flags = *kind.cpu_flags, *kind.fault_flags, "--recover-hang-timeout", "5"
-    env = cpu_environment(**variables)
-    with Protected(
-        kind, directory, *flags, env=env, via=chaos.OWN_DEV_SHM + kind.supervisor
-    ) as replica:
-        return chaos.unleash(replica, chaos.Real(kind), faults or 50, seed)
+    via = *chaos.OWN_DEV_SHM, *kind.supervisor
+    with Protected(kind, directory, *flags, env=env, via=via) as replica:
+        return chaos.unleash(replica, chaos.Real(kind), faults, seed)
 
 
-def main():
+def print_report(report: chaos.Report) -> None:
+    tables = {"faults": report.faults, "recoveries": report.recoveries, "requests": report.requests}
+    for title, counts in tables.items():
+        print_table([title, "count"], sorted(counts.items()))
+        print()
+    resources = [[name, before, report.after[name]] for name, before in report.before.items()]
+    print_table(["resource", "before", "after"], resources)
+    print(f"\nThe slowest request took {report.slowest_seconds:.1f} s.")
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["scriptable", *engines.ENGINES], default="scriptable")
     parser.add_argument("--faults", type=int, help="default: 500, or 50 on a real engine")
@@ -40,15 +49,14 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         directory = arguments.keep or Path(name)
-        report = run(arguments.engine, directory, arguments.faults, arguments.seed)
-    for title in ("faults", "recoveries", "requests"):
-        print_table([title, "count"], sorted(getattr(report, title).items()))
-        print()
-    print_table(
-        ["resource", "before", "after"], [[n, v, report.after[n]] for n, v in report.before.items()]
-    )
-    print(f"\nThe slowest request took {report.slowest_seconds:.1f} s.")
-    sys.exit("; ".join(report.problems()) or None)
+        if arguments.engine == "scriptable":
+            report = run_scriptable(directory, arguments.faults or 500, arguments.seed)
+        else:
+            kind = engines.ENGINES[arguments.engine]
+            report = run_real(kind, directory, arguments.faults or 50, arguments.seed)
+    print_report(report)
+    if problems := report.problems():
+        sys.exit("; ".join(problems))
 
 
 if __name__ == "__main__":

@@ -9,25 +9,28 @@ import os
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import psutil
 import uvloop
 
-from benchmarks.fast_source import Listener, Source, request_seconds
-from harness.servers import Server, environment, find_program, free_port
+from benchmarks.fast_source import StreamClient, StreamSource, request_seconds
+from harness.servers import Server, environment, find_program
 from llm_recover.contract.plugin import Endpoint, Service
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.options import Options
+from llm_recover.servers.background import free_port
 from llm_recover.system.console import print_table
 from llm_recover.system.units import MIB
 from llm_recover.system.unix import raise_descriptor_limit
 
 REQUESTS = 5000
-STREAMS, EVENTS = 2000, 250
-# With a lead of 1 the source waits for each event to arrive, so that no read brings two.
+STREAMS = 2000
+EVENTS = 250  # in each stream, for each lead
+# How many events the source may be ahead of a client. With 1, no read brings two events.
 LEADS = 4, 1
 HAPROXY_CONFIG = """
 global
@@ -45,85 +48,116 @@ listen proxy
 """
 
 
-async def be_gateway(port, socket):
-    async def is_healthy():
+@dataclass(frozen=True)
+class Figures:
+    request_seconds: float  # the median
+    events_per_second: list[int]  # for each of `LEADS`
+    resident_bytes: int  # with all streams open
+
+
+async def be_gateway(port: int, socket: Path) -> None:
+    async def is_healthy() -> bool:
         return True
 
     gateway = Gateway(Service(Endpoint("127.0.0.1", port)), Options())
-    gateway.switch.route_to(Upstream(Path(socket), is_healthy, lambda: None))
+    gateway.switch.route_to(Upstream(socket, is_healthy, lambda: None))
     await gateway.start()
     await asyncio.sleep(3600)
 
 
-async def measure(port, sources, proxy):
-    """Seconds for a request, events a second for each lead, and MiB with all streams open."""
+async def measure(port: int, sources: list[StreamSource], proxy: psutil.Process) -> Figures:
+    """`sources` fills as the clients open their streams, in the same order."""
     seconds = median(await request_seconds(port, REQUESTS))
-    loop, clients, rates = asyncio.get_running_loop(), [], []
+    loop = asyncio.get_running_loop()
+    transports = []
+    clients = []
+    rates = []
     async with asyncio.timeout(600):
         for _ in range(STREAMS):
-            clients.append(await loop.create_connection(Listener, "127.0.0.1", port))
-            await clients[-1][1].has_all
+            transport, client = await loop.create_connection(StreamClient, "127.0.0.1", port)
+            transports.append(transport)
+            clients.append(client)
+            await client.has_all
         for lead in LEADS:
-            began, pairs = time.perf_counter(), zip(clients, sources, strict=True)
-            await asyncio.gather(*(c.pull(source, EVENTS, lead) for (_, c), source in pairs))
+            began = time.perf_counter()
+            pairs = zip(clients, sources, strict=True)
+            await asyncio.gather(*(client.pull(source, EVENTS, lead) for client, source in pairs))
             rates.append(round(STREAMS * EVENTS / (time.perf_counter() - began)))
-    memory = proxy.memory_info().rss / MIB
-    for transport, _ in clients:
+    resident_bytes = proxy.memory_info().rss
+    for transport in transports:
         transport.close()
     sources.clear()
-    return seconds, rates, memory
+    return Figures(seconds, rates, resident_bytes)
 
 
-async def measure_all(directory):
-    loop, sources, socket = asyncio.get_running_loop(), [], directory / "source.sock"
-    ours, theirs = sorted(os.sched_getaffinity(0))[:2]
-    os.sched_setaffinity(0, [ours])
-    port = free_port()
-    servers = [
-        await loop.create_unix_server(lambda: Source(sources), socket, backlog=4096),
-        await loop.create_server(lambda: Source(sources), "127.0.0.1", port, backlog=4096),
+async def measure_all(directory: Path) -> dict[str, Figures]:
+    our_core, proxy_core = sorted(os.sched_getaffinity(0))[:2]
+    os.sched_setaffinity(0, [our_core])
+    loop = asyncio.get_running_loop()
+    sources: list[StreamSource] = []
+    socket = directory / "source.sock"
+    source_port = free_port()
+    listeners = [
+        await loop.create_unix_server(lambda: StreamSource(sources), socket, backlog=4096),
+        await loop.create_server(
+            lambda: StreamSource(sources), "127.0.0.1", source_port, backlog=4096
+        ),
     ]
-    results = {"no proxy": await measure(port, sources, psutil.Process())}
+    results = {"no proxy": await measure(source_port, sources, psutil.Process())}
+
     port = free_port()
-    (directory / "haproxy.cfg").write_text(HAPROXY_CONFIG.format(port=port, socket=socket))
+    config = directory / "haproxy.cfg"
+    config.write_text(HAPROXY_CONFIG.format(port=port, socket=socket))
     commands = {
-        "haproxy": [find_program("haproxy"), "-f", directory / "haproxy.cfg"],
-        "gateway": [sys.executable, "-m", __spec__.name, "--be-gateway", port, socket],
+        "haproxy": [find_program("haproxy"), "-f", config],
+        "gateway": [sys.executable, "-m", "benchmarks.gateway", "--be-gateway", port, socket],
     }
     for name, command in commands.items():
-        with Server(["taskset", "-c", theirs, *command], directory / name, environment()) as server:
+        confined = ["taskset", "-c", proxy_core, *command]
+        with Server(confined, directory / name, environment()) as server:
             proxy = psutil.Process(server.pid)
             server.wait_until(lambda proxy=proxy: proxy.net_connections("tcp"))
             results[name] = await measure(port, sources, proxy)
-    for source_server in servers:
-        source_server.close()
+    for listener in listeners:
+        listener.close()
     return results
 
 
-def main():
+def print_results(results: dict[str, Figures]) -> None:
+    rows = []
+    for name, figures in results.items():
+        added = figures.request_seconds - results["no proxy"].request_seconds
+        memory = f"{figures.resident_bytes / MIB:.0f} MiB"
+        rows.append([name, f"{added * 1e3:.2f} ms", *figures.events_per_second, memory])
+    rates = [f"events/s, lead {lead}" for lead in LEADS]
+    print_table(["", "added to a request", *rates, "memory"], rows)
+
+
+def missed_targets(gateway: Figures, no_proxy: Figures) -> list[str]:
+    met = {
+        "1 ms": gateway.request_seconds - no_proxy.request_seconds <= 1e-3,
+        "30,000 events/s": gateway.events_per_second[0] >= 30_000,
+        "300 MiB": gateway.resident_bytes < 300 * MIB,
+    }
+    return [target for target, is_met in met.items() if not is_met]
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--be-gateway", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     raise_descriptor_limit()
     if arguments.be_gateway:
         port, socket = arguments.be_gateway
-        return uvloop.run(be_gateway(int(port), socket))
+        uvloop.run(be_gateway(int(port), Path(socket)))
+        return
     if not find_program("haproxy"):
         sys.exit("haproxy is not on PATH")
     with tempfile.TemporaryDirectory() as directory:
         results = uvloop.run(measure_all(Path(directory)))
-    direct = results["no proxy"][0]
-    print_table(
-        ["", "added to a request", *(f"events/s, lead {lead}" for lead in LEADS), "memory"],
-        [
-            [name, f"{(seconds - direct) * 1e3:.2f} ms", *rates, f"{rss:.0f} MiB"]
-            for name, (seconds, rates, rss) in results.items()
-        ],
-    )
-    seconds, (rate, _), rss = results["gateway"]
-    met = {"1 ms": seconds - direct <= 1e-3, "30,000 events/s": rate >= 30e3, "300 MiB": rss < 300}
-    missed = [target for target, is_met in met.items() if not is_met]
-    sys.exit(f"MISSED: {', '.join(missed)}" if missed else 0)
+    print_results(results)
+    if missed := missed_targets(results["gateway"], results["no proxy"]):
+        sys.exit(f"MISSED: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

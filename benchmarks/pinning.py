@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
 
@@ -16,17 +17,18 @@ import psutil
 import transformers
 
 from harness import engines
+from harness.engines import EngineKind, Protected
 from llm_recover.contract import loaded
 from llm_recover.contract.pins import Hub, Input
 from llm_recover.inputs import pinning
 from llm_recover.system.units import format_bytes
 from tests.support import hub
 
-MOST_SHARE = 0.02
+MAX_SHARE_OF_START = 0.02
 RUNS = 5
 
 
-def seconds_of(work):
+def median_seconds(work: Callable[[], object]) -> float:
     samples = []
     for _ in range(RUNS):
         began = time.perf_counter()
@@ -35,44 +37,65 @@ def seconds_of(work):
     return median(samples)
 
 
-def pin(source, environment):
+def pin(source: Input, environment: Mapping[str, str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(pinning.pin(source, Path(folder), environment))
 
 
-def start_and_promotion_seconds(kind, directory):
-    with engines.Protected(kind, directory, *kind.cpu_flags, via=kind.supervisor) as replica:
-        start = replica.wait_for("serving").start_seconds
-        replica.wait_for("parked")
-        replica.kill_primary()
-        return start, replica.wait_for_recovery().seconds
+def digest_seconds(model: Path) -> float:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    return median_seconds(lambda: loaded.digests({"": loaded.describe_tokenizer(tokenizer)}))
 
 
-def main():
+def pin_from_folder(model: Path) -> tuple[float, int]:
+    """The seconds that it takes, and the bytes that it reads."""
+    read_before = psutil.Process().io_counters().read_chars
+    seconds = median_seconds(lambda: pin(Input(str(model), "model"), {}))
+    read_in_all_runs = psutil.Process().io_counters().read_chars - read_before
+    return seconds, read_in_all_runs // RUNS
+
+
+def pin_from_hub(model: Path) -> float:
+    """The seconds that it takes, with a hub on loopback."""
+    with tempfile.TemporaryDirectory() as cache, hub.Hub(cache) as server:
+        server.push("org/model", model)
+        environment = os.environ | {name: str(value) for name, value in server.env.items()}
+        return median_seconds(lambda: pin(Input("org/model", "model", Hub()), environment))
+
+
+def start_seconds(kind: EngineKind) -> float:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Protected(kind, Path(name), *kind.cpu_flags, via=kind.supervisor) as replica,
+    ):
+        return replica.wait_for("serving").start_seconds
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=engines.ENGINES, default="vllm")
-    kind, model = engines.ENGINES[parser.parse_args().engine], engines.model_path()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    digest = seconds_of(lambda: loaded.digests({"": loaded.describe_tokenizer(tokenizer)}))
-    read_before = psutil.Process().io_counters().read_chars
-    from_disk = seconds_of(lambda: pin(Input(str(model), "model"), {}))
-    read = (psutil.Process().io_counters().read_chars - read_before) // RUNS
-    with tempfile.TemporaryDirectory() as name, hub.Hub(f"{name}/cache") as server:
-        server.push("org/model", model)
-        environment = os.environ | {key: str(value) for key, value in server.env.items()}
-        from_hub = seconds_of(lambda: pin(Input("org/model", "model", Hub()), environment))
-        start, promotion = start_and_promotion_seconds(kind, Path(name))
+    arguments = parser.parse_args()
+    model = engines.model_path()
+    digests = digest_seconds(model)
+    from_folder, read_bytes = pin_from_folder(model)
+    from_hub = pin_from_hub(model)
+    start = start_seconds(engines.ENGINES[arguments.engine])
 
-    weights = (model / "model.safetensors").stat().st_size
-    print(f"A start: {start:.1f} s. A promotion: {promotion * 1e3:.0f} ms")
-    print(f"Pinning read {format_bytes(read)}, beside {format_bytes(weights)} of weights")
-    shares = []
-    for place, seconds in [("a folder", from_disk), ("the hub", from_hub)]:
-        shares.append((seconds + digest) / start)
-        print(
-            f"From {place}: {seconds * 1e3:.0f} ms, digests {digest * 1e3:.0f} ms: {shares[-1]:.2%}"
-        )
-    sys.exit(f"MISSED: {MOST_SHARE:.0%}" if max(shares) > MOST_SHARE or read > weights else 0)
+    missed = []
+    print(f"A start: {start:.1f} s")
+    for place, seconds in [("a folder", from_folder), ("the hub", from_hub)]:
+        share = (seconds + digests) / start
+        print(f"From {place}: {seconds * 1e3:.0f} ms, digests {digests * 1e3:.0f} ms: {share:.2%}")
+        if share > MAX_SHARE_OF_START:
+            missed.append(f"{MAX_SHARE_OF_START:.0%} from {place}")
+    weight_bytes = (model / "model.safetensors").stat().st_size
+    print(
+        f"Pinning read {format_bytes(read_bytes)}, beside {format_bytes(weight_bytes)} of weights"
+    )
+    if read_bytes > weight_bytes:
+        missed.append("reading less than the weights")
+    if missed:
+        sys.exit(f"MISSED: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

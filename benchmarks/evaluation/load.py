@@ -4,7 +4,9 @@ import json
 import time
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
+from benchmarks.measures.setup import Setup
 from harness.engines import API_KEY, NAME
 from harness.servers import BIN, Server
 
@@ -19,52 +21,69 @@ class Workload:
     seconds: float
 
     @property
-    def calm_seconds(self):
-        """Before the kill."""
+    def seconds_before_kill(self) -> float:
         return self.seconds / 4
 
 
+@dataclass(frozen=True)
+class Request:
+    sent: float  # seconds after the kill
+    ttft: float  # seconds to its first token
+    itl: float  # mean seconds between its tokens
+    failed: bool
+
+
 class Load(Server):
-    def __init__(self, setup, url, workload, rate, count=None):
+    """Sends `rate` requests a second for the workload's time, or with no rate its burst at once."""
+
+    def __init__(self, setup: Setup, url: str, workload: Workload, rate: float | None) -> None:
+        self._workload = workload
         directory = setup.new_directory("load")
         command = [BIN / "vllm", "bench", "serve", "--base-url", url, "--model", NAME]
         command += ["--tokenizer", setup.model, "--dataset-name", "random", "--ignore-eos"]
         command += ["--random-input-len", workload.input_tokens, "--temperature", 0]
-        command += ["--random-output-len", workload.output_tokens, "--request-rate", rate]
-        command += ["--num-prompts", count or round(rate * workload.seconds), "--disable-tqdm"]
-        command += ["--seed", count or 0, "--ready-check-timeout-sec", 0]  # no prompt is cached
+        command += ["--random-output-len", workload.output_tokens, "--disable-tqdm"]
+        command += ["--ready-check-timeout-sec", 0]  # the check would put a prompt in the cache
         command += ["--save-result", "--save-detailed", "--result-filename", directory / "result"]
+        if rate is None:
+            command += ["--request-rate", "inf", "--num-prompts", workload.burst]
+            command += ["--seed", workload.burst]
+        else:
+            command += ["--request-rate", rate, "--num-prompts", round(rate * workload.seconds)]
+            command += ["--seed", 0]  # the same arrivals in every run
         env = setup.environment(OPENAI_API_KEY=API_KEY, PYTHONUNBUFFERED=1)
         super().__init__(command, directory, env)
 
-    def run_for(self, seconds):
+    def wait_until_time_to_kill(self) -> None:
         self.wait_until(lambda: "Starting main benchmark run" in self.log, 600, 0.1)
-        time.sleep(seconds)
+        time.sleep(self._workload.seconds_before_kill)
 
-    def result(self):
-        assert self.process.wait(_TIMEOUT_SECONDS) == 0, self.log[-4000:]
+    def result(self) -> dict[str, Any]:
+        """The client's own report, once it has ended."""
+        status = self.process.wait(_TIMEOUT_SECONDS)
+        assert status == 0, self.log[-4000:]
         return json.loads((self.directory / "result").read_text())
 
-    def requests(self, zero, workload):
-        """Times count from `zero`, which is of `perf_counter`, as the client's are."""
+    def requests(self, killed_at: float) -> list[Request]:
+        """`killed_at` is by `time.perf_counter`, which the client uses too."""
         result = self.result()
         columns = (result[key] for key in ("start_times", "ttfts", "itls", "output_lens", "errors"))
         return [
-            {
-                "sent": round(began - zero, 3),
-                "ttft": round(ttft, 4),
-                "itl": round(fmean(gaps or [0]), 4),
-                "failed": bool(error) or tokens < workload.output_tokens,
-            }
+            Request(
+                sent=round(began - killed_at, 3),
+                ttft=round(ttft, 4),
+                itl=round(fmean(gaps or [0]), 4),
+                failed=bool(error) or tokens < self._workload.output_tokens,
+            )
             for began, ttft, gaps, tokens, error in zip(*columns, strict=True)
         ]
 
 
-def capacity(setup, workload):
+def capacity(setup: Setup, workload: Workload) -> float:
     """Requests a second that one stock engine completes while it has a queue."""
     with setup.stock() as stock:
-        url = stock.wait_until_up().url
-        with Load(setup, url, workload, "inf", workload.burst) as load:
+        stock.wait_until_up()
+        with Load(setup, stock.url, workload, rate=None) as load:
             result = load.result()
     assert not result["failed"], result["errors"]
     return result["request_throughput"]
