@@ -7,8 +7,8 @@ BENCH ?= evaluation
 CHOSEN_ENGINE := $(if $(filter file,$(origin ENGINE)),,--engine $(ENGINE))
 UV := .tools/uv/bin/uv
 BIN := .venv-vllm/bin
-# Tests in one file share their engines, so a file stays on one worker.
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# tests/support/schedule.py keeps tests that share an engine on one worker.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 $(PYTEST_ARGS)
 
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE

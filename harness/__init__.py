@@ -1,1 +1,8 @@
-"""What the tests and the benchmarks share: it starts, asks and breaks servers."""
+"""Starts real servers on loopback, for the tests and the benchmarks.
+
+- `servers`: any `Server`, a `Replica` and a `GmsServer`, and how to wait for them.
+- `engines`: vLLM and SGLang, as `Stock` and as `Protected`. `checkpoints` writes seeded models.
+- `scripted`: a replica of `scriptable_engine`.
+- `snapshots`: where CRIU is, and whether it runs here.
+- `faults`, `vllm_faults` and `sglang_faults` run inside an engine; `chaos` strikes from outside.
+"""

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -19,9 +20,14 @@ from harness import engines
 # Put before the replica's command, so that other programs' files in /dev/shm do not count.
 OWN_DEV_SHM = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"
 
-_CLIENTS = _QUESTIONS = 3
+_CLIENTS = 3
+_QUESTIONS = 3
+_REFUSED = "refused after repeated failures"
+# Two engines that fail under a request make it a suspect, and a third may get it refused.
+_FAILURES_FOR_A_REFUSAL = 3
 _REQUEST_TIMEOUT_SECONDS = 300
 _MEMORY_SLACK_MIB = 16
+_SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "exception": signal.SIGUSR1}
 
 
 class Scriptable:
@@ -65,18 +71,24 @@ class Report:
     after: dict = field(default_factory=dict)
 
     def problems(self):
-        allowed = {"right", "refused after repeated failures"}
-        found = [
-            f"{count} requests: {how}" for how, count in self.requests.items() if how not in allowed
-        ]
+        found = []
+        for how, count in self.requests.items():
+            if how not in ("right", _REFUSED):
+                found.append(f"{count} requests: {how}")
+        refused = self.requests[_REFUSED]
+        if refused > self.faults.total() // _FAILURES_FOR_A_REFUSAL:
+            found.append(f"{refused} requests were refused, after {self.faults.total()} faults")
         for name, before in self.before.items():
-            if self.after[name] > before + (_MEMORY_SLACK_MIB if "MiB" in name else 0):
+            slack = _MEMORY_SLACK_MIB if "MiB" in name else 0
+            if self.after[name] > before + slack:
                 found.append(f"{name} grew from {before} to {self.after[name]}")
         return found
 
 
 def unleash(replica, workload, faults, seed):
-    report, chance, done = Report(), random.Random(seed), threading.Event()
+    report = Report()
+    chance = random.Random(seed)
+    done = threading.Event()
     replica.timeout = max(replica.timeout, 400)  # for a shadow, after back-offs
     replica.expects_alerts = True
     replica.wait_for_snapshot()
@@ -91,10 +103,7 @@ def unleash(replica, workload, faults, seed):
                 if report.faults.total() == faults:
                     break
                 if chance.random() < 0.7:  # the others come in bursts, whatever is going on
-                    answered = report.requests["right"]
-                    replica.wait_until(
-                        lambda n=answered: report.requests["right"] > n, replica.timeout
-                    )
+                    _wait_for_a_right_answer(replica, report)
                 time.sleep(chance.uniform(0, workload.longest_pause))
                 with suppress(ProcessLookupError, psutil.Error, IndexError):  # it has just ended
                     report.faults[_strike(replica, workload, chance)] += 1
@@ -109,35 +118,49 @@ def unleash(replica, workload, faults, seed):
     return report
 
 
+def _wait_for_a_right_answer(replica, report):
+    answered = report.requests["right"]
+    replica.wait_until(lambda: report.requests["right"] > answered, replica.timeout)
+
+
 def _keep_asking(replica, workload, expected, report, done, first):
     question = first
     while not done.is_set():
-        question, began = (question + 1) % _QUESTIONS, time.monotonic()
+        question = (question + 1) % _QUESTIONS
+        began = time.time()
         try:
-            status, text = answer = workload.ask(replica, question)
+            status, text = workload.ask(replica, question)
         except httpx.TransportError as error:
             report.requests[f"hung or broke: {error!r}"] += 1
             return
-        report.slowest_seconds = max(report.slowest_seconds, time.monotonic() - began)
-        if answer == expected[question]:
+        report.slowest_seconds = max(report.slowest_seconds, time.time() - began)
+        if (status, text) == expected[question]:
             report.requests["right"] += 1
-        elif "engines failed while they held" in text:
-            report.requests["refused after repeated failures"] += 1
+        elif status == 422 and _is_refusal_earned(replica, text, began):
+            report.requests[_REFUSED] += 1
         else:
             report.requests[f"wrong: {status} {text[:200]}"] += 1
 
 
+def _is_refusal_earned(replica, text, began):
+    """All but the first of the engines that failed under the request took over after it began."""
+    claim = re.search(r"(\d+) engines failed while they held", text)
+    if not claim:
+        return False
+    takeovers = [r for r in replica.status().recoveries if r.ended_at >= began]
+    return _FAILURES_FOR_A_REFUSAL <= int(claim[1]) <= len(takeovers) + 1
+
+
 def _strike(replica, workload, chance):
-    status, victims = replica.status(), {}
+    status = replica.status()
+    victims = {}
     for engine in status.engines:
         victims.setdefault(f"a {engine.state} engine", []).extend(engine.pids)
     # pasta, CRIU, the programs that stream to it, and the first process of each sandbox
     known = {status.gms.pid, *(pid for pids in victims.values() for pid in pids)}
     children = {child.pid for child in psutil.Process(replica.pid).children()}
-    victims |= {
-        "GMS": [status.gms.pid] * bool(status.gms.pid),
-        "a helper": sorted(children - known),
-    }
+    victims["GMS"] = [status.gms.pid] if status.gms.pid else []
+    victims["a helper"] = sorted(children - known)
     weights = [4 if "serving" in name else 1 for name in victims]
     (name,) = chance.choices(list(victims), weights)
     action = chance.choice(["kill", "kill", "stop", "exception" if "serving" in name else "kill"])
@@ -146,9 +169,7 @@ def _strike(replica, workload, chance):
         pid = workload.raiser(replica.engines("serving")[0])
     if replica.pid not in [parent.pid for parent in psutil.Process(pid).parents()]:
         raise ProcessLookupError
-    os.kill(
-        pid, {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "exception": signal.SIGUSR1}[action]
-    )
+    os.kill(pid, _SIGNALS[action])
     return f"{action} {name}"
 
 
@@ -162,7 +183,8 @@ def _resources_at_rest(replica, workload):
         replica.kill_primary()
         replica.wait_for_recovery(count + 1)
     replica.wait_for("parked")
-    supervisor, samples = psutil.Process(replica.pid), []
+    supervisor = psutil.Process(replica.pid)
+    samples = []
     for _ in range(45):  # the least of several, since probes and zombies come and go
         time.sleep(0.1)
         gms = psutil.Process(replica.wait_until(lambda: replica.status().gms.pid))

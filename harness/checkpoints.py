@@ -72,7 +72,8 @@ def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
 def write_adapter(directory, seed=0, base=None):
     """A LoRA adapter, by default for the test model, strong enough to change its answers."""
     model = transformers.AutoConfig.from_pretrained(base or model_path())
-    rank, generator = 8, torch.Generator().manual_seed(seed)
+    rank = 8
+    generator = torch.Generator().manual_seed(seed)
     kv_size = model.hidden_size // model.num_attention_heads * model.num_key_value_heads
     outputs = {"q_proj": model.hidden_size, "k_proj": kv_size, "v_proj": kv_size}
     shapes = {

@@ -157,7 +157,9 @@ class Client:
         return response.json()["choices"][0]
 
     def change_adapter(self, kind, verb, name, path=None):
-        body = {"lora_name": name} | ({"lora_path": str(path)} if path else {})
+        body = {"lora_name": name}
+        if path:
+            body["lora_path"] = str(path)
         response = self.http.post(f"{kind.lora_routes}/{verb}_lora_adapter", json=body)
         assert response.status_code == 200, response.text
 
@@ -165,7 +167,8 @@ class Client:
         request = self.request(prompt, 1, stream=True)
         with self.http.stream("POST", "/v1/completions", json=request) as response:
             lines = response.raise_for_status().iter_lines()
-            event, arrived = next(lines), time.perf_counter()
+            event = next(lines)
+            arrived = time.perf_counter()
             list(lines)
         assert json.loads(event.removeprefix("data: "))["choices"][0]["text"], event
         return arrived
@@ -208,10 +211,12 @@ class Region:
 def regions(pid):
     pattern = r"^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *([^\n]*)$.*?^Pss: +(\d+).*?^Anonymous: +(\d+)"
     smaps = Path(f"/proc/{pid}/smaps").read_text()
-    return [
-        Region(int(a, 16), int(b, 16) - int(a, 16), mode, name, int(pss) << 10, int(anon) << 10)
-        for a, b, mode, name, pss, anon in re.findall(pattern, smaps, re.MULTILINE | re.DOTALL)
-    ]
+    found = []
+    for first, end, mode, name, pss, anon in re.findall(pattern, smaps, re.MULTILINE | re.DOTALL):
+        start = int(first, 16)
+        size = int(end, 16) - start
+        found.append(Region(start, size, mode, name, int(pss) << 10, int(anon) << 10))
+    return found
 
 
 def weight_regions(pid):

@@ -1,21 +1,25 @@
 """What the tests do inside an engine's worker, whichever engine it is.
 
 After SIGUSR1 the next step raises. After SIGUSR2 it writes to the model's first parameter. After
-SIGRTMIN it deadlocks.
+SIGRTMIN it deadlocks. After `SLOW_STEP` each of its layers takes 0.6 s.
 """
 
 import os
+import re
 import signal
 import threading
+import time
 
 import torch
 import xxhash
+
+SLOW_STEP = signal.SIGRTMAX - 1
 
 _armed = []
 
 
 def arm_on_signals():
-    for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN):
+    for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN, SLOW_STEP):
         signal.signal(signum, lambda signum, _: _armed.append(signum))
 
 
@@ -31,6 +35,19 @@ def before_step(model):
     if signal.SIGUSR2 in _armed:
         next(model.parameters()).data.fill_(0)
         raise AssertionError("the write to the weights went through")
+    if SLOW_STEP in _armed:
+        _armed.remove(SLOW_STEP)
+        for name, module in model.named_modules():
+            if re.search(r"layers\.\d+$", name):
+                _delay_once(module)
+
+
+def _delay_once(layer):
+    def delay(*_):
+        hook.remove()
+        time.sleep(0.6)
+
+    hook = layer.register_forward_pre_hook(delay)
 
 
 def stall_before_commit():

@@ -4,7 +4,7 @@ import sys
 
 import httpx
 
-from harness.scriptable_engine.engine import MODULE
+from harness.scriptable_engine.command import MODULE
 from harness.servers import BIN, Replica, environment, free_port
 
 

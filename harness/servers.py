@@ -19,7 +19,7 @@ from llm_recover.supervisor.client import NotRunningError, get_status
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 _AT_START = dict(os.environ)  # importing torch or an engine in a test adds to it
-# The second differs between tests that share a snapshot.
+# PYTEST_CURRENT_TEST would make the environments differ between tests that share a snapshot.
 _NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "PYTEST_CURRENT_TEST")
 
 
@@ -63,7 +63,9 @@ class Server:
     """A command whose output goes to a file."""
 
     def __init__(self, command, directory, env, port=None, **popen):
-        self.directory, self.port, self.url = directory, port, f"http://127.0.0.1:{port}"
+        self.directory = directory
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
         directory.mkdir(parents=True, exist_ok=True)
         self.log_path = directory / "output.log"
         with self.log_path.open("wb") as log:
@@ -132,9 +134,12 @@ class Replica(Server):
 
     def wait_for(self, state, count=1, interval=None):
         """The first of `count` engines in that state."""
-        return self.wait_until(
-            lambda: len(found := self.engines(state)) >= count and found[0], self.timeout, interval
-        )
+
+        def first():
+            found = self.engines(state)
+            return found[0] if len(found) >= count else None
+
+        return self.wait_until(first, self.timeout, interval)
 
     def wait_for_recovery(self, number=1):
         return self.wait_until(lambda: self.status().recoveries[number - 1 :], self.timeout)[0]

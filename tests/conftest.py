@@ -6,6 +6,21 @@ from itertools import count
 import pytest
 
 from harness.servers import GmsServer, find_program
+from tests.matrix import page, results
+from tests.support import schedule
+
+
+def pytest_addoption(parser):
+    about = "record the outcomes of the models' matrix, and write docs/models.md from them"
+    parser.addoption("--record-cells", action="store_true", help=about)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(schedule)
+    config.pluginmanager.register(results.Collected(), "cells")
+    is_worker = hasattr(config, "workerinput")
+    if config.getoption("--record-cells") and not is_worker:
+        config.pluginmanager.register(page.Recorder())
 
 
 @pytest.fixture

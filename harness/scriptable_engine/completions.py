@@ -18,7 +18,9 @@ def _choose(engine, prompt, number):
     """A token and the log-probabilities of it and its rival, under the engine's script."""
     chance = random.Random(f"{prompt} {number}")
     token, rival = (f" {word}" for word in chance.sample(range(1000), 2))
-    score = -chance.random() - (0.1 if engine.scripted("wrong-weight") else 0)
+    score = -chance.random()
+    if engine.scripted("wrong-weight"):
+        score -= 0.1
     best = {token: score, rival: score - (1e-4 if number == _TIE_AT else 1)}
     if engine.scripted("other-rounding") and number >= _TIE_AT:
         token = rival  # and from there on, it is another answer
@@ -38,8 +40,10 @@ async def complete(engine, request, body, past):
         return web.Response(status=400, text="longer than the context")
     if "logprobs" in body and engine.scripted("no-logprobs"):
         return web.Response(status=400, text="no log-probabilities")
-    journal, framed = Journal(past), JOURNAL_HEADER in request.headers
-    track, splicer = journal.open_track(str), Splicer(journal)
+    journal = Journal(past)
+    framed = JOURNAL_HEADER in request.headers
+    track = journal.open_track(str)
+    splicer = Splicer(journal)
     if engine.scripted("unresumable"):
         journal.give_up("scripted")
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

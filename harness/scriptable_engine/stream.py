@@ -27,14 +27,18 @@ def is_one_answer(events):
 
 async def stream_tokens(engine, request):
     """The body may name tokens before which to `wait_at` for the script, or to `exit_at`."""
-    data, size = await request.read(), int(request.headers.get(JOURNAL_HEADER, 0))
-    journal, body = Journal(data[:size]), json.loads(data[size:])
+    data = await request.read()
+    size = int(request.headers.get(JOURNAL_HEADER, 0))
+    journal = Journal(data[:size])
+    body = json.loads(data[size:])
     if "prompt" in body:
         return await complete(engine, request, body, data[:size])
     for status in (400, 429):
         if size and engine.scripted(f"resume-{status}"):
             return web.Response(status=status, text="scripted")
-    track, splicer, tokens = journal.open_track(int), Splicer(journal), []
+    track = journal.open_track(int)
+    splicer = Splicer(journal)
+    tokens = []
     if body.get("unresumable"):
         journal.give_up("scripted")
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", JOURNAL_HEADER: ""})
@@ -52,7 +56,8 @@ async def stream_tokens(engine, request):
             track.add(tokens[-1], is_last=False)
         event = identity | {"sequence_number": number, "token": tokens[-1], "chain": chain(tokens)}
         engine.failing = number > 0 and engine.scripted("die-with-errors")
-        event = {"error": "the engine is dead"} if engine.failing else event
+        if engine.failing:
+            event = {"error": "the engine is dead"}
         if events := splicer.feed(f"data: {json.dumps(event)}\n\n".encode(), is_last=False):
             await response.prepare(request)
             await response.write(frame(journal.take_news(), events, journal.resumable))

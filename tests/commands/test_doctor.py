@@ -57,7 +57,8 @@ def test_an_allow_list_a_wrong_version_and_a_bad_variable_cost_every_rung(monkey
     assert "vLLM 0.1.0 is not supported" in [finding.detail for finding in check_engines()]
     monkeypatch.setenv("LLM_RECOVER_SHADOWS", "one")
     (finding,) = check_variables()
-    assert ("LLM_RECOVER_SHADOWS must be" in finding.detail, len(finding.blocks)) == (True, 4)
+    assert "LLM_RECOVER_SHADOWS must be" in finding.detail
+    assert len(finding.blocks) == 4
 
 
 @pytest.mark.parametrize(("setting", "result"), [("0", "ok"), ("1", "warning")])
@@ -68,7 +69,11 @@ def test_an_enclosing_cgroup_that_kills_as_a_group_is_found(tmp_path, setting, r
     (tmp_path / "pod" / "app" / "pids.max").write_text("max\n")
     (tmp_path / "membership").write_text("0::/pod/app\n")
     oom, threads = check_cgroups(tmp_path, tmp_path / "membership")
-    assert (oom.result, "singleProcessOOMKill" in oom.remedy) == (result, setting == "1")
+    assert oom.result == result
+    if setting == "1":
+        assert "singleProcessOOMKill" in oom.remedy
+    else:
+        assert "singleProcessOOMKill" not in oom.remedy
     assert (threads.result, threads.detail) == ("warning", "up to 100")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from harness.scriptable_engine.engine import MODULE
+from harness.scriptable_engine.command import MODULE
 from harness.servers import BIN, Server, environment, is_alive, run, wait_until
 from tests.simulated_gpu import SimulatedGpu
 from tests.support.drills import assert_passed, drill
@@ -60,7 +60,8 @@ def test_a_pasted_command_passes_beside_its_live_replica(engine, env, scripted, 
     report = drill(command, env, kills=2)
     assert_passed(report, kills=2)
     assert (report.requests, report.near_ties, report.tolerance) == (24, 0, 0.002)
-    assert (report.shadow_host_bytes > 0, report.shadow_device_bytes) == (True, None)
+    assert report.shadow_host_bytes > 0
+    assert report.shadow_device_bytes is None
     assert "Kill 2 of 2" in report.log
     assert (live.status(), gms.sets()) == (before, sets)
     assert not (tmp_path / "snapshots").exists()
@@ -108,7 +109,8 @@ def test_on_a_gpu_it_measures_the_shadow_and_keeps_off_a_live_replicas(
     live = scripted("--shadows", 0, arguments=["--gpus", 1], env=env)
     live.wait_for("serving")
     refused = run(BIN / "llm-recover", "drill", "--", *command, env=env)
-    assert (refused.returncode, f"is using {gpu.uuids[0]}" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert f"is using {gpu.uuids[0]}" in refused.stderr
     report = drill(["env", "CUDA_VISIBLE_DEVICES=1", *command], env)
     assert_passed(report)
     assert report.shadow_device_bytes == gpu.context_bytes
@@ -155,4 +157,6 @@ def test_a_signal_leaves_no_process(engine, env, tmp_path, signum, stalled):
 )
 def test_misuse_is_named(env, words, message):
     done = run(BIN / "llm-recover", "drill", *words, env=env)
-    assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True), done.stderr
+    assert done.returncode == 2, done.stderr
+    assert done.stdout == "", done.stderr
+    assert message in done.stderr, done.stderr

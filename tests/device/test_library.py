@@ -30,6 +30,7 @@ def assert_same_tensors(model, expected):
     assert model.on_host.device.type == "cpu"
 
 
+@pytest.mark.slow
 def test_weights_survive_their_writer_and_a_stray_write_faults_only_its_author(gms, device):
     expandable = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     writer = in_process("publish_and_die", gms.socket, device, **expandable)
@@ -175,6 +176,7 @@ def test_a_transformer_computes_the_same_from_shared_weights(gms, device):
                 torch.testing.assert_close(model(tokens).logits, expected)
 
 
+@pytest.mark.slow
 def test_the_example_loads_once_and_then_attaches(gms, device):
     example = [sys.executable, ROOT / "examples" / "shared_weights.py", gms.socket, device]
     first, second = run(*example), run(*example)

@@ -132,13 +132,15 @@ def assert_processed(model, seed=0):
     assert holds(model.weight, seed)
     assert holds(model.repacked, seed)
     assert holds(model.method.scales[0], 3)
-    assert (holds(model.added.scales["late"], 6), model.added.layout) == (True, Layout.PACKED)
+    assert holds(model.added.scales["late"], 6)
+    assert model.added.layout == Layout.PACKED
     assert holds(TABLES["rotary"], 4)
     assert holds(Quantised.lookup, 5)
     lower, upper = model.halves[0], model.halves[1]["upper"]
     assert (lower.data_ptr(), upper.data_ptr() - MIB) == (model.repacked.data_ptr(),) * 2
     assert (model.method.scales[1], model.method.layout) == (0.25, Layout.PACKED)
-    assert (model.shape, model.same_method is model.method) == ([1, 2, torch.float8_e4m3fn], True)
+    assert model.shape == [1, 2, torch.float8_e4m3fn]
+    assert model.same_method is model.method
     assert not hasattr(model, "raw_scale")
     assert is_shared(model, model.weight)
     assert is_shared(model, model.repacked)
@@ -225,7 +227,8 @@ def test_objects_that_loading_made_travel_and_refer_to_the_readers_own(start, de
     assert kernel.scales.weight is model.weight
     assert holds(kernel.scales.own, 0)
     assert kernel.launch()
-    assert (kernel.blocks[0].rows, kernel.blocks[1] is Blocks.WHOLE) == (128, True)
+    assert kernel.blocks[0].rows == 128
+    assert kernel.blocks[1] is Blocks.WHOLE
     assert kernel.describe == model.extra_repr
     assert [*model.modules()][-1].kernel is kernel
 
@@ -294,7 +297,11 @@ def test_what_cannot_be_rebuilt_is_loaded_again_and_swapped(
     caplog.set_level(logging.INFO)
     start(Source(device, **both))
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert [reason in warning for warning in warnings] == ([True] if both else [])
+    if both:
+        assert len(warnings) == 1, warnings
+        assert reason in warnings[0]
+    else:
+        assert warnings == []
     source = Source(device, **both, **reader)
     model = start(source)
     assert (source.loads, model.batch) == (1, reader.get("batch", 8))

@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from harness import engines
 from harness.checkpoints import write_adapter
-from harness.engines import ENGINES, Stock
+from harness.engines import ENGINES, Stock, cpu_environment
 from tests.engines.answers import answers
 
 
@@ -29,7 +29,8 @@ def stock(kind, tmp_path_factory):
 
 def observe_stock(kind, directory):
     adapter = write_adapter(directory / "adapter")
-    with Stock(kind, directory, *kind.cpu_flags, *kind.lora_flags) as server:
+    env = cpu_environment(**kind.forking)
+    with Stock(kind, directory, *kind.cpu_flags, *kind.lora_flags, env=env) as server:
         server.wait_until_up().change_adapter(kind, "load", "pirate", adapter)
         return SimpleNamespace(
             answers=answers(server),

@@ -16,6 +16,7 @@ from tests.matrix.cells import cell
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.long_on("vllm")
 @cell("moe", "equal")
 def test_tensor_and_expert_parallelism_survive_a_dead_writer_a_dead_rank_and_a_restore(
     kind, gms, tmp_path, request
@@ -54,7 +55,8 @@ def test_tensor_and_expert_parallelism_survive_a_dead_writer_a_dead_rank_and_a_r
         os.kill(kind.workers(replica.wait_for("serving").pids)[1], signal.SIGKILL)
         assert_answers_like(replica, reference)
         recovery = replica.wait_for_recovery()
-        assert (recovery.path, "rank 1" in recovery.reason) == ("shadow", True)
+        assert recovery.path == "shadow"
+        assert "rank 1" in recovery.reason
 
         request.getfixturevalue("criu")
         assert replica.wait_for("parked").started_from == "snapshot"

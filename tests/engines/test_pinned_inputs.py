@@ -97,26 +97,27 @@ def load_adapter(server, files):
 
 
 @pytest.mark.parametrize(
-    ("engine", "place"),
+    ("engine", "place", "until"),
     [
-        pytest.param(
-            engine, place, marks=[] if (engine, place) == ("sglang", "disk") else pytest.mark.long
-        )
-        for engine in ENGINES
-        for place in ("disk", "hub")
+        ("sglang", "disk", "failovers"),
+        *(
+            pytest.param(engine, place, "restart", marks=pytest.mark.long)
+            for engine in ENGINES
+            for place in ("disk", "hub")
+        ),
     ],
 )
 def test_three_failovers_change_nothing_and_a_restart_gives_what_stock_does(
-    engine, place, criu, hub, tmp_path
+    engine, place, until, criu, hub, tmp_path
 ):
     kind = ENGINES[engine]
     files = Files(kind, tmp_path, hub if place == "hub" else None)
     files.write(1)
     env = cpu_environment(**kind.forking, **snapshot_variables(tmp_path / "snapshots"))
     env |= {name: str(value) for name, value in hub.env.items()}
-    lora_flags = (
-        kind.lora_flags[:-2] if kind is SGLANG else kind.lora_flags
-    )  # the key is in the file
+    lora_flags = kind.lora_flags
+    if kind is SGLANG:
+        lora_flags = lora_flags[:-2]  # without the admin's key, which is in the file
     flags = *kind.cpu_flags, *lora_flags
 
     with Protected(files, tmp_path / "first", *flags, env=env, via=kind.supervisor) as replica:
@@ -138,6 +139,8 @@ def test_three_failovers_change_nothing_and_a_restart_gives_what_stock_does(
         replica.wait_for_snapshot()
         assert f"{files.config} has changed" in replica.status().changed_inputs
         assert replica.wait_for("parked")
+    if until == "failovers":
+        return
 
     with Protected(files, tmp_path / "second", *flags, env=env, via=kind.supervisor) as replica:
         load_adapter(replica, files)

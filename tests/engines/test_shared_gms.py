@@ -9,7 +9,7 @@ from harness.engines import ENGINES, Protected, cpu_environment
 from harness.servers import GmsServer
 from tests.engines.answers import answers, assert_answers_like
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 
 def test_replicas_of_both_engines_share_a_gms_but_never_stale_weights(gms, tmp_path):

@@ -53,7 +53,8 @@ def test_chunked_bodies_head_requests_and_compressed_answers_pass(steady):
     chunked = steady.http.post("/", content=iter([b"ab", b"c"]))
     assert chunked.json()["sha256"] == hashlib.sha256(b"abc").hexdigest()
     head = steady.http.head("/")
-    assert (head.content, int(head.headers["content-length"]) > 0) == (b"", True)
+    assert head.content == b""
+    assert int(head.headers["content-length"]) > 0
     compressed = steady.http.get("/gzip")
     assert (compressed.headers["content-encoding"], compressed.text) == ("gzip", "squeezed " * 100)
 
@@ -116,6 +117,7 @@ def test_requests_with_no_answer_yet_are_resent(scripted, background):
     assert stream.result().text == "data: e2\n\ndata: [DONE]\n\n"
 
 
+@pytest.mark.slow
 def test_a_dying_engines_error_is_the_failure_and_not_the_answer(scripted):
     replica = scripted("--shadows", "2", script=["e1.die-with-errors"])
     replica.wait_for("parked", count=2)
@@ -124,6 +126,7 @@ def test_a_dying_engines_error_is_the_failure_and_not_the_answer(scripted):
     assert replica.http.get("/stream").text == "data: e3\n\ndata: [DONE]\n\n"
 
 
+@pytest.mark.slow
 def test_a_stream_of_an_unknown_api_breaks_with_an_error(scripted):
     replica = scripted(script=["e1.slow-stream"])
     replica.wait_for("parked")
@@ -136,6 +139,7 @@ def test_a_stream_of_an_unknown_api_breaks_with_an_error(scripted):
             next(lines)
 
 
+@pytest.mark.slow
 async def test_a_websocket_is_closed_with_an_error_when_its_engine_dies(scripted):
     replica = scripted()
     replica.wait_for("parked")
@@ -148,6 +152,7 @@ async def test_a_websocket_is_closed_with_an_error_when_its_engine_dies(scripted
         assert (closing.type, closing.data) == (aiohttp.WSMsgType.CLOSE, 1011)
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_every_engine_is_given_up(scripted):
     replica = scripted(script=[f"e{number}.exit-on-request" for number in (1, 2, 3)])
     replica.wait_for("parked")
@@ -155,6 +160,7 @@ def test_a_request_that_kills_every_engine_is_given_up(scripted):
     assert replica.answering_engine() == "e4"
 
 
+@pytest.mark.slow
 def test_holding_is_bounded_in_count_and_time(scripted, background):
     replica = scripted("--hold-limit", "2", "--hold-timeout", "1.5", script=["e2.slow-promotion"])
     replica.wait_for("parked")
@@ -172,6 +178,7 @@ def test_holding_is_bounded_in_count_and_time(scripted, background):
     assert held.result() == "e2"
 
 
+@pytest.mark.slow
 def test_readiness_follows_the_primary_and_on_request_the_shadow(scripted):
     replica = scripted("--wait-for-shadow", script=["e1.slow-start", "e2.slow-start"])
     replica.wait_for("starting")

@@ -81,7 +81,8 @@ def test_a_stream_cut_at_any_bytes_is_one_stream(lengths, seed, failures):
 def test_a_replay_that_differs_or_ends_early_is_refused_before_any_event(wording, lengths):
     journal, _ = FrameReader().feed(post(make_app(random.Random(0)), b"", [3]).content)
     response = post(make_app(random.Random(1), wording), journal, lengths)
-    assert (response.status_code, response.text.startswith("the replay")) == (409, True)
+    assert response.status_code == 409
+    assert response.text.startswith("the replay")
 
 
 def test_what_cannot_be_replayed_is_given_up():

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 @contextmanager
 def stream(replica, path="/v1/completions", **body):
     with replica.http.stream("POST", path, json=body) as response:
-        assert (response.status_code, JOURNAL_HEADER in response.headers) == (200, False)
+        assert response.status_code == 200
+        assert JOURNAL_HEADER not in response.headers
         yield (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: "))
 
 
@@ -37,7 +38,9 @@ def test_a_stream_goes_on_after_a_kill_a_dying_engines_error_and_a_handover(scri
         replica.wait_for("parked")
         assert replica.hand_over().returncode == 0
         got += events
-    assert (len(got), is_one_answer(got), replica.answering_engine()) == (8, True, "e4")
+    assert len(got) == 8
+    assert is_one_answer(got)
+    assert replica.answering_engine() == "e4"
 
 
 def test_a_client_cannot_bring_a_journal_and_a_slow_one_slows_only_itself(scripted):
@@ -55,7 +58,8 @@ def test_a_client_cannot_bring_a_journal_and_a_slow_one_slows_only_itself(script
         replica.kill_primary()
         assert is_one_answer(read(replica, tokens=50))
         got += slow
-    assert (len(got), is_one_answer(got)) == (1000, True)
+    assert len(got) == 1000
+    assert is_one_answer(got)
 
 
 def test_a_stream_that_cannot_go_on_ends_with_its_apis_own_error(scripted):
@@ -83,7 +87,8 @@ def test_a_stream_waits_for_room_in_the_next_engine(scripted):
         replica.wait_for_count("started", 2)
         replica.unscript("e2.resume-429")
         got = list(events)
-    assert (len(got), is_one_answer(got)) == (3, True)
+    assert len(got) == 3
+    assert is_one_answer(got)
 
 
 @pytest.mark.parametrize("exit_at", [0, 3])
@@ -105,6 +110,8 @@ def test_a_request_that_kills_engines_is_refused_and_its_neighbours_finish(
     assert answer.status_code == (200 if exit_at else 422)
     assert answer.text.count('"token"') == exit_at
     assert "it is taken for the cause" in answer.text
-    assert [(len(n.result()), is_one_answer(n.result())) for n in neighbours] == [(5, True)] * 5
+    assert [len(neighbour.result()) for neighbour in neighbours] == [5] * 5
+    for neighbour in neighbours:
+        assert is_one_answer(neighbour.result())
     assert unstreamed.result().status_code == 200
     assert len(replica.status().recoveries) == 3

@@ -137,7 +137,10 @@ def test_other_weights_end_the_streams_and_the_replica(scripted, tmp_path):
         (script_dir / "model.bin").write_text("a fine-tune")
         replica.kill_primary()
         events += lines
-    assert ["error" in event for event in events] == [False, False, True]
+    first, second, last = events
+    assert "error" not in first
+    assert "error" not in second
+    assert "error" in last
     assert replica.process.wait(20) == 1
     assert "the weights that this replica started with can no longer be had" in replica.log
 

@@ -12,35 +12,10 @@ from harness.checkpoints import write_llama, write_moe
 from tests.matrix import checkpoints, large_models
 from tests.simulated_gpu.cards import B200, H100, SMALL, Card
 
-TITLES = {
-    "dense": "Dense, with tied embeddings",
-    "moe": "Mixture of experts",
-    "mla": "MLA",
-    "hybrid": "Hybrid Mamba",
-    "fp8": "FP8 weights, one scale for each tensor",
-    "block-fp8": "FP8 weights, in blocks",
-    "nvfp4": "NVFP4 weights (ModelOpt)",
-    "awq": "4-bit AWQ",
-    "gptq": "4-bit GPTQ",
-    "int8": "INT8 (compressed-tensors)",
-    "fp8-kv": "FP8 KV cache, with scales other than 1",
-    "lora": "LoRA, loaded at run time",
-    "draft": "Speculative decoding with a draft model",
-    "vision": "Vision and language",
-    "qwen3_next_fp8": "Qwen3-Next, a hybrid, with three MTP drafts: FP8 on sm_90",
-    "qwen3_next_nvfp4": "The same in NVFP4, on sm_100",
-    "deepseek_v4_fp8": "DeepSeek-V4: FP8 on sm_90",
-    "deepseek_v4_nvfp4": "The same in NVFP4, on sm_100",
-    "glm_fp8": "GLM-5.2: FP8 on sm_90",
-    "glm_nvfp4": "The same in NVFP4, on sm_100",
-}
-# From the strongest.
-RESULTS = {"equal": "Equal to stock", "structure": "Structure checked", "cache": "Cache parks"}
 
-
-def cell(row, result):
-    """For a test whose id names an engine. It proves `result` for that engine."""
-    return pytest.mark.cell(row, result)
+def cell(row, check):
+    """For a test whose id names an engine. `page.py` lists the rows and the checks."""
+    return pytest.mark.cell(row, check)
 
 
 @dataclass(frozen=True)

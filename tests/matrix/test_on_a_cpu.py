@@ -16,13 +16,10 @@ from tests.engines.stream_cases import CHAT
 from tests.matrix.cells import ROWS, cell
 from tests.support import streams
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
-LONG = [("vllm", "mla"), ("vllm", "hybrid"), ("sglang", "vision")]
-CELLS = [
-    pytest.param("vllm", "vision", marks=cell("vision", "equal")),
-    *(pytest.param(*pair, marks=[cell(pair[1], "equal"), pytest.mark.long]) for pair in LONG),
-]
+COMPUTED = [("vllm", "vision"), ("vllm", "mla"), ("vllm", "hybrid"), ("sglang", "vision")]
+CELLS = [pytest.param(engine, row, marks=cell(row, "equal")) for engine, row in COMPUTED]
 CORRUPTED = "vision"  # that row's first shadow attaches wrongly
 
 

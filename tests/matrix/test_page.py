@@ -1,13 +1,56 @@
-import sys
+"""The matrix in the manual, the recorded results and the tests' cells agree."""
+
+from types import SimpleNamespace
 
 import pytest
 
-from harness.servers import run
-from tests.matrix.page import PAGE
+from tests.matrix import page, results
+
+REMEDY = "run `python -m tests.matrix.page`"
 
 
-@pytest.mark.slow
-def test_the_page_shows_what_the_tests_prove_and_has_no_empty_cell():
-    result = run(sys.executable, "-m", "tests.matrix.page", "--check")
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "| Not verified" not in PAGE.read_text()
+def test_the_page_shows_the_recorded_results():
+    assert page.PAGE.read_text() == page.text_for(results.read()), REMEDY
+
+
+def test_every_cell_has_a_place_on_the_page_and_no_place_is_empty():
+    cells = [cell.split() for cell in results.read()]
+    places = {(engine, row) for engine in page.ENGINES for row in page.TITLES}
+    assert {(engine, row) for engine, row, _ in cells} == places
+    assert {check for _, _, check in cells} == page.CHECKS.keys()
+
+
+def test_the_results_have_the_cells_of_the_tests(pytestconfig):
+    """In a run of some files only, it can compare only their cells."""
+    recorded = {cell: result["run by"] for cell, result in results.read().items()}
+    collected = pytestconfig.pluginmanager.get_plugin("cells").targets()
+    if pytestconfig.args_source is not pytest.Config.ArgsSource.TESTPATHS:
+        if not collected:
+            pytest.skip("no file of this run fills a cell")
+        recorded = {cell: recorded.get(cell) for cell in collected}
+    assert recorded == collected, REMEDY
+
+
+def test_only_a_test_that_ran_to_its_end_counts_as_passed():
+    endings = {
+        "vllm dense equal": ("passed", "passed", "passed"),
+        "vllm moe equal": ("passed", "passed", "failed"),
+        "vllm mla equal": ("passed", "skipped", "passed"),
+    }
+    outcomes = results.Outcomes()
+    for cell, phases in endings.items():
+        for when, outcome in zip(("setup", "call", "teardown"), phases, strict=True):
+            report = SimpleNamespace(when=when, user_properties=[("cell", cell)])
+            report.passed = outcome == "passed"
+            report.failed = outcome == "failed"
+            outcomes.pytest_runtest_logreport(report)
+    earlier = {"vllm lora equal": {"outcome": results.PASSED, "run by": results.IN_CI}}
+    targets = dict.fromkeys([*endings, *earlier], results.ONLY_LONG)
+    targets["vllm dense equal"] = results.IN_CI
+    merged = results.with_outcomes(results.with_cells(earlier, targets), outcomes.by_cell)
+    assert [page.describe(merged, "vllm", row) for row in ("dense", "moe", "mla", "lora")] == [
+        "Equal to stock (CI)",
+        '**failed**: "equal to stock" (long)',
+        '**not yet run**: "equal to stock" (long)',
+        "Equal to stock (long)",
+    ]

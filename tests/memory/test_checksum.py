@@ -59,6 +59,7 @@ def test_swapped_blocks_change_it(small_chunks, block):
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+@pytest.mark.slow
 def test_the_gpu_agrees_with_the_cpu_and_needs_little_memory(tmp_path):
     gpu = SimulatedGpu(tmp_path)
     size = 130 * MIB  # more than one chunk

@@ -10,8 +10,9 @@ from tests.device.models import MIB
 from tests.simulated_gpu import SimulatedGpu
 from tests.simulated_gpu.probe import Probe, ProbeError
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_gpu_suite_passes(tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu")
     suite = ["-m", "gpu and not kernels and not engine", "tests/device"]

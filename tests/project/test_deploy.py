@@ -129,7 +129,8 @@ def test_systemd_accepts_the_unit(program, tmp_path):
     unit = (DEPLOY / "llm-recover.service").read_text().replace("/opt/engine/bin", str(BIN))
     (path := tmp_path / "llm-recover.service").write_text(unit)
     result = run(program("systemd-analyze"), "verify", "--recursive-errors=no", path)
-    assert (result.returncode, path.name in result.stdout + result.stderr) == (0, False), result
+    assert result.returncode == 0, result
+    assert path.name not in result.stdout + result.stderr, result
     command = shlex.split(re.search("ExecStart=.* -- (.*)", unit)[1])
     assert plugin_for(command).describe(command).endpoint.host == "127.0.0.1"
     assert re.search("^EnvironmentFile=/", unit, re.MULTILINE)  # with a dash it could be missing

@@ -117,6 +117,7 @@ def test_a_rank_whose_peer_died_hangs_and_keeps_its_memory(ranks):
     call = ranks.threads.submit(survivor, "dist.all_reduce(own())")
     wait_until(lambda: ranks.gpu.calls(survivor.pid)["ncclAllReduce"] > earlier)
     assert not wait([call], 0.5).done
-    assert (ranks.gpu.used_bytes(0) > 0, ranks.gpu.used_bytes(1)) == (True, 0)
+    assert ranks.gpu.used_bytes(0) > 0
+    assert ranks.gpu.used_bytes(1) == 0
     survivor.kill()
     assert isinstance(call.exception(), ProbeError)

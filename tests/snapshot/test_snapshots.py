@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from harness import chaos
-from harness.scriptable_engine.engine import MODULE
+from harness.scriptable_engine.command import MODULE
 from harness.servers import BIN, environment, free_port, is_alive, kill_engine, run, wait_until
 from harness.snapshots import flip_bit, snapshot_variables
 from llm_recover.errors import UsageError

@@ -245,4 +245,5 @@ def test_several_gpus_are_opt_in_and_an_old_driver_is_refused(start, gpu, snapsh
         assert replica.wait_for("parked").started_from == "snapshot"
     gpu.set_driver_version("550.54.15")
     replica = start(**snapshots)
-    assert (replica.process.wait(20), "driver 570 or newer" in replica.log) == (2, True)
+    assert replica.process.wait(20) == 2
+    assert "driver 570 or newer" in replica.log

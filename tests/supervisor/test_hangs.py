@@ -24,7 +24,8 @@ def test_a_stopped_process(replica, process):
     pid = replica.wait_for("serving").pids[process]
     os.kill(pid, signal.SIGSTOP)
     recovery = replica.wait_for_recovery()
-    assert (recovery.cause, f"(pid {pid})" in recovery.reason) == ("hang", True)
+    assert recovery.cause == "hang"
+    assert f"(pid {pid})" in recovery.reason
     assert replica.answering_engine() == "e2"
 
 
@@ -47,7 +48,8 @@ def test_processes_that_respond_but_get_nothing_done(replica, fault, reason):
     replica.script(f"e1.{fault}")
     assert replica.http.post("/generate?seconds=0.1").status_code == 200
     recovery = replica.wait_for_recovery()
-    assert (recovery.cause, reason in recovery.reason) == ("hang", True)
+    assert recovery.cause == "hang"
+    assert reason in recovery.reason
 
 
 def test_long_work_a_slow_client_and_a_supervisor_that_was_held_up_are_no_hang(replica, background):

@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from harness.scriptable_engine.engine import WEIGHT_BYTES
-from harness.servers import BIN, environment
+from harness.scriptable_engine.rank import WEIGHT_BYTES
+from harness.servers import BIN, environment, run
 from llm_recover.gateway.server import READY_GRACE_SECONDS
 from tests.support.metrics import scrape
 
@@ -54,6 +54,26 @@ def test_a_failover_shows_in_the_metrics_and_in_one_line_and_ejects_nothing(scri
     assert values["llm_recover_unprotected_seconds_total"] - protected[0] > recovery.seconds / 2
     (line,) = re.findall("recovered by .*", replica.log)
     assert re.fullmatch(r"recovered by shadow in .* ms; e2 is serving \(.*\); exit: .+", line)
+
+
+def test_status_gives_the_reason_of_a_wait_and_none_with_full_protection(scripted):
+    replica = scripted(script=["e2.slow-start"])
+
+    def status(*flags):
+        return run(BIN / "llm-recover", "status", "--dir", replica.run_dir, *flags).stdout
+
+    replica.wait_for("serving")
+    replica.wait_for("starting")
+    reason = "e2 is starting on the weights in GMS"
+    assert json.loads(status("--json"))["waiting_for"] == reason
+    assert f"Waiting: {reason}" in status().splitlines()
+
+    replica.unscript("e2.slow-start")
+    replica.wait_for("parked")
+    assert json.loads(status("--json"))["waiting_for"] is None
+    table = status()
+    assert "parked" in table
+    assert "Waiting" not in table
 
 
 def test_a_replica_that_cannot_serve_says_so_and_stays_alive(scripted):

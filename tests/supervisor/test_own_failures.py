@@ -92,7 +92,8 @@ def test_a_handover_lets_streams_finish_and_fails_no_request(scripted, backgroun
     with replica.http.stream("POST", "/stream") as stream:
         replica.wait_for_count("started", 2)
         refused = replica.hand_over("--timeout", "0.1")
-        assert (refused.returncode, "1 stream(s) were still open" in refused.stderr) == (1, True)
+        assert refused.returncode == 1
+        assert "1 stream(s) were still open" in refused.stderr
         assert replica.answering_engine() == "e1"
 
         command = background(replica.hand_over)

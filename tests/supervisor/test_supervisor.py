@@ -4,13 +4,14 @@ import json
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from harness.scriptable_engine.engine import WEIGHT_BYTES
+from harness.scriptable_engine.rank import WEIGHT_BYTES
 from harness.servers import BIN, environment, is_alive, kill_engine, run, wait_until
 from llm_recover.gms import client
 
@@ -37,12 +38,29 @@ def test_the_death_of_any_process_promotes_the_shadow_and_prepares_another(scrip
         os.kill(primary.pids[process], signal.SIGKILL)
         recovery = replica.wait_for_recovery(number)
         assert (recovery.cause, recovery.path) == ("exit", "shadow")
-        assert recovery.seconds == pytest.approx(sum(recovery.phases.values()))
         assert replica.answering_engine() == shadow.id
         replica.wait_for("parked")
         assert not any(map(psutil.pid_exists, primary.pids))
     assert replica.log.index("e2 is serving") < replica.log.index("starting e3")
     assert len(shared_memory_files(replica)) == 2
+
+
+def test_a_recovery_is_timed_as_a_clock_outside_sees_it_and_by_phase(scripted):
+    replica = scripted(script=["e2.slow-promotion"])
+    replica.wait_for("parked")
+    before_the_kill = time.monotonic()
+    replica.kill_primary()
+    replica.wait_for("promoting")
+    stalled_since = time.monotonic()
+    time.sleep(0.5)  # the delay that must show
+    stalled = time.monotonic() - stalled_since
+    replica.unscript("e2.slow-promotion")
+    recovery = replica.wait_for_recovery()
+    at_most = time.monotonic() - before_the_kill
+    assert stalled <= recovery.seconds <= at_most
+    assert stalled <= sum(recovery.phases.values()) <= at_most
+    assert recovery.phases["signal_engine"] > 0.9 * stalled
+    assert min(recovery.phases.values()) >= 0
 
 
 def test_a_process_that_left_the_engines_session_is_ended_too(scripted):

@@ -46,7 +46,8 @@ def frames(client, path, body, journal=b""):
     """The stream as pairs of what it adds to the journal and its events."""
     headers = {JOURNAL_HEADER: str(len(journal)), "Content-Type": "application/json"}
     response = client.post(path, content=journal + json.dumps(body).encode(), headers=headers)
-    assert (response.status_code, JOURNAL_HEADER in response.headers) == (200, True), response.text
+    assert response.status_code == 200, response.text
+    assert JOURNAL_HEADER in response.headers, response.text
     reader, data = FrameReader(), response.content
     found = [pair for at in range(len(data)) if (pair := reader.feed(data[at : at + 1]))[1]]
     assert reader.resumable

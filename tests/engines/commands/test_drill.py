@@ -64,7 +64,8 @@ def test_a_production_command_passes(kind, short_context, tiny_model, taken_port
     env = cpu_environment(LLM_RECOVER=1, **kind.forking)
     report = run_drill(kind, tiny_model, taken_port, *flags, env=env)
     assert_passed(report)
-    assert (report.stock_kv_tokens > 0, report.kv_tokens_given_up) == (True, 0)
+    assert report.stock_kv_tokens > 0
+    assert report.kv_tokens_given_up == 0
     assert list(tmp_path.glob("live*")) == []
 
 

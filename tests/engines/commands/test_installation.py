@@ -115,6 +115,7 @@ def test_it_installs_beside_an_engine_and_runs_the_demo_without_root(release, or
     assert demo.returncode == 0, demo.stderr
     answers = re.findall(r"^> .*\n(.*)", demo.stdout, re.MULTILINE)
     before, after = re.split(r" \[kill -9[ \d]+\]", answers[1])
-    assert ("Paris" in before, len(after) > len(before)) == (True, True)
+    assert "Paris" in before
+    assert len(after) > len(before)
     assert before + after == answers[0]
     assert "The two answers are the same." in demo.stdout

@@ -13,7 +13,7 @@ from harness.servers import wait_until
 from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
 from tests.simulated_gpu import H100, SimulatedGpu
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 FLAGS = {
     "vllm": (),
@@ -60,7 +60,7 @@ def model(tmp_path_factory):
     return directory
 
 
-@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.long)])
+@pytest.fixture(scope="module", params=ENGINES)
 def failover(request, model, tmp_path_factory):
     """What a replica did before and after the death of one rank."""
     kind = ENGINES[request.param]
@@ -87,7 +87,8 @@ def failover(request, model, tmp_path_factory):
 
 
 def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
-    assert (failover.recovery.path, "rank 1" in failover.recovery.reason) == ("shadow", True)
+    assert failover.recovery.path == "shadow"
+    assert "rank 1" in failover.recovery.reason
     assert min(failover.used_shares) > 0.75  # so a second KV cache would not have fitted
     assert len(failover.replays) == 2
     assert min(failover.replays) > TOKENS
@@ -95,7 +96,6 @@ def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
     assert_same_answers(failover.answers_after, failover.answers_before)
 
 
-@pytest.mark.long
 def test_the_output_is_stock(failover, model, tmp_path):
     _, stock = start(Stock, failover.kind, tmp_path, model)
     with stock:

@@ -10,7 +10,7 @@ from harness.engines import SGLANG, Protected, Stock, gpu_environment
 from llm_recover.system.units import GIB, MIB
 from tests.simulated_gpu import H100, SimulatedGpu
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 # The default kernels for attention, sampling and grammars need packages that are not installed.
 FLAGS = (
@@ -80,7 +80,6 @@ def test_a_shadow_captures_its_graphs_seeing_the_first_engines_free_memory(seen)
     assert seen.path == "shadow"
 
 
-@pytest.mark.long
 def test_only_the_budget_is_given_up(seen, model, tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu", card=H100)
     env = gpu_environment("sglang", gpu)

@@ -11,7 +11,7 @@ from harness.servers import ROOT, run
 from llm_recover.system.units import GIB, MIB
 from tests.simulated_gpu import SimulatedGpu
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 NEVER_BUILT = {
     "BaseSWAKVPool",  # abstract

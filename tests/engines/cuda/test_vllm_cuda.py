@@ -21,7 +21,7 @@ from llm_recover.system.units import GIB, MIB
 from tests.simulated_gpu import SimulatedGpu
 from tests.support import streams
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 DEVICE_BYTES = 10 * GIB
 FLAGS = (
@@ -89,13 +89,7 @@ def fail_over(replica, expected_tokens, path="shadow"):
     return calls
 
 
-@pytest.fixture(scope="module")
-def promotions():
-    """Driver calls on the promotion path, by KV block count."""
-    return {}
-
-
-def check_first_failover(replica, promotions):
+def check_first_failover(replica):
     shadow = replica.wait_for("parked")
     expected, memory = tokens(replica), ask_worker(replica, "describe_memory")
     assert memory["kv_bytes"] > replica.gpu.memory_bytes - replica.gpu.used_bytes()
@@ -106,9 +100,34 @@ def check_first_failover(replica, promotions):
     streams.assert_same_meaning(*streams.unbroken_and_cut(replica))
     # One query for each attempt, while the dead engine's memory is on its way back.
     del calls["cudaMemGetInfo"]
-    promotions[memory["blocks"]] = {n: c for n, c in calls.items() if re.match("cuMem|.*Launch", n)}
+    calls = {name: count for name, count in calls.items() if re.match("cuMem|.*Launch", name)}
     replica.wait_for("parked")
-    return SimpleNamespace(tokens=expected, used=replica.gpu.used_bytes())
+    used = replica.gpu.used_bytes()
+    return SimpleNamespace(tokens=expected, used=used, blocks=memory["blocks"], calls=calls)
+
+
+@pytest.fixture(scope="module")
+def with_graphs(large_model, tmp_path_factory):
+    """What a failover with CUDA graphs and a limit on the utilisation showed."""
+    flags = *GRAPHS, "--gpu-memory-utilization", "0.8"
+    spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    directory = tmp_path_factory.mktemp("graphs")
+    with protected(directory, *flags, model=large_model, **spawn) as replica:
+        gpu = replica.gpu
+        replica.wait_for("parked")
+        used_at_first = gpu.used_bytes()
+        # A tenant takes the share that the limit leaves, where a second KV cache would fit.
+        with gpu.hold(DEVICE_BYTES - used_at_first - GIB):
+            seen = check_first_failover(replica)
+        # As in stock vLLM, the limit does not count the primary's context.
+        seen.charged_bytes = used_at_first - gpu.context_bytes
+        seen.graph_launches = gpu.calls(worker_pid(replica.wait_for("serving")))["cudaGraphLaunch"]
+    return seen
+
+
+def test_with_cuda_graphs_and_a_utilisation_limit(with_graphs):
+    assert with_graphs.charged_bytes <= 0.8 * DEVICE_BYTES
+    assert with_graphs.graph_launches > 0
 
 
 @pytest.fixture(scope="class")
@@ -118,8 +137,8 @@ def replica(large_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="class")
-def first(replica, promotions):
-    return check_first_failover(replica, promotions)
+def first(replica):
+    return check_first_failover(replica)
 
 
 class TestEager:
@@ -130,6 +149,14 @@ class TestEager:
         mappings = replica.gpu.mappings(worker_pid(serving))
         parameters = ask_worker(replica, "describe_parameters")
         assert_checkpoint_is_mapped_read_only(parameters, mappings, large_model)
+
+    def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(
+        self, with_graphs, first, record_property
+    ):
+        calls = {seen.blocks: seen.calls for seen in (with_graphs, first)}
+        record_property("figure", f"driver calls in a promotion, by KV blocks: {calls}")
+        assert with_graphs.blocks != first.blocks
+        assert with_graphs.calls == first.calls
 
     def test_promotion_waits_for_slow_reclaim(self, replica, first):
         replica.gpu.set_reclaim_delay(10)
@@ -175,28 +202,6 @@ class TestEager:
         assert "out of memory" in replica.log
 
 
-def test_with_cuda_graphs_and_a_utilisation_limit(large_model, tmp_path, promotions):
-    flags = *GRAPHS, "--gpu-memory-utilization", "0.8"
-    spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    with protected(tmp_path, *flags, model=large_model, **spawn) as replica:
-        gpu = replica.gpu
-        replica.wait_for("parked")
-        # As in stock vLLM, the limit does not count the primary's context.
-        assert gpu.used_bytes() <= 0.8 * DEVICE_BYTES + gpu.context_bytes
-        # A tenant takes the share that the limit leaves, where a second KV cache would fit.
-        with gpu.hold(DEVICE_BYTES - gpu.used_bytes() - GIB):
-            check_first_failover(replica, promotions)
-        assert gpu.calls(worker_pid(replica.wait_for("serving")))["cudaGraphLaunch"]
-
-
-def test_driver_calls_in_a_promotion_do_not_grow_with_the_block_count(promotions, record_property):
-    if len(promotions) < 2:
-        pytest.skip("it compares the two runs above")
-    record_property("figure", f"driver calls in a promotion, by KV blocks: {promotions}")
-    smaller, larger = (promotions[blocks] for blocks in sorted(promotions))
-    assert smaller == larger
-
-
 def test_a_fixed_kv_size_is_kept_and_the_output_is_stock_also_from_a_clone(tmp_path, request):
     flags = "--enforce-eager", "--num-gpu-blocks-override", "700"
     with start(Stock, SimulatedGpu(tmp_path / "other"), tmp_path / "stock", *flags) as stock:
@@ -226,7 +231,6 @@ def test_weights_that_were_already_resident_are_counted_once(tmp_path):
     assert blocks["gms"] == pytest.approx(blocks["cold"], rel=0.05)  # the weights are 20% of it
 
 
-@pytest.mark.long
 def test_on_an_integrated_gpu_the_page_cache_is_not_charged_to_a_shadow(tmp_path):
     gpu, page_cache = SimulatedGpu(tmp_path / "gpu", DEVICE_BYTES, integrated=True), 3 * GIB
     flags = "--enforce-eager", "--gpu-memory-utilization", "0.5"
@@ -262,7 +266,7 @@ def test_weights_that_do_not_fit_fail_once(large_model, tmp_path):
     assert "starting e2" not in replica.log
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("large", marks=pytest.mark.long)])
+@pytest.mark.parametrize("size", ["small", "large"])
 def test_loading_peaks_near_stock_and_commits_little_more_than_the_weights(
     size, large_model, tmp_path, record_property
 ):

@@ -9,7 +9,13 @@ from harness.checkpoints import write_llama
 from harness.engines import VLLM, Protected, gpu_environment
 from harness.servers import ROOT
 from llm_recover.system.units import MIB
-from tests.engines.cuda.test_vllm_cuda import ask_worker, fail_over, shadow_budget, tokens
+from tests.engines.cuda.test_vllm_cuda import (
+    ask_worker,
+    fail_over,
+    shadow_budget,
+    tokens,
+    worker_pid,
+)
 from tests.simulated_gpu import H100, SimulatedGpu
 from tests.support import streams
 
@@ -64,7 +70,10 @@ def test_a_shadow_has_run_the_first_engines_steps_and_takes_over(started):
     assert max(step_tokens for _, step_tokens in steps) == STEP_TOKENS
     long_prompt = list(range(5, 2 * STEP_TOKENS))
     long_answer = replica.complete(long_prompt, 2, return_token_ids=True)["token_ids"]
+    shadow = worker_pid(replica.wait_for("parked"))
+    launches = replica.gpu.calls(shadow).get("cudaGraphLaunch", 0)
     fail_over(replica, expected)
+    assert replica.gpu.calls(shadow)["cudaGraphLaunch"] > launches
     assert ask_worker(replica, "describe_steps") == steps
     assert replica.complete(long_prompt, 2, return_token_ids=True)["token_ids"] == long_answer
     streams.assert_same_meaning(*streams.unbroken_and_cut(replica))

@@ -10,8 +10,7 @@ import threading
 import openai
 import pytest
 
-from harness.engines import API_KEY, NAME, Protected, cpu_environment
-from harness.snapshots import snapshot_variables
+from harness.engines import API_KEY, NAME
 from tests.engines import stream_cases
 from tests.engines.stream_cases import CASES, CHAT, COMPLETIONS, COUNTING, GREEDY
 from tests.support import streams
@@ -22,17 +21,6 @@ pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated"
 MOST_CUTS = int(os.environ.get("MOST_CUTS", 8))  # by default, what the engine runs at once
 SECRET = "Rumpelstiltskin"
 TEXT_FIELDS = "text", "content", "reasoning", "reasoning_content"
-
-
-@pytest.fixture(scope="module")
-def replica(kind, criu, tmp_path_factory):
-    snapshots = snapshot_variables(tmp_path_factory.mktemp("snapshots"))
-    env = cpu_environment(**snapshots, **kind.forking)
-    flags = *kind.cpu_flags, *kind.fault_flags, *stream_cases.FLAGS[kind.name]
-    directory = tmp_path_factory.mktemp("replica")
-    with Protected(kind, directory, *flags, env=env, via=kind.supervisor) as server:
-        server.wait_for_snapshot()
-        yield server
 
 
 @pytest.fixture

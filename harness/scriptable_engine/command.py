@@ -1,0 +1,53 @@
+"""The engine's flags, and the plugin that reads them for the supervisor."""
+
+import argparse
+from pathlib import Path
+
+from llm_recover.contract.plugin import Endpoint, Service, Tls
+
+MODULE = "harness.scriptable_engine"
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--script", type=Path)
+    parser.add_argument("--model", help="a folder or a repository, with a template.txt")
+    parser.add_argument("--config")
+    parser.add_argument("--api-key")
+    parser.add_argument("--uds")
+    parser.add_argument("--certfile")
+    parser.add_argument("--gpus", type=int, default=0)
+    parser.add_argument("--worker", action="store_true")
+    return parser.parse_args(arguments)
+
+
+class Plugin:
+    def recognises(self, command):
+        return MODULE in command
+
+    def check_installation(self):
+        return None
+
+    def describe(self, command):
+        args = parse(command[command.index(MODULE) + 1 :])
+        tls = Tls(args.certfile) if args.certfile else None
+        endpoint = Endpoint(args.host, args.port, args.uds, tls)
+        refused = {"/sleep": "it would lose memory"}
+        shaping = [f"--gpus={args.gpus}", f"--model={args.model}", f"--api-key={args.api_key}"]
+        return Service(
+            endpoint,
+            {},
+            frozenset(["/health"]),
+            refused,
+            shaping,
+            config_file=args.config,
+            may_guard_metrics=any(args.script.glob("*.guarded-metrics")),
+        )
+
+    def environment(self, scratch, own_network):
+        return {}
+
+
+PLUGIN = Plugin()

@@ -1,0 +1,31 @@
+import pytest
+
+from harness.engines import Protected, cpu_environment
+from harness.snapshots import snapshot_variables
+from tests.engines import stream_cases
+from tests.engines.answers import answers
+from tests.engines.faults import SHARED_HANG_TIMEOUT
+
+
+@pytest.fixture(scope="package")
+def start(kind, criu, tmp_path_factory):
+    """Starts replicas that have the same snapshot."""
+    snapshots = snapshot_variables(tmp_path_factory.mktemp("snapshots"))
+    env = cpu_environment(**snapshots, **kind.forking)
+    flags = *kind.cpu_flags, *kind.fault_flags, *stream_cases.FLAGS[kind.name]
+    flags += "--recover-hang-timeout", SHARED_HANG_TIMEOUT
+
+    def start(*more, via=()):
+        return Protected(kind, tmp_path_factory.mktemp("replica"), *flags, *more, env=env, via=via)
+
+    return start
+
+
+@pytest.fixture(scope="package")
+def replica(kind, start):
+    """Its shadows come in seconds, so a test may kill its engines."""
+    with start(via=kind.supervisor) as server:
+        server.wait_for_snapshot()
+        server.first_engine = server.wait_for("serving")
+        server.first_answers = answers(server)
+        yield server
