@@ -84,12 +84,12 @@ class Recorder(results.Outcomes):
         publish(results.with_outcomes(results.read(), self.by_cell))
 
 
-def main():
+def collect_targets():
     collected = results.Collected()
     status = pytest.main(["--collect-only", "-qq", str(ROOT / "tests")], plugins=[collected])
     assert status == pytest.ExitCode.OK
-    publish(results.with_cells(results.read(), collected.targets()))
+    return collected.targets()
 
 
 if __name__ == "__main__":
-    main()
+    publish(results.with_cells(results.read(), collect_targets()))

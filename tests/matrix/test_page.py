@@ -1,9 +1,12 @@
 """The matrix in the manual, the recorded results and the tests' cells agree."""
 
+import json
+import sys
 from types import SimpleNamespace
 
 import pytest
 
+from harness.servers import run
 from tests.matrix import page, results
 
 REMEDY = "run `python -m tests.matrix.page`"
@@ -20,15 +23,20 @@ def test_every_cell_has_a_place_on_the_page_and_no_place_is_empty():
     assert {check for _, _, check in cells} == page.CHECKS.keys()
 
 
-def test_the_results_have_the_cells_of_the_tests(pytestconfig):
-    """In a run of some files only, it can compare only their cells."""
+@pytest.fixture
+def targets(pytestconfig):
+    """Of all cells. Collecting takes many seconds, so a run of the whole suite lends its own."""
+    if pytestconfig.args_source is pytest.Config.ArgsSource.TESTPATHS:
+        return pytestconfig.pluginmanager.get_plugin("cells").targets()
+    code = "import json, tests.matrix.page as page; print(json.dumps(page.collect_targets()))"
+    done = run(sys.executable, "-c", code, cwd=page.ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_the_results_have_the_cells_of_the_tests(targets):
     recorded = {cell: result["run by"] for cell, result in results.read().items()}
-    collected = pytestconfig.pluginmanager.get_plugin("cells").targets()
-    if pytestconfig.args_source is not pytest.Config.ArgsSource.TESTPATHS:
-        if not collected:
-            pytest.skip("no file of this run fills a cell")
-        recorded = {cell: recorded.get(cell) for cell in collected}
-    assert recorded == collected, REMEDY
+    assert recorded == targets, REMEDY
 
 
 def test_only_a_test_that_ran_to_its_end_counts_as_passed():

@@ -50,7 +50,7 @@ def test_a_recovery_is_timed_as_a_clock_outside_sees_it_and_by_phase(scripted):
     replica.wait_for("parked")
     before_the_kill = time.monotonic()
     replica.kill_primary()
-    replica.wait_for("promoting")
+    replica.wait_until(lambda: replica.status().state == "recovering")
     stalled_since = time.monotonic()
     time.sleep(0.5)  # the delay that must show
     stalled = time.monotonic() - stalled_since
