@@ -13,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 $(PYTEST_ARGS)
 # Without bytecode caches every engine process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-gpu gpu-kit check check-engine lint bench criu try-programs
+.PHONY: demo test test-long test-gpu gpu-kit check check-engine check-types lint bench criu try-programs
 .PHONY: env-vllm env-vllm-previous env-sglang lock
 
 demo: env-$(ENGINE)
@@ -31,6 +31,10 @@ check: lint
 # The plugin against a release's source. RECORD=1 records what it lists as reviewed.
 check-engine: .venv-vllm/.installed
 	$(BIN)/python tools/check_engine.py $(ENGINE) --version "$(VERSION)" $(if $(RECORD),--record)
+
+# The vLLM plugin against vLLM's own annotations, which `lint` skips because they take minutes.
+check-types: .venv-vllm/.dev
+	$(BIN)/mypy --config-file tools/mypy-vllm.ini
 
 test-gpu: .venv-vllm/.dev
 	$(BIN)/python -m pytest -m gpu tests/device

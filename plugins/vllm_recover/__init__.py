@@ -1,24 +1,35 @@
-"""The vLLM plugin. Importing it changes nothing and imports no part of vLLM."""
+"""The vLLM plugin. Importing it changes nothing and imports no part of vLLM.
+
+The supervisor uses `command.PLUGIN`, and vLLM calls `register`. `coupling` lists every patch. The
+code for vLLM's three kinds of process is in `server`, `core` and `rank`.
+`cpu` runs it without a GPU.
+"""
 
 import sys
 
 from llm_recover.engine.supervision import is_supervised
 from llm_recover.system.console import exit_on_error
-from vllm_recover.command import LAUNCHER, PLUGIN
+from vllm_recover import coupling, patching
+from vllm_recover.command import PLUGIN, SERVE_COMMAND
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM calls it in each of its processes."""
     with exit_on_error("llm-recover"):
-        if not LAUNCHER.wants_hooks():
+        if not SERVE_COMMAND.wants_hooks():
             return
-    from vllm_recover import hooks
+    is_launcher = PLUGIN.recognises(sys.orig_argv)
+    if is_launcher:
+        patching.apply(coupling.IN_LAUNCHER)
+    if not is_supervised():
+        return
+    if is_launcher:
+        patching.apply(coupling.IN_SUPERVISED_LAUNCHER)
+    patching.apply(coupling.IN_EVERY_PROCESS)
+    # A forked core inherits the launcher's patches, and a spawned one has imported its module.
+    # vLLM's short-lived helpers are spared that import.
+    if is_launcher or "vllm.v1.engine.core" in sys.modules:
+        from vllm_recover import core
 
-    serving = PLUGIN.recognises(sys.orig_argv)
-    if serving:
-        hooks.install_in_launcher()
-    if is_supervised():
-        hooks.install_everywhere()
-    # Not in short-lived helpers. A forked core inherits the hooks and does not come here.
-    if is_supervised() and (serving or "vllm.v1.engine.core" in sys.modules):
-        hooks.install_in_core()
+        patching.apply(coupling.IN_CORE)
+        core.add_utility_methods()

@@ -6,18 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.contract.plugin import Endpoint, Service, Tls
+from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service, Tls
 from llm_recover.engine import serve_command
 from llm_recover.engine.server.routes import always_refused
 from vllm_recover import routes
+from vllm_recover.coupling import COUPLING
 
-LAUNCHER = serve_command.ServeCommand(
+SERVE_COMMAND = serve_command.ServeCommand(
     name="vLLM",
-    versions=("0.35", "0.36"),
+    versions=tuple(COUPLING.releases),
     switch="--plugin recover",
     server_module="vllm.entrypoints.openai.api_server",
     cli_module="vllm.entrypoints.cli.main",
     allow_list="VLLM_PLUGINS",
+    coupling=COUPLING,
 )
 
 
@@ -31,19 +33,19 @@ def endpoint_of(args: argparse.Namespace) -> Endpoint:
     )
 
 
-class VllmPlugin:
+class VllmPlugin(EnginePlugin):
     def recognises(self, command: Sequence[str]) -> bool:
-        return LAUNCHER.server_arguments(command) is not None
+        return SERVE_COMMAND.server_arguments(command) is not None
 
     def check_installation(self) -> str | None:
-        return LAUNCHER.check_installation()
+        return SERVE_COMMAND.check_installation()
 
     def describe(self, command: Sequence[str]) -> Service:
         parser = serve_command.light_parser("--host", "--uds", "--ssl-ciphers", "--plugin")
         parser.add_argument("--port", type=int, default=8000)
         parser.add_argument("--ssl-cert-reqs", type=int, default=0)
         parser.add_argument("--shutdown-timeout", type=int, default=0)
-        args = LAUNCHER.read(command, parser)
+        args = SERVE_COMMAND.read(command, parser)
         flags = options.given_flags(args)
         if args.shutdown_timeout:
             flags.setdefault("drain_timeout", str(args.shutdown_timeout))
@@ -63,7 +65,9 @@ class VllmPlugin:
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
         variables = {"VLLM_RPC_BASE_PATH": str(scratch), "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}
-        return variables | ({"VLLM_HOST_IP": "127.0.0.1"} if own_network else {})
+        if own_network:
+            variables["VLLM_HOST_IP"] = "127.0.0.1"
+        return variables
 
     def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
         command = [str(Path(sys.executable).with_name("vllm")), "serve", model]

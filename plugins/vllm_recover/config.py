@@ -1,7 +1,9 @@
 """Adjusts vLLM's resolved configuration for a supervised engine."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.platforms import current_platform
 
@@ -10,10 +12,14 @@ from llm_recover.options import CPU_VARIABLE
 from llm_recover.system.console import exit_on_error
 from vllm_recover import cpu, refusals
 
+if TYPE_CHECKING:
+    from vllm.config import CacheConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
 
 def create_engine_config(
-    original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Callable[..., VllmConfig], engine_args: EngineArgs, *args: object, **kwargs: object
+) -> VllmConfig:
     config = original(engine_args, *args, **kwargs)
     with exit_on_error("llm-recover"):
         refusals.check_model(config.model_config)
@@ -31,7 +37,7 @@ def create_engine_config(
     return config
 
 
-def _use_extensible_kv_cache(engine_args: Any, cache: Any) -> None:
+def _use_extensible_kv_cache(engine_args: EngineArgs, cache: CacheConfig) -> None:
     """Parking depends on it. vLLM turns it off for a fixed KV size, which our worker honours."""
     fixed_size = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
     if engine_args.enable_extensible_kv_cache is False:

@@ -1,82 +1,107 @@
-"""What runs in vLLM's engine core, the process that owns the scheduler."""
+"""What runs in vLLM's engine core, the process that owns the scheduler.
+
+The API server calls the `recover_*` functions, as methods of the core. vLLM's own parking (sleep
+mode, /checkpoint/*) cannot serve: it excludes other features, releases the communicators, opens
+routes that we would have to hide, and does not run on a CPU.
+"""
 
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 from vllm.outputs import RequestError
-from vllm.v1.request import RequestStatus
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.request import Request, RequestStatus
 
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
-from vllm_recover.rank.warm_up_blocks import Probe
+from vllm_recover.rank.calls import WorkerCalls
+from vllm_recover.rank.warm_up_blocks import WarmUpLimit
 
-# Among a request's trace headers, of which a client can set only the standard ones.
+# The trace header that carries a resumed request's output. A client can set only standard ones.
 SEED_KEY = "llm-recover-output"
 
-_probe: Probe | None = None
 # Only a call shows that an idle worker's main thread lives, and after each it spins for a second.
 _IDLE_WORKER_CHECK_SECONDS = 300
+
+_warm_up_limit: WarmUpLimit | None = None
 _workers_asked_at = -math.inf
 
 
-def run_busy_loop(original: Callable[[Any], None], core: Any) -> None:
-    line = lifeline.join(Role.CORE)
-    lifeline.die_on_signals()
-    with line.failures_reported():
-        if line.assignment.is_shadow:
-            _enter_warm_up(core, min(core.collective_rpc("recover_warm_up_blocks")))
-        original(core)
+def add_utility_methods() -> None:
+    for method in (recover_promote, recover_park, recover_warm_up, recover_has_work):
+        setattr(EngineCoreProc, method.__name__, method)
 
 
-def park(core: Any) -> None:
-    """Called with no request left and the scheduler paused."""
-    global _probe
-    if _probe:
-        _probe.leave()
-        _probe = None
-    core._reset_caches()
-    core.collective_rpc("recover_park")
-
-
-def promote(core: Any, timeout: float) -> dict[str, float]:
+def recover_promote(core: EngineCoreProc, timeout: float) -> dict[str, float]:
     began = time.perf_counter()
-    core.collective_rpc("recover_back_kv", args=(timeout,))
+    core.collective_rpc(WorkerCalls.recover_back_kv.__name__, args=(timeout,))
     backed = time.perf_counter()
     core.resume_scheduler()
     return {"back_kv": backed - began, "resume": time.perf_counter() - backed}
 
 
-def probe(core: Any) -> None:
-    _enter_warm_up(core, min(core.collective_rpc("recover_warm_up")))
+def recover_park(core: EngineCoreProc) -> None:
+    """Called with no request left and the scheduler paused."""
+    global _warm_up_limit
+    if _warm_up_limit:
+        _warm_up_limit.lift()
+        _warm_up_limit = None
+    core._reset_caches()
+    core.collective_rpc(WorkerCalls.recover_park.__name__)
+
+
+def recover_warm_up(core: EngineCoreProc) -> None:
+    core.collective_rpc(WorkerCalls.recover_warm_up.__name__)
+    _limit_to_warm_up_blocks(core)
     core.resume_scheduler()
 
 
-def has_work(core: Any) -> bool:
+def recover_has_work(core: EngineCoreProc) -> bool:
     """Requests that wait for their grammar to compile, or for the end of a pause, are not work."""
     global _workers_asked_at
     if not core.has_work() and time.monotonic() - _workers_asked_at > _IDLE_WORKER_CHECK_SECONDS:
-        core.collective_rpc("recover_warm_up_blocks")
+        core.collective_rpc(WorkerCalls.recover_warm_up_blocks.__name__)  # any cheap call will do
         _workers_asked_at = time.monotonic()
-    compiling = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
-    waiting = sum(request.status is compiling for request in core.scheduler.requests.values())
-    return bool(core.scheduler.get_num_unfinished_requests() > waiting)
+    scheduler = _scheduler_of(core)
+    compiling = [request for request in scheduler.requests.values() if _awaits_grammar(request)]
+    return bool(scheduler.get_num_unfinished_requests() > len(compiling))
 
 
-def seed_request(original: Callable[[Any, Any], Any], core: Any, message: Any) -> Any:
+def run_busy_loop(original: Callable[[EngineCoreProc], None], core: EngineCoreProc) -> None:
+    line = lifeline.join(Role.CORE)
+    lifeline.die_on_signals()
+    with line.failures_reported():
+        if line.assignment.is_shadow:
+            _limit_to_warm_up_blocks(core)
+        original(core)
+
+
+def seed_request(
+    original: Callable[[EngineCoreProc, EngineCoreRequest], tuple[Request, int]],
+    core: EngineCoreProc,
+    message: EngineCoreRequest,
+) -> tuple[Request, int]:
     """Give a resumed request its earlier output, as if the scheduler had pre-empted it."""
-    seed = (message.trace_headers or {}).pop(SEED_KEY, None)
+    seed = None
+    if message.trace_headers and SEED_KEY in message.trace_headers:
+        headers = dict(message.trace_headers)
+        seed = headers.pop(SEED_KEY)
+        message.trace_headers = headers
     request, wave = original(core, message)
     if seed:
-        request.append_output_token_ids([int(token) for token in seed.split()])
-        # Only such a request may find its own output in the prefix cache.
-        request.num_preemptions = 1
+        _add_output(request, [int(token) for token in seed.split()])
     return request, wave
 
 
-def seed_grammar(original: Callable[[Any, Any], bool], scheduler: Any, request: Any) -> bool:
-    was_compiling = request.status is RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+def seed_grammar(
+    original: Callable[[Scheduler, Request], bool], scheduler: Scheduler, request: Request
+) -> bool:
+    """Returns whether the request may now be scheduled."""
+    was_compiling = _awaits_grammar(request)
     if not original(scheduler, request):
         return False
     seed = list(request.output_token_ids) if was_compiling else []
@@ -88,6 +113,22 @@ def seed_grammar(original: Callable[[Any, Any], bool], scheduler: Any, request: 
     return False
 
 
-def _enter_warm_up(core: Any, backed_blocks: int) -> None:
-    global _probe
-    _probe = Probe(core.scheduler.kv_cache_manager, backed_blocks)
+def _add_output(request: Request, tokens: list[int]) -> None:
+    request.append_output_token_ids(tokens)
+    # Only a pre-empted request may find its own output in the prefix cache.
+    request.num_preemptions = 1
+
+
+def _awaits_grammar(request: Request) -> bool:
+    return request.status is RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+
+
+def _limit_to_warm_up_blocks(core: EngineCoreProc) -> None:
+    global _warm_up_limit
+    counts: list[int] = core.collective_rpc(WorkerCalls.recover_warm_up_blocks.__name__)
+    _warm_up_limit = WarmUpLimit(_scheduler_of(core).kv_cache_manager, min(counts))
+
+
+def _scheduler_of(core: EngineCoreProc) -> Scheduler:
+    """vLLM declares only an interface, with less than its schedulers have."""
+    return cast(Scheduler, core.scheduler)

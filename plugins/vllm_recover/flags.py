@@ -2,12 +2,11 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
 from llm_recover import options
 from llm_recover.system.console import exit_on_error
-from vllm_recover import hooks, refusals
-from vllm_recover.command import LAUNCHER, endpoint_of
+from vllm_recover import patching, refusals
+from vllm_recover.command import SERVE_COMMAND, endpoint_of
 from vllm_recover.server import inputs
 
 _parsed = False
@@ -26,12 +25,12 @@ def add_flags(
             help="Keep serving when the engine crashes or hangs.",
         )
         options.add_flags(group)
-        hooks.wrap(parser, "parse_known_args", _parse_known_args)
+        patching.wrap(parser, "parse_known_args", _parse_known_args)
     return parser
 
 
 def _parse_known_args(
-    original: Callable[..., tuple[argparse.Namespace, list[str]]], *args: Any, **kwargs: Any
+    original: Callable[..., tuple[argparse.Namespace, list[str]]], *args: object, **kwargs: object
 ) -> tuple[argparse.Namespace, list[str]]:
     global _parsed
     parsed, unknown = original(*args, **kwargs)
@@ -44,9 +43,9 @@ def _parse_known_args(
 
 
 def _act_on(args: argparse.Namespace) -> None:
-    if assignment := LAUNCHER.activate(
-        args, "plugin" in args, refusals.check_arguments, endpoint_of
-    ):
+    switched_on = "plugin" in args
+    assignment = SERVE_COMMAND.activate(args, switched_on, refusals.check_arguments, endpoint_of)
+    if assignment:
         inputs.use_pinned(args)
         args.uds = assignment.http_socket
         # Last means outermost, so that the user's middleware sees the real client.

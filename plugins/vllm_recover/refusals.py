@@ -1,7 +1,9 @@
 """What cannot work with recovery, refused by name before it can do harm."""
 
+from __future__ import annotations
+
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm import envs
 
@@ -19,9 +21,14 @@ from llm_recover.engine.refusals import (
     refuse,
 )
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
 
 def check_arguments(args: argparse.Namespace) -> None:
-    from vllm_recover import compat  # it imports much of vLLM, which is still loading its plugins
+    # Not at the top: this module is imported while vLLM loads its plugins, and that one imports
+    # much of vLLM.
+    from vllm_recover import compat
 
     data_parallel = args.data_parallel_size > 1 or args.data_parallel_rank is not None
     refuse(
@@ -58,7 +65,7 @@ def check_arguments(args: argparse.Namespace) -> None:
     )
 
 
-def check_model(model_config: Any) -> None:
+def check_model(model_config: ModelConfig) -> None:
     refuse(
         (
             model_config.runner_type != "generate" or model_config.is_encoder_decoder,

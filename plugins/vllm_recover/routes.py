@@ -25,7 +25,7 @@ _ANSWERING = """
     /v1/score /v2/embed /v2/rerank /cohere/v2/chat /inference/v1/generate /invocations /classify
     /pooling /rerank /score /generative_scoring /tokenize /detokenize
 """
-# These act once. A profile is of one engine, and stopping it on the next says that none runs.
+# These leave nothing to replay. A profile ends with its engine, and the next says that none runs.
 _ACTING = """
     /abort_requests /inference/v1/abort_requests /reset_prefix_cache /reset_mm_cache
     /reset_encoder_cache /start_profile /stop_profile
@@ -41,7 +41,7 @@ _ADAPTERS = "/v1/load_lora_adapter /v1/unload_lora_adapter /adapters /adapters/{
 
 def classes(worker_extension: str = "") -> Mapping[str, RouteClass]:
     def calls_users_code(call: Call) -> bool:
-        """What that keeps is for its author to know, as with the user's middleware."""
+        """A failover loses what such a method has set, which only its author can judge."""
         try:
             method = msgspec.json.decode(call.body, type=_WorkerCall).method
         except msgspec.DecodeError:

@@ -1,4 +1,4 @@
-"""A shadow's probe against vLLM's own block managers. No engine is started."""
+"""A shadow's warm-up blocks against vLLM's own block managers. No engine is started."""
 
 from types import SimpleNamespace
 
@@ -49,7 +49,7 @@ def make_group(layer, manager_name, block, drafts, caching):
 
 
 def hybrid(manager_name, block, drafts, caching):
-    """One group of full attention and three of another kind. Returns the manager and the probe."""
+    """The manager of one full-attention group and three others, and its warm-up blocks' count."""
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -108,25 +108,25 @@ def test_every_block_manager_has_a_case():
 @pytest.mark.parametrize("caching", [True, False], ids=["cached", "uncached"])
 @pytest.mark.parametrize("name", MANAGERS)
 def test_a_warm_up_request_fits_and_uses_only_backed_blocks(name, caching):
-    from vllm_recover.rank.warm_up_blocks import WARM_UP_TOKENS, Probe
+    from vllm_recover.rank.warm_up_blocks import WARM_UP_TOKENS, WarmUpLimit
 
     for block in (16, 544):  # a hybrid's attention block is as large as one recurrent state
         for drafts in range(6):
             manager, backed = hybrid(name, block, drafts, caching)
-            probe = Probe(manager, backed)
+            limit = WarmUpLimit(manager, backed)
             for prompt_tokens in (32, WARM_UP_TOKENS - 16):
                 given = run_request(manager, prompt_tokens, prompt_tokens + 16, block, drafts)
                 assert max(given) < backed < BLOCKS / 10
-            probe.leave()
+            limit.lift()
             assert manager.block_pool.get_num_free_blocks() == BLOCKS - 1
 
 
-def test_a_request_that_can_never_fit_fails_at_once_but_only_in_the_probe():
-    from vllm_recover.rank.warm_up_blocks import Probe
+def test_a_request_that_can_never_fit_fails_at_once_but_only_during_the_warm_up():
+    from vllm_recover.rank.warm_up_blocks import WarmUpLimit
 
     manager, _ = hybrid("MambaManager", 544, drafts=3, caching=True)
-    probe = Probe(manager, 9)
+    limit = WarmUpLimit(manager, 9)
     with pytest.raises(RecoverError, match="32 tokens does not fit in the 8 KV blocks"):
         run_request(manager, 32, 32, 544, 3)
-    probe.leave()
+    limit.lift()
     assert len(run_request(manager, 32, 32, 544, 3)) > 8

@@ -7,9 +7,9 @@ engine's source and without importing it.
 These are found in the plugin's own source, and need no list:
 
 - all that it imports from the engine, and attributes of those modules and classes;
-- attributes of a parameter that is annotated with a class of the engine;
-- in a subclass of an engine's class: each method marked `@override` (from `typing_extensions`),
-  `super().name`, and each `self.name` that the plugin does not define itself.
+- attributes of a parameter, variable or `self.name` that is annotated with an engine's class;
+- in a subclass of an engine's class: each method marked `@override` (from `typing_extensions`;
+  mark only the engine's methods), and each `self.name` that the plugin does not define itself.
 
 A branch on `... == "0.35"`, for a supported release, counts only for that release.
 

@@ -35,6 +35,10 @@ class Check:
 
     def _missing_part(self, name: str) -> str | None:
         """The name, if it is missing. It is followed only through modules and classes."""
+        owner_name, _, last = name.rpartition(".")
+        owner = self.source.find(owner_name)
+        if isinstance(owner, Module) and self.source.plainly_defines(owner, last):
+            return None
         path, *parts = name.split(".")
         found = self.source.find(path)
         for part in parts:

@@ -43,6 +43,14 @@ class Source:
                     return self._follow(member.target) if isinstance(member, Import) else member
         return None
 
+    def plainly_defines(self, module: Module, name: str) -> bool:
+        """Whether a line begins a function or class of that name. It spares parsing the file."""
+        file = file_of(module)
+        if module.name in self._outlines or not file.is_file():
+            return False
+        text = file.read_text()
+        return f"\ndef {name}(" in text or f"\nclass {name}(" in text or f"\nclass {name}:" in text
+
     def lineage(self, start: Class) -> Iterator[Class]:
         """The class, and then those of its ancestors that are in these packages."""
         yield start

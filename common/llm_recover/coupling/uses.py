@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from llm_recover.coupling.declaration import Coupling
-from llm_recover.coupling.outline import Class, FunctionNode, Import, dotted, imported_names
+from llm_recover.coupling.outline import (
+    Class,
+    FunctionNode,
+    Import,
+    dotted,
+    imported_names,
+    statements,
+)
 from llm_recover.coupling.source import Module, Source, file_of
 
 
@@ -59,7 +66,9 @@ class _Reader(ast.NodeVisitor):
         self.visit_Import(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:
-        outer = self.subclass
+        outer_subclass = self.subclass
+        outer_scope = self.scope
+        self.scope = outer_scope | self._typed_attributes(node)
         bases = [name for base in node.bases if (name := dotted(base))]
         defined = self.source.member(self.module, node.name)
         if not isinstance(defined, Class):  # it is inside a function
@@ -70,7 +79,8 @@ class _Reader(ast.NodeVisitor):
                 if isinstance(method, FunctionNode):
                     self._note_method(self.subclass, method)
         self.generic_visit(node)
-        self.subclass = outer
+        self.subclass = outer_subclass
+        self.scope = outer_scope
 
     def visit_FunctionDef(self, node: FunctionNode) -> None:
         outer = self.scope
@@ -86,15 +96,39 @@ class _Reader(ast.NodeVisitor):
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> None:
         self.visit_FunctionDef(node)
 
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        self.generic_visit(node)
+        target = dotted(node.target)
+        if target and (annotated := self._annotated_class(node.annotation)):
+            self.scope[target] = annotated
+
     def visit_Attribute(self, node: ast.Attribute) -> None:
-        if name := self._engine_name(node):
-            self.uses.names.add(name)
+        if owner := self._engine_name(node.value):
+            self.uses.names.add(f"{owner}.{node.attr}")
             return
         match node.value:
             case ast.Call(func=ast.Name("super")) | ast.Name("self") if self.subclass:
                 if not self._is_ours(self.subclass, node.attr):
                     self.uses.names.add(self._inherited(self.subclass, node.attr))
         self.generic_visit(node)
+
+    def _typed_attributes(self, node: ast.ClassDef) -> dict[str, str]:
+        """Each `self.name` that a field, an assignment or a property gives an engine's class."""
+        annotations: dict[str, ast.expr | None] = {}
+        for member in node.body:
+            if isinstance(member, ast.AnnAssign):
+                annotations[f"self.{dotted(member.target)}"] = member.annotation
+            elif isinstance(member, FunctionNode):
+                if "property" in map(dotted, member.decorator_list):
+                    annotations[f"self.{member.name}"] = member.returns
+                for statement in statements(member.body):
+                    if isinstance(statement, ast.AnnAssign):
+                        annotations[dotted(statement.target) or ""] = statement.annotation
+        return {
+            name: annotated
+            for name, annotation in annotations.items()
+            if name.startswith("self.") and (annotated := self._annotated_class(annotation))
+        }
 
     def _note_method(self, owner: Class, method: FunctionNode) -> None:
         inherited = self._inherited(owner, method.name)
@@ -133,8 +167,11 @@ class _Reader(ast.NodeVisitor):
         return self._engine_name(annotation) if annotation else None
 
     def _engine_name(self, node: ast.expr) -> str | None:
-        first, dot, rest = (dotted(node) or "").partition(".")
-        return self.scope[first] + dot + rest if first in self.scope else None
+        if known := self.scope.get(dotted(node) or ""):
+            return known
+        if isinstance(node, ast.Attribute) and (owner := self._engine_name(node.value)):
+            return f"{owner}.{node.attr}"
+        return None
 
     def _is_engines(self, name: str) -> bool:
         return name.partition(".")[0] == self.coupling.engine

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from llm_recover import options
+from llm_recover.contract.plans import RUNGS
 from llm_recover.contract.plugin import installed_plugins
 from llm_recover.doctor.findings import Finding, from_error, ok, problem
 from llm_recover.errors import UsageError
@@ -12,17 +13,23 @@ from llm_recover.snapshot.process import requirements
 
 
 def check_engines() -> Iterator[Finding]:
-    """One engine that cannot work costs no rung while another can."""
+    """Each installed engine's version, and the names that its plugin uses.
+
+    One engine that cannot work costs no rung while another can.
+    """
     usable: list[str] = []
     errors = []
     for plugin in installed_plugins().values():
         try:
-            usable += filter(None, [plugin.check_installation()])
+            if installed := plugin.check_installation():
+                usable.append(installed)
         except UsageError as error:
             errors.append(error)
-    yield from (ok("engine", name) for name in usable)
+    for name in usable:
+        yield ok("engine", name)
+    blocked_rungs = () if usable else RUNGS
     for refusal in errors:
-        yield from_error("engine", refusal, ()) if usable else from_error("engine", refusal)
+        yield from_error("engine", refusal, blocked_rungs)
     if not usable and not errors:
         yield problem(
             "engine",

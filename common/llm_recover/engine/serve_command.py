@@ -98,7 +98,8 @@ class ServeCommand:
         """False in offline use and benchmarks. Raises if recovery is asked of another version."""
         if self.server_arguments(sys.orig_argv) is None and not is_supervised():
             return False
-        flagged = any(word.partition("=")[0] == self.switch.split()[0] for word in sys.argv)
+        switch_flag = self.switch.split()[0]
+        flagged = any(word.partition("=")[0] == switch_flag for word in sys.argv)
         try:
             self._supported_version()
         except UsageError:
@@ -153,7 +154,10 @@ class ServeCommand:
                 f"{self.name} reads its address as {endpoint_of(args)}, but we listen on "
                 f"{assignment.endpoint}; write the address and TLS flags out in full"
             )
-        args.ssl_certfile = args.ssl_keyfile = args.ssl_ca_certs = None  # the gateway ends TLS
+        # The gateway ends TLS.
+        args.ssl_certfile = None
+        args.ssl_keyfile = None
+        args.ssl_ca_certs = None
         return assignment
 
 
@@ -191,8 +195,10 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
 
 
 def _with_dashes(word: str) -> str:
+    if not word.startswith("--"):
+        return word
     name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+    return name.replace("_", "-") + equals + value
 
 
 def _from_yaml(path: str) -> list[str]:

@@ -1,9 +1,8 @@
 """vLLM's mixture-of-experts layers in plain torch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 from llm_recover.engine.rank.cpu_experts import mix_experts
@@ -14,12 +13,12 @@ def install() -> None:
     CPUUnquantizedExperts.apply = _apply
 
 
-def _keep_layout(experts: Any, layer: torch.nn.Module) -> None:
+def _keep_layout(experts: CPUUnquantizedExperts, layer: torch.nn.Module) -> None:
     """Torch multiplies the checkpoint's layout as it is."""
 
 
 def _apply(
-    experts: Any,
+    experts: CPUUnquantizedExperts,
     *,
     output: Tensor,
     hidden_states: Tensor,
@@ -27,7 +26,7 @@ def _apply(
     w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    activation: Any,
+    activation: MoEActivation,
     expert_map: Tensor | None,
     apply_router_weight_on_input: bool,
     **_: object,

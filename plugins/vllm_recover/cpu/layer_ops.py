@@ -1,5 +1,6 @@
 """Attention and activations. KV caches are `[block, head, position in block, channel]`."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -15,8 +16,13 @@ def rotary_embedding(
     for projection in (query, key):
         if projection is not None:
             rotated = projection.view(len(cos), -1, head_size)[..., : table.shape[-1]]
-            x, y = rotated.chunk(2, dim=-1) if neox else (rotated[..., ::2], rotated[..., 1::2])
-            new_x, new_y = x * cos - y * sin, y * cos + x * sin
+            if neox:
+                x, y = rotated.chunk(2, dim=-1)
+            else:
+                x = rotated[..., ::2]
+                y = rotated[..., 1::2]
+            new_x = x * cos - y * sin
+            new_y = y * cos + x * sin
             x.copy_(new_x)
             y.copy_(new_y)
 
@@ -40,7 +46,8 @@ def cpu_attn_reshape_and_cache(
         raise NotImplementedError("LLM_RECOVER_CPU has no quantised KV cache")
     (rows,) = torch.where(cells >= 0)
     block_size = key_cache.shape[2]
-    blocks, offsets = cells[rows] // block_size, cells[rows] % block_size
+    blocks = cells[rows] // block_size
+    offsets = cells[rows] % block_size
     key_cache[blocks, :, offsets] = key[rows]
     value_cache[blocks, :, offsets] = value[rows]
 
@@ -96,7 +103,7 @@ def _context(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     block_size = cache.shape[2]
     if length <= block_size:
         return cache[None, int(blocks[0]), :, :length]
-    used = blocks[: -(-length // block_size)].tolist()
+    used = blocks[: math.ceil(length / block_size)].tolist()
     return torch.cat([cache[block] for block in used], dim=1)[None, :, :length]
 
 

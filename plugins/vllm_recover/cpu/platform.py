@@ -1,32 +1,42 @@
 """vLLM's CPU platform, with plain torch in place of the compiled kernels that the wheel lacks."""
 
-import os
-from typing import Any
+from __future__ import annotations
 
+import os
+from typing import TYPE_CHECKING
+
+from typing_extensions import override
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from llm_recover.system.units import GIB
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
-class TorchCpuPlatform(CpuPlatform):
+
+class VllmCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"  # Inductor would need a C++ compiler
 
     @classmethod
-    def get_cpu_architecture(cls) -> Any:
+    @override
+    def get_cpu_architecture(cls) -> CpuArchEnum:
         return CpuArchEnum.OTHER  # x86 would demand triton-cpu
 
     @classmethod
+    @override
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True  # also where a GPU makes Triton available
 
     @classmethod
+    @override
     def import_kernels(cls) -> None:
         from vllm_recover.cpu import operators
 
         operators.install()
 
     @classmethod
+    @override
     def register_triton_kernel_overrides(cls) -> None:
         """There is no Triton here, but this is where a worker lets a platform swap kernels."""
         from vllm_recover.cpu import experts
@@ -34,8 +44,9 @@ class TorchCpuPlatform(CpuPlatform):
         experts.install()
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
-        from vllm.config import CompilationMode  # which imports the platform
+    @override
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode  # not at the top: it imports the platform
 
         # As --enforce-eager: torch.compile cannot trace operators that are Python functions.
         vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -45,7 +56,8 @@ class TorchCpuPlatform(CpuPlatform):
         super().apply_config_platform_defaults(vllm_config)
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    @override
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         cache = vllm_config.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:

@@ -71,7 +71,8 @@ def causal_conv1d_update_cpu_vec(
     """A window holds each channel's last inputs."""
     if x.dim() != 2 or len(x) != len(slots):
         raise NotImplementedError("LLM_RECOVER_CPU has only Mamba-2, without speculation")
-    output, past = torch.zeros_like(x), weight.shape[1] - 1
+    output = torch.zeros_like(x)
+    past = weight.shape[1] - 1
     for t, slot in enumerate(slots.flatten().tolist()):
         if slot != null_slot:
             inputs = torch.cat([windows[slot, :, :past], x[t, :, None]], dim=1)
@@ -84,7 +85,8 @@ def _step(
     state: Tensor, x: Tensor, dt: Tensor, decay: Tensor, write: Tensor, read: Tensor
 ) -> Tensor:
     heads_per_group = len(state) // len(write)
-    write, read = (m.float().repeat_interleave(heads_per_group, 0)[:, None] for m in (write, read))
+    write = write.float().repeat_interleave(heads_per_group, 0)[:, None]
+    read = read.float().repeat_interleave(heads_per_group, 0)[:, None]
     state.mul_((dt[..., None] * decay).exp()).add_((dt * x)[..., None] * write)
     return (state * read).sum(-1)
 

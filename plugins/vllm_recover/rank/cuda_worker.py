@@ -4,12 +4,15 @@ The first engine measures memory as stock vLLM does, then gives the shadows' bud
 its KV cache. Later engines measure nothing, since they share the GPU with a busy primary.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import override
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES
+from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES, ExtensibleKVCache
 
 from llm_recover.contract.plans import KvPlan
 from llm_recover.engine.rank import gpu
@@ -17,7 +20,12 @@ from llm_recover.engine.rank.budget import Budget, Footprint
 from llm_recover.errors import OutOfMemoryError, RecoverError, UsageError
 from llm_recover.memory.kv import retry_while_reclaiming
 from vllm_recover.rank import same_start
+from vllm_recover.rank.warm_up_blocks import NULL_BLOCKS
 from vllm_recover.rank.worker import RecoverableWorker
+
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.worker.worker_base import CompilationTimes
 
 logger = init_logger("vllm.recover")
 
@@ -26,23 +34,29 @@ _OUT_OF_MEMORY = "GPU driver error 2:"  # vLLM raises a plain RuntimeError for e
 
 class CudaWorker(RecoverableWorker):
     @property
-    def _kv(self) -> Any:
-        return self.model_runner.extensible_kv_cache
+    def _kv(self) -> ExtensibleKVCache:
+        kv = self.model_runner.extensible_kv_cache
+        assert kv is not None
+        return kv
 
+    @override
     def init_device(self) -> None:
         used_before = gpu.used_by_device()
         super().init_device()
         self._context_bytes = gpu.context_bytes(self.device, used_before)
         self._hold_to_budget()
 
+    @override
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
         if not self.weights.shared.is_writer and not self.inherited:
             self._count_resident_weights_as_ours()
 
+    @override
     def disable_extensible_kv_cache(self) -> None:
         raise UsageError("recovery needs the extensible KV cache, which vLLM cannot use here")
 
+    @override
     def determine_available_memory(self) -> int:
         if not self.inherited:
             return int(super().determine_available_memory())
@@ -50,7 +64,8 @@ class CudaWorker(RecoverableWorker):
             same_start.profile_run(self)
         return self.inherited.available_bytes
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    @override
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         self._unpadded_kv_bytes = kv_cache_config.kv_cache_tensors[0].size
         if self.inherited:
@@ -61,7 +76,8 @@ class CudaWorker(RecoverableWorker):
                 )
             self._kv.warmup_committable_blocks = self.warm_up_count
 
-    def compile_or_warm_up_model(self) -> Any:
+    @override
+    def compile_or_warm_up_model(self) -> CompilationTimes:
         if not self.inherited:
             self._measurements: dict[str, Any] = {}
             same_start.record_step_costs(self.model_runner, self._measurements)
@@ -70,14 +86,15 @@ class CudaWorker(RecoverableWorker):
         same_start.inherit_step_costs(self.model_runner, self.inherited.measurements)
         with self.lifeline.failures_reported(), same_start.full_size_warm_up(self.model_runner):
             times = super().compile_or_warm_up_model()
-        self._kv.set_torch_memory_limit(None)  # vLLM derived it from what happens to be free
+        self._kv.set_torch_memory_limit(None)  # vLLM's follows what the primary has left free
         self._hold_to_budget()
         logger.info("Taking the first engine's %d KV blocks instead", self.inherited.blocks)
         return times._replace(num_kv_blocks=self.inherited.blocks)
 
+    @override
     def extend_kv_cache(self, num_blocks: int) -> None:
         if self.inherited:  # its reservation already has the final size
-            self._drop_kv()  # with what the warm-up left in block 0
+            self._drop_kv()  # fresh pages lack what the warm-up wrote to block 0
             self._kv.commit(self.warm_up_count)
             return
         super().extend_kv_cache(num_blocks)
@@ -101,10 +118,9 @@ class CudaWorker(RecoverableWorker):
     def recover_release(self) -> None:
         self.checkpoint_prepare()
 
-    def recover_warm_up(self) -> int:
+    def recover_warm_up(self) -> None:
         self.checkpoint_restore()
         self._kv.commit(self.warm_up_count)
-        return self.warm_up_count
 
     def recover_back_kv(self, timeout: float) -> None:
         assert self.inherited is not None
@@ -112,7 +128,7 @@ class CudaWorker(RecoverableWorker):
         self._kv.set_torch_memory_limit(self.inherited.serving_allocator_limit)
 
     def _try_to_back_kv(self) -> None:
-        # Asking is one call. Failing halfway is many, and empties torch's cache.
+        # Check first: a commit that fails halfway is slow, and empties torch's cache.
         needed = self._kv.physical_bytes_for(self._kv.capacity_blocks)
         if (free := self._free_bytes()) < needed:
             raise OutOfMemoryError(f"it needs {needed} bytes, and {free} are free")
@@ -141,7 +157,8 @@ class CudaWorker(RecoverableWorker):
         """vLLM sizes the KV cache by how far free memory has fallen since its first snapshot."""
         ours = torch.cuda.memory_reserved(self.device) - self.init_snapshot.torch_memory
         free = self._free_bytes() + ours + self.weights.shared.nbytes
-        self.init_snapshot.free_memory = self.init_free_memory = free
+        self.init_snapshot.free_memory = free
+        self.init_free_memory = free
 
     @property
     def _has_fixed_kv_size(self) -> bool:
@@ -150,7 +167,7 @@ class CudaWorker(RecoverableWorker):
 
     def _divide_memory(self, measured_blocks: int) -> int:
         """Settle the budget, and return how many KV blocks the primary may have."""
-        kv = self._kv
+        kv: ExtensibleKVCache = self._kv
         free = self._free_bytes()
         reserved = torch.cuda.memory_reserved(self.device)
         transient = max(kv.reserved_headroom_bytes, kv.torch_reserve_growth_bytes)
@@ -189,4 +206,5 @@ class CudaWorker(RecoverableWorker):
         if self.model_config.original_max_model_len == -1:
             return self.warm_up_count
         groups = self.model_runner.kv_cache_config.kv_cache_groups
-        return 1 + sum(g.max_allocated_blocks_per_request(self.vllm_config) for g in groups)
+        request = sum(group.max_allocated_blocks_per_request(self.vllm_config) for group in groups)
+        return int(request + NULL_BLOCKS)

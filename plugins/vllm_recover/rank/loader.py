@@ -5,12 +5,13 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import vllm
 from torch import nn
+from typing_extensions import override
 from vllm import envs
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
@@ -25,24 +26,28 @@ from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from llm_recover.contract.pins import name_in
-from llm_recover.engine.rank.models import Models, undone_on_failure
+from llm_recover.engine.rank.models import Models, ModelSource, undone_on_failure
 from llm_recover.engine.rank.weights import Checkpoint
 from llm_recover.errors import UsageError
 from llm_recover.pytorch.graph.reach import ExistingObjects
 from llm_recover.pytorch.reader import ModelReader
 from vllm_recover import compat
+from vllm_recover.patching import wrap
 
 logger = init_logger("vllm.recover")
 
 _PREFIX = "recover-"  # before the user's load format
 
 
-def describe_checkpoint(config: Any) -> Checkpoint:
-    model, parallel, load = config.model_config, config.parallel_config, config.load_config
+def describe_checkpoint(config: VllmConfig) -> Checkpoint:
+    model: ModelConfig = config.model_config
+    parallel = config.parallel_config
+    load = config.load_config
     # vLLM's key would read the checkpoint's headers, which every fine-tune shares, and which a
     # shadow must not depend on.
     nameless = copy.copy(model)
-    nameless.model, nameless.revision = "", None
+    nameless.model = ""
+    nameless.revision = None
     key = compat.WeightCacheKey.from_model_config(
         nameless,
         parallel.tensor_parallel_size,
@@ -52,7 +57,7 @@ def describe_checkpoint(config: Any) -> Checkpoint:
         expert_placement_strategy=parallel.expert_placement_strategy,
         kernel_config=config.kernel_config,
     )
-    facts = {
+    facts: dict[str, object] = {
         "engine": f"vllm {vllm.__version__}, torch {torch.__version__}",
         "layout": dataclasses.asdict(key),
         "architecture": model.hf_config.to_json_string(),
@@ -78,90 +83,106 @@ def describe_checkpoint(config: Any) -> Checkpoint:
     return Checkpoint(f"vllm {name_in(model.model)}", facts, lambda: _find_files(loads))
 
 
-def _find_files(loads: list[tuple[Any, Any]]) -> list[str]:
-    files = []
+def _find_files(loads: list[tuple[ModelConfig, LoadConfig]]) -> list[str]:
+    files: list[str] = []
     for model, load_config in loads:
         loader = get_model_loader(load_config)
         if not isinstance(loader, DefaultModelLoader):
             return []
-        files += loader._prepare_weights(model.model, None, model.revision, True, None)[1]
+        files += _weight_files(loader, model)
     return files
 
 
-@contextmanager
-def loading_through(models: Models, config: Any) -> Iterator[None]:
-    """Route every load through GMS: the main model's, and then a draft model's."""
-    # Shared weights are never loaded again, and the records for doing that in place cannot travel.
-    os.environ["VLLM_RELOAD_MODE"] = "layerwise"
-    draft_config = config.speculative_config and config.speculative_config.draft_load_config
-    users = [(load, load.load_format) for load in (config.load_config, draft_config) if load]
+def _weight_files(loader: DefaultModelLoader, model: ModelConfig) -> list[str]:
+    _, files, *_ = loader._prepare_weights(model.model, None, model.revision, True, None)
+    return list(files)
 
-    def name_formats(prefix: str) -> None:
-        for load_config, users_format in users:
+
+@contextmanager
+def loading_through(models: Models, config: VllmConfig) -> Iterator[None]:
+    """Route every load through GMS: the main model's, and then a draft model's."""
+    # Shared weights are never reloaded. vLLM's other mode keeps records that a shadow cannot take.
+    os.environ["VLLM_RELOAD_MODE"] = "layerwise"
+    load_configs = [config.load_config]
+    if config.speculative_config and config.speculative_config.draft_load_config:
+        load_configs.append(config.speculative_config.draft_load_config)
+    users_formats = [load_config.load_format for load_config in load_configs]
+
+    def prefix_formats(prefix: str) -> None:
+        for load_config, users_format in zip(load_configs, users_formats, strict=True):
             load_config.load_format = prefix + users_format
 
     class GmsLoader(BaseModelLoader):
-        def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-            name_formats("")
+        @override
+        def load_model(
+            self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+        ) -> nn.Module:
+            prefix_formats("")
             users_format = self.load_config.load_format.removeprefix(_PREFIX)
             stock = get_model_loader(
                 dataclasses.replace(self.load_config, load_format=users_format)
             )
             model = models.next(_Source(stock, vllm_config, model_config, prefix))
-            name_formats(_PREFIX)
+            prefix_formats(_PREFIX)
             return model
 
-        def download_model(self, model_config: Any) -> None:
+        @override
+        def download_model(self, model_config: ModelConfig) -> None:
             """The user's own loader does, if the weights are needed."""
 
-        def load_weights(self, model: Any, model_config: Any) -> None:
+        @override
+        def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
             raise UsageError("weights that are shared through GMS cannot be loaded again")
 
-    for users_format in {users_format for _, users_format in users}:
+    for users_format in set(users_formats):
         register_model_loader(_PREFIX + users_format)(GmsLoader)
-    name_formats(_PREFIX)
+    prefix_formats(_PREFIX)
     yield
-    name_formats("")
+    prefix_formats("")
     models.finish()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Source:
-    stock: Any
-    config: Any
-    model_config: Any
+class _Source(ModelSource):
+    stock: BaseModelLoader
+    config: VllmConfig
+    model_config: ModelConfig
     prefix: str
 
-    def load(self, on_built: Callable[[nn.Module], None]) -> Any:
-        def create_model(*args: Any, **kwargs: Any) -> Any:
-            model = type(self.stock).create_model(self.stock, *args, **kwargs)
+    def load(self, on_built: Callable[[nn.Module], None]) -> nn.Module:
+        def create_model(
+            original: Callable[..., nn.Module], *args: object, **kwargs: object
+        ) -> nn.Module:
+            model = original(*args, **kwargs)
             on_built(model)
             return model
 
-        self.stock.create_model = create_model
+        wrap(self.stock, "create_model", create_model)
         try:
-            return self.stock.load_model(self.config, self.model_config, self.prefix)
+            loaded: nn.Module = self.stock.load_model(self.config, self.model_config, self.prefix)
         finally:
             del self.stock.create_model
+        return loaded
 
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return dict(compat.export_model_attrs(model))
 
-    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> Any:
-        """As vLLM's `build_model_from_processed_weights`, which makes up any missing tensor."""
+    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> nn.Module:
+        """vLLM's `build_model_from_processed_weights` would make up a missing tensor instead."""
         compilation = self.config.compilation_config
-        layers = compilation.static_forward_context, compilation.static_all_moe_layers
+        layers = (compilation.static_forward_context, compilation.static_all_moe_layers)
         with (
             undone_on_failure(*layers, _ROPE_DICT),
             set_default_torch_dtype(self.model_config.dtype),
         ):
             with torch.device("meta"):
-                model = initialize_model(
+                model: nn.Module = initialize_model(
                     self.config, model_config=self.model_config, prefix=self.prefix
                 )
             reader.require_built_alike(model)
             with reader.processing_again(model, older):
-                for name, flag in reader.metadata["engine"].items():  # which processing reads
+                # Loading sets these attributes on the model, and processing reads them.
+                for name, flag in reader.metadata["engine"].items():
                     if getattr(model, name, None) != flag:
                         setattr(model, name, flag)
                 _process_again(model, reader.device)

@@ -4,9 +4,11 @@ A step that it skipped would first run after its promotion, and compile or alloc
 resumed requests. A timing that it took would be that of a GPU shared with a busy primary.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
@@ -15,12 +17,16 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import warmup
 
 from vllm_recover import compat
-from vllm_recover.hooks import wrap
+from vllm_recover.patching import wrap
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
 
 _STEP_COSTS = "step_costs"
 
 
-def profile_run(worker: Any) -> None:
+def profile_run(worker: Worker) -> None:
     """Compiles the model and sizes the workspaces as vLLM's profile does, and measures nothing."""
     with (
         torch.inference_mode(),
@@ -34,8 +40,9 @@ def profile_run(worker: Any) -> None:
 
 
 @contextmanager
-def full_size_warm_up(runner: Any) -> Iterator[None]:
+def full_size_warm_up(runner: GPUModelRunner) -> Iterator[None]:
     """vLLM's warm-up steps take the sizes that the whole cache allows, and all use its block 0."""
+    assert runner.extensible_kv_cache is not None
     capacity = runner.extensible_kv_cache.capacity_blocks
     with (
         patch.object(warmup, "num_committable_kv_blocks", lambda runner: capacity),
@@ -45,10 +52,10 @@ def full_size_warm_up(runner: Any) -> Iterator[None]:
         yield
 
 
-def record_step_costs(runner: Any, measurements: dict[str, Any]) -> None:
+def record_step_costs(runner: GPUModelRunner, measurements: dict[str, Any]) -> None:
     """Adaptive verification chooses how many drafts to check by what a step costs."""
 
-    def record(original: Callable[..., None], draft_curve: Any, verify_curve: Any) -> None:
+    def record(original: Callable[..., None], draft_curve: object, verify_curve: object) -> None:
         measurements[_STEP_COSTS] = [draft_curve, verify_curve]
         original(draft_curve, verify_curve)
 
@@ -56,8 +63,8 @@ def record_step_costs(runner: Any, measurements: dict[str, Any]) -> None:
         wrap(runner.adaptive_verification, "set_cost_curves", record)
 
 
-def inherit_step_costs(runner: Any, measurements: dict[str, Any]) -> None:
-    def replace(original: Callable[..., None], draft_curve: Any, verify_curve: Any) -> None:
+def inherit_step_costs(runner: GPUModelRunner, measurements: dict[str, Any]) -> None:
+    def replace(original: Callable[..., None], draft_curve: object, verify_curve: object) -> None:
         original(*measurements[_STEP_COSTS])
 
     if _STEP_COSTS in measurements:

@@ -1,9 +1,12 @@
-"""What the CUDA and the CPU worker have in common. The core calls the `recover_*` methods."""
+"""What the CUDA and the CPU worker have in common."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+from typing_extensions import override
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import Worker
@@ -16,16 +19,33 @@ from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
 from vllm_recover.rank import warm_up_blocks
+from vllm_recover.rank.calls import WorkerCalls
 from vllm_recover.rank.loader import describe_checkpoint, loading_through
+
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig, VllmConfig
+    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 logger = init_logger("vllm.recover")
 
 
-class RecoverableWorker(Worker, ABC):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.lifeline = lifeline.join(Role.WORKER, Place(tp=kwargs["rank"]))
+def place_of(rank: int, parallel: ParallelConfig) -> Place:
+    """vLLM numbers a data-parallel rank's workers one pipeline stage after the other.
+
+    Prefill context parallelism counts towards `tp`, so that no two workers share a place.
+    """
+    workers_per_stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    stage, within_stage = divmod(rank, workers_per_stage)
+    return Place(dp=parallel.data_parallel_rank, pp=stage, tp=within_stage)
+
+
+class RecoverableWorker(Worker, WorkerCalls):
+    def __init__(self, *, vllm_config: VllmConfig, rank: int, **kwargs: Any) -> None:
+        self.lifeline = lifeline.join(Role.WORKER, place_of(rank, vllm_config.parallel_config))
         self.is_ready = False
-        super().__init__(*args, **kwargs)
+        super().__init__(vllm_config=vllm_config, rank=rank, **kwargs)
         self.inherited = self.assignment.inherited_kv(self.rank)
         if self.distributed_init_method.startswith("file://"):
             self.lifeline.report_leftover(self.distributed_init_method.removeprefix("file://"))
@@ -34,10 +54,12 @@ class RecoverableWorker(Worker, ABC):
     def assignment(self) -> Assignment:
         return self.lifeline.assignment
 
+    @override
     def init_device(self) -> None:
         with one_thread_for_lone_groups():
             super().init_device()
 
+    @override
     def load_model(self, **kwargs: Any) -> None:
         checkpoint = describe_checkpoint(self.vllm_config)
         group = get_world_group().cpu_group
@@ -48,29 +70,36 @@ class RecoverableWorker(Worker, ABC):
         if self.model_config.enforce_eager:
             progress.count_layers(self.get_model())
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    @override
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         blocks = warm_up_blocks.count_blocks(kv_cache_config.kv_cache_groups, self.vllm_config)
         self.warm_up_count: int = min(blocks, kv_cache_config.num_blocks)
         super().initialize_from_config(kv_cache_config)
 
-    # Only one rank's exceptions reach the core. The others' would leave it waiting.
+    # vLLM passes only one rank's exceptions to the core, so these two report their own.
 
-    def execute_model(self, scheduler_output: Any) -> Any:
+    @override
+    def execute_model(
+        self, scheduler_output: SchedulerOutput
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
         if scheduler_output.total_num_scheduled_tokens:
             progress.count_step()
         with self.lifeline.failures_reported():
             return super().execute_model(scheduler_output)
 
-    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput:
         with self.lifeline.failures_reported():
-            return super().sample_tokens(*args, **kwargs)
+            return super().sample_tokens(grammar_output)
 
-    def recover_plan(self) -> Any:
-        """Asked for when the engine is otherwise ready."""
+    def recover_plan(self) -> object:
         lifeline.die_on_signals()
         self.is_ready = True
         return msgspec.to_builtins(RankPlan(self.weights.plan, self.inherited or self.kv_plan()))
 
+    @override
     def shutdown(self) -> None:
         if self.is_ready:  # before that, the engine's own message is the better one
             self.lifeline.report_fatal("is shutting down")
@@ -79,19 +108,9 @@ class RecoverableWorker(Worker, ABC):
     def recover_warm_up_blocks(self) -> int:
         return self.warm_up_count
 
+    def recover_release(self) -> None:
+        """Only a worker on a GPU holds anything of the kind."""
+
     @abstractmethod
     def kv_plan(self) -> KvPlan:
         """What this rank of the first engine has settled."""
-
-    @abstractmethod
-    def recover_park(self) -> None: ...
-
-    def recover_release(self) -> None:
-        """Give up what a snapshot cannot hold."""
-
-    @abstractmethod
-    def recover_warm_up(self) -> int:
-        """Undo `recover_release` and back the first blocks. Returns how many."""
-
-    @abstractmethod
-    def recover_back_kv(self, timeout: float) -> None: ...

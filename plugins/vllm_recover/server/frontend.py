@@ -1,21 +1,29 @@
-"""What runs in vLLM's API server."""
+"""The agent's view of vLLM, and the middleware that starts the agent."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import msgspec
+from fastapi import FastAPI
 from vllm import SamplingParams, envs
 from vllm.inputs import tokens_input
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import AsyncMPClient
 
 from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
 from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.engine import lifeline
+from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
 from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.resume.middleware import App
-from vllm_recover import compat, hooks, routes
-from vllm_recover.server.lora import LoraHost
+from vllm_recover import compat, core, coupling, patching, routes
+from vllm_recover.rank.calls import WorkerCalls
+from vllm_recover.server.lora import VllmLoraHost
+
+AnswerT = TypeVar("AnswerT")
 
 
 class Middleware(AgentMiddleware):
@@ -25,16 +33,22 @@ class Middleware(AgentMiddleware):
         super().__init__(app, VllmEngine)
 
 
-class VllmEngine:
-    def __init__(self, application: Any, line: lifeline.Lifeline) -> None:
-        self._state, self._line = application.state, line
-        self._llm = self._state.engine_client
-        self.adapter_host = LoraHost(self._state.openai_serving_models)
+class VllmEngine(Engine):
+    def __init__(self, application: FastAPI, line: lifeline.Lifeline) -> None:
+        self._state = application.state
+        self._line = line
+        self._llm: AsyncLLM = self._state.engine_client
+        self._adapter_host = VllmLoraHost(self._state.openai_serving_models)
         RouteKeeper(application, routes.classes(self._state.args.worker_extension_cls), line)
-        hooks.install_in_api_server()
+        patching.apply(coupling.IN_API_SERVER)
+
+    @property
+    def adapter_host(self) -> VllmLoraHost:
+        return self._adapter_host
 
     def describe_inputs(self) -> dict[str, object]:
-        args, chat = self._state.args, self._state.openai_serving_chat
+        args = self._state.args
+        chat = self._state.openai_serving_chat
         tokenizer = self._llm.renderer.tokenizer
         return {
             "names and keys": [args.served_model_name, args.api_key],
@@ -72,10 +86,14 @@ class VllmEngine:
         )
         outputs = self._llm.generate(tokens_input(tokens), params, "llm-recover-canary")
         result = [output async for output in outputs][-1]
+        # vLLM starts this task with its first request.
+        assert self._llm.output_handler is not None
         self._llm.output_handler.add_done_callback(
             lambda _: self._line.report_fatal("stopped handling the engine's output")
         )
         decoded = result.outputs[0]
+        assert result.prompt_logprobs is not None
+        assert decoded.logprobs is not None
         scored = [
             *zip(tokens[1:], result.prompt_logprobs[1:], strict=True),
             *zip(decoded.token_ids, decoded.logprobs, strict=True),
@@ -84,28 +102,33 @@ class VllmEngine:
         return Canary(dtype, [logprobs[token].logprob for token, logprobs in scored])
 
     async def plans(self) -> list[RankPlan]:
-        return msgspec.convert(await self._llm.collective_rpc("recover_plan"), list[RankPlan])
+        return msgspec.convert(await self._call_workers(WorkerCalls.recover_plan), list[RankPlan])
 
     async def park(self) -> None:
         await self._llm.pause_generation(mode="wait", clear_cache=False)
         await self._llm.renderer.clear_mm_cache_async()
-        await self._call_core("recover_park")
+        await self._call_core(core.recover_park)
 
     async def promote(self, timeout: float) -> dict[str, float]:
-        return dict(await self._call_core("recover_promote", timeout))
+        return await self._call_core(core.recover_promote, timeout)
 
     def check(self) -> None:
         if self._llm.errored:
             raise self._llm.dead_error
 
     async def ping(self) -> bool:
-        return bool(await self._call_core("recover_has_work"))
+        return await self._call_core(core.recover_has_work)
 
     async def release(self) -> None:
-        await self._llm.collective_rpc("recover_release")
+        await self._call_workers(WorkerCalls.recover_release)
 
     async def enter_warm_up(self) -> None:
-        await self._call_core("recover_warm_up")
+        await self._call_core(core.recover_warm_up)
 
-    async def _call_core(self, method: str, *args: object) -> Any:
-        return await self._llm.engine_core.call_utility_async(method, *args)
+    async def _call_core(self, method: Callable[..., AnswerT], *args: object) -> AnswerT:
+        client = cast(AsyncMPClient, self._llm.engine_core)
+        answer: AnswerT = await client.call_utility_async(method.__name__, *args)
+        return answer
+
+    async def _call_workers(self, method: Callable[[WorkerCalls], object]) -> object:
+        return await self._llm.collective_rpc(method.__name__)

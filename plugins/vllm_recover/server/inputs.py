@@ -1,15 +1,20 @@
 """Which of vLLM's arguments name inputs, and their pinned copies in their place."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 from vllm.transformers_utils.utils import maybe_model_redirect
 
 from llm_recover.contract.pins import Hub, name_in
 from llm_recover.engine.server.inputs import pin
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 _FILES = ("chat_template", "tool_parser_plugin", "reasoning_parser_plugin")
 _BUILT_IN_GENERATION_CONFIGS = ("auto", "vllm")
@@ -22,26 +27,29 @@ def on_hub(revision: str | None = None, download_dir: str | None = None) -> Hub 
 def use_pinned(args: argparse.Namespace) -> None:
     typed_model = vars(args).get("model_tag") or args.model
     args.served_model_name = args.served_model_name or [typed_model]
-    _pin_small_files(args, typed_model)
-    # A tokenizer and a configuration that are named apart have been pinned at the typed revision.
+    _pin_small_files(args, typed_model)  # first: it needs the revision as typed
     model = _pin_model(typed_model, args.revision, args.code_revision, args.download_dir)
-    args.model = args.model_tag = model["model"]
+    args.model = model["model"]
+    args.model_tag = model["model"]
     args.revision = model["revision"]
     args.code_revision = model.get("code_revision", args.code_revision)
     draft = args.speculative_config or {}
     if draft.get("model") == typed_model and not draft.get("revision"):
         draft |= model
     elif _names_a_model(draft):
-        revisions = draft.get("revision"), draft.get("code_revision")
-        draft |= _pin_model(draft["model"], *revisions, args.download_dir)
+        draft |= _pin_model(
+            draft["model"], draft.get("revision"), draft.get("code_revision"), args.download_dir
+        )
     for module in args.lora_modules or []:
         module.path = pin(module.path, "adapter", on_hub()).path
     for modality, path in (args.default_mm_loras or {}).items():
         args.default_mm_loras[modality] = pin(path, "adapter", on_hub()).path
 
 
-def compile_factors(original: Callable[[Any], dict[str, object]], config: Any) -> dict[str, object]:
-    """A pinned path is new with every replica, and its compiled graphs need not be."""
+def compile_factors(
+    original: Callable[[ModelConfig], dict[str, object]], config: ModelConfig
+) -> dict[str, object]:
+    """Key compiled code by the model's name: its pinned path is new with every replica."""
     return original(config) | {"model": name_in(config.model)}
 
 

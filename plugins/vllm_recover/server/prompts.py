@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from vllm.multimodal.media.base import MediaIO
+from vllm.multimodal.media.connector import MediaConnector
+from vllm.v1.engine import EngineCoreRequest
 
 from llm_recover.inputs.origins import digest_of
 from llm_recover.resume.journal import Track, current_journal
@@ -14,8 +17,12 @@ from llm_recover.resume.prompt import Prompt, pack
 
 
 async def load_from_url(
-    original: Callable[..., Awaitable[Any]], connector: Any, url: str, media_io: Any, **kwargs: Any
-) -> Any:
+    original: Callable[..., Awaitable[object]],
+    connector: MediaConnector,
+    url: str,
+    media_io: MediaIO[Any],
+    **kwargs: object,
+) -> object:
     """Notes what was fetched. vLLM's own hashes may be a client's choice, or a request's id."""
     if (journal := current_journal.get()) is None:
         return await original(connector, url, media_io, **kwargs)
@@ -23,21 +30,21 @@ async def load_from_url(
     def note(digest: str) -> None:
         journal.fetched_media.append(xxhash.xxh3_64_hexdigest(ascii(url).encode()) + digest)
 
-    def load_bytes(data: bytes) -> Any:
+    def load_bytes(data: bytes) -> object:
         note(xxhash.xxh3_128_hexdigest(data))
         return media_io.load_bytes(data)
 
-    def load_file(path: Path) -> Any:
+    def load_file(path: Path) -> object:
         note(digest_of(path))
         return media_io.load_file(path)
 
     watched = copy.copy(media_io)
-    if url[:5].lower() != "data:":  # or it is part of the request, and cannot change
-        watched.load_bytes, watched.load_file = load_bytes, load_file
+    if url[:5].lower() != "data:":  # such a URL holds its content, which cannot change
+        vars(watched).update(load_bytes=load_bytes, load_file=load_file)
     return await original(connector, url, watched, **kwargs)
 
 
-def keep(track: Track[Any], request: Any) -> None:
+def keep(track: Track[Any], request: EngineCoreRequest) -> None:
     features = request.mm_features or []
     now = Prompt(
         pack(request.prompt_token_ids or []),

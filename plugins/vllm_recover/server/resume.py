@@ -2,20 +2,26 @@
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import cast
 
 from msgspec import Struct
-from vllm import CompletionOutput, RequestOutput, SamplingParams
+from vllm import CompletionOutput, PoolingParams, RequestOutput, SamplingParams
 from vllm.logprobs import Logprob
 from vllm.outputs import WeightVersionSpan
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+from vllm.v1.engine.logprobs import LogprobsProcessor
+from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 
 from llm_recover.resume.journal import Track, current_journal, paced
 from vllm_recover.core import SEED_KEY
 from vllm_recover.server import prompts
 
 _Position = list[tuple[int, float, int | None, str | None]] | None
-_CONTEXT_TOKENS = 4  # that vLLM looks back to complete a character in a log-probability's token
+# How far vLLM looks back to complete a character in a log-probability's token.
+_CONTEXT_TOKENS = 4
 
 
 class _Choice(Struct, array_like=True, omit_defaults=True):
@@ -38,13 +44,15 @@ class _Step(Struct, array_like=True, omit_defaults=True):
 class _Collector:
     """Stands in for a request's `RequestOutputCollector`: first the past, then the engine."""
 
+    # Both are set while the request is added.
+    live: RequestOutputCollector
+    state: RequestState
+
     def __init__(self, track: Track[_Step]) -> None:
         self.track = track
         self._replay = paced(track.past)
         self._steps_to_replay = len(track.past)
         self._cached_tokens = track.past[0].cached_tokens if track.past else None
-        self.live: Any = None
-        self.state: Any = None
 
     def past_of(self, index: int) -> list[_Choice]:
         return [c for step in self.track.past for c in step.choices if c.index == index]
@@ -57,14 +65,17 @@ class _Collector:
         self.live.close()
 
     def get_nowait(self) -> RequestOutput | None:
-        output = None if self._steps_to_replay else self.live.get_nowait()
-        return output and self._record(output)
+        if self._steps_to_replay:
+            return None
+        output = self.live.get_nowait()
+        return None if output is None else self._record(cast(RequestOutput, output))
 
     async def get(self) -> RequestOutput:
         if not self._steps_to_replay:
-            return self._record(await self.live.get())
+            return self._record(cast(RequestOutput, await self.live.get()))
         self._steps_to_replay -= 1
-        step, state = await anext(self._replay), self.state
+        step = await anext(self._replay)
+        state: RequestState = self.state
         output = RequestOutput(
             request_id=state.external_req_id,
             prompt=state.prompt,
@@ -74,12 +85,13 @@ class _Collector:
             finished=step.finished,
             lora_request=state.lora_request,
         )
-        output.num_cached_tokens, output.num_cache_creation_tokens = self._cached_tokens or (0, 0)
+        _set_cached_tokens(output, self._cached_tokens or (0, 0))
         return output
 
     def _record(self, output: RequestOutput) -> RequestOutput:
-        extras = [output.prompt_token_id_logprobs, output.kv_transfer_params]
-        extras += [x for c in output.outputs for x in (c.sampling_mask, c.routed_experts)]
+        extras: list[object] = [output.prompt_token_id_logprobs, output.kv_transfer_params]
+        for choice in output.outputs:
+            extras += [choice.sampling_mask, choice.routed_experts]
         if any(extra is not None for extra in extras):
             self.track.journal.give_up("it asks for more than text and log-probabilities")
         for choice in output.outputs:
@@ -88,26 +100,31 @@ class _Collector:
         step = _Step([_pack_choice(choice) for choice in output.outputs], finished=output.finished)
         step.prompt_logprobs = _pack_logprobs(output.prompt_logprobs)
         if self._cached_tokens is None:
-            step.cached_tokens = output.num_cached_tokens, output.num_cache_creation_tokens
+            step.cached_tokens = (output.num_cached_tokens, output.num_cache_creation_tokens)
             self._cached_tokens = step.cached_tokens
         elif self.track.past:  # usage must not tell of the second prefill
-            output.num_cached_tokens, output.num_cache_creation_tokens = self._cached_tokens
+            _set_cached_tokens(output, self._cached_tokens)
         self.track.add(step, output.finished)
         return output
+
+
+def _set_cached_tokens(output: RequestOutput, counts: tuple[int | None, int | None]) -> None:
+    output.num_cached_tokens = counts[0]
+    output.num_cache_creation_tokens = counts[1]
 
 
 _adding: ContextVar[_Collector | None] = ContextVar("adding", default=None)
 
 
 async def add_request(
-    original: Callable[..., Awaitable[Any]],
-    llm: Any,
+    original: Callable[..., Awaitable[RequestOutputCollector]],
+    llm: AsyncLLM,
     request_id: str,
-    prompt: Any,
-    params: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    prompt: object,
+    params: SamplingParams | PoolingParams,
+    *args: object,
+    **kwargs: object,
+) -> RequestOutputCollector | _Collector:
     journal = current_journal.get()
     is_stream = isinstance(params, SamplingParams) and params.output_kind is RequestOutputKind.DELTA
     if journal and not is_stream:
@@ -123,36 +140,43 @@ async def add_request(
     return collector
 
 
-def keep_prompt(original: Callable[[Any], None], request: Any) -> None:
+def keep_prompt(original: Callable[[EngineCoreRequest], None], request: EngineCoreRequest) -> None:
     if collector := _adding.get():
         prompts.keep(collector.track, request)
     original(request)
 
 
 def register_choice(
-    original: Callable[..., None], processor: Any, request: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None],
+    processor: OutputProcessor,
+    request: EngineCoreRequest,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     """Called for each of a request's `n` choices, before it goes to the engine core."""
     original(processor, request, *args, **kwargs)
     if (collector := _adding.get()) is None:
         return
-    state = collector.state = processor.request_states[request.request_id]
+    state: RequestState = processor.request_states[request.request_id]
+    collector.state = state
     past = collector.past_of(state.request_index)
     if past and past[-1].finish_reason:
         processor._finish_request(state)
         request.abort_immediately = True
     elif tokens := [token for choice in past for token in choice.token_ids]:
-        _prime(state, past, tokens)
+        _catch_up(state, past, tokens)
         seed = {SEED_KEY: " ".join(map(str, tokens))}
         request.trace_headers = {**(request.trace_headers or {}), **seed}
 
 
-def _prime(state: Any, past: list[_Choice], tokens: list[int]) -> None:
-    """The detokenizer again holds back half a character, or the start of a stop string."""
-    state.detokenizer.update(tokens, False)
-    state.detokenizer._last_output_text_offset = sum(len(choice.text) for choice in past)
+def _catch_up(state: RequestState, past: list[_Choice], tokens: list[int]) -> None:
+    """Feed in the earlier output, so that half a character or stop string is held back again."""
+    detokenizer = cast(BaseIncrementalDetokenizer, state.detokenizer)
+    detokenizer.update(tokens, False)
+    detokenizer._last_output_text_offset = sum(len(choice.text) for choice in past)
     state.sent_tokens_offset = len(tokens)
-    scores = state.logprobs_processor
+    assert state.logprobs_processor is not None
+    scores: LogprobsProcessor = state.logprobs_processor
     if scores.logprobs is not None:
         positions = [position for choice in past for position in choice.logprobs or []]
         scores.logprobs.extend(_unpack_logprobs(positions[-_CONTEXT_TOKENS:]))
@@ -161,6 +185,7 @@ def _prime(state: Any, past: list[_Choice], tokens: list[int]) -> None:
 
 
 def _pack_choice(choice: CompletionOutput) -> _Choice:
+    spans = choice.weight_versions
     return _Choice(
         choice.index,
         choice.text,
@@ -168,7 +193,7 @@ def _pack_choice(choice: CompletionOutput) -> _Choice:
         _pack_logprobs(choice.logprobs),
         choice.finish_reason,
         choice.stop_reason,
-        choice.weight_versions and [(s.version, s.start, s.end) for s in choice.weight_versions],
+        None if spans is None else [(span.version, span.start, span.end) for span in spans],
     )
 
 
@@ -182,7 +207,7 @@ def _unpack_choice(choice: _Choice) -> CompletionOutput:
         logprobs=_unpack_logprobs(choice.logprobs),
         finish_reason=choice.finish_reason,
         stop_reason=choice.stop_reason,
-        weight_versions=spans and [WeightVersionSpan(*span) for span in spans],
+        weight_versions=None if spans is None else [WeightVersionSpan(*span) for span in spans],
     )
 
 

@@ -4,7 +4,9 @@ import pytest
 
 from harness.engines import cpu_environment
 from harness.servers import BIN, free_port, run
+from llm_recover.coupling import review
 from llm_recover.errors import UsageError
+from vllm_recover.coupling import COUPLING
 
 pytestmark = pytest.mark.engine
 
@@ -18,13 +20,21 @@ def serve(*flags, **variables):
 
 
 @pytest.fixture(scope="module")
-def parse():
+def parser():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LLM_RECOVER_CPU", "1")
         from vllm.entrypoints.common.cli_args import make_arg_parser
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        return make_arg_parser(FlexibleArgumentParser()).parse_args
+        return make_arg_parser(FlexibleArgumentParser())
+
+
+def test_the_reviewed_flags_are_those_of_the_real_parser(parser):
+    """They were found in the source, without running it."""
+    real = set(parser._option_string_actions) - {"--help"}
+    reviewed = review.recorded(COUPLING, COUPLING.releases[-1])
+    assert reviewed.unreviewed_flags(sorted(real)) == []
+    assert set(reviewed.flags) - real == set()
 
 
 @pytest.mark.parametrize(
@@ -57,12 +67,12 @@ def parse():
         "--model-share-config {}",
     ],
 )
-def test_what_cannot_work_is_refused_by_name(parse, flags):
+def test_what_cannot_work_is_refused_by_name(parser, flags):
     from vllm_recover.refusals import check_arguments
 
-    check_arguments(parse(["m", "-tp", "2", "--load-format", "dummy", "--enable-lora"]))
+    check_arguments(parser.parse_args(["m", "-tp", "2", "--load-format", "dummy", "--enable-lora"]))
     with pytest.raises(UsageError, match=flags.split()[0]):
-        check_arguments(parse(["m", *flags.split()]))
+        check_arguments(parser.parse_args(["m", *flags.split()]))
 
 
 def test_a_refusal_ends_the_command_before_anything_starts():

@@ -1,0 +1,183 @@
+"""What the plugin uses of vLLM, beyond what `llm_recover.coupling` finds in the plugin's source.
+
+All that is not patched goes through official extension points: `--middleware`, `worker_cls` and
+`register_model_loader`. This module imports no part of vLLM.
+"""
+
+from llm_recover.coupling import Coupling, Patch
+
+
+def _members(owner: str, *names: str) -> list[str]:
+    return [f"{owner}.{name}" for name in names]
+
+
+_ENGINE_ARGS = "vllm.engine.arg_utils.EngineArgs"
+_CORE = "vllm.v1.engine.core.EngineCoreProc"
+_SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
+_WORKER = "vllm.v1.worker.gpu_worker.Worker"
+_SERVED_MODELS = "vllm.entrypoints.openai.models.serving.OpenAIServingModels"
+_CPU_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_moe.CPUUnquantizedExperts"
+_VERIFICATION = "vllm.v1.worker.gpu.spec_decode.adaptive_verification.AdaptiveVerificationManager"
+
+# `patching.apply` applies each of these five groups. A replacement takes the original first.
+
+IN_LAUNCHER = [
+    Patch(
+        f"{_ENGINE_ARGS}.add_cli_args",
+        "flags.add_flags",
+        "Plugins cannot add flags. This is the only part of the parser built after they load.",
+    ),
+]
+IN_SUPERVISED_LAUNCHER = [
+    Patch(
+        f"{_ENGINE_ARGS}.create_engine_config",
+        "config.create_engine_config",
+        "Only a platform may adjust the resolved configuration, and the user's must stay.",
+    ),
+]
+IN_EVERY_PROCESS = [
+    Patch(
+        "vllm.config.ModelConfig.compile_factors",
+        "server.inputs.compile_factors",
+        "The model's path is in the key of every cache of compiled code.",
+    ),
+]
+IN_API_SERVER = [
+    Patch(
+        "vllm.v1.engine.async_llm.AsyncLLM.add_request",
+        "server.resume.add_request",
+        "Every route's generation passes here, where a stream can be recorded and replayed.",
+    ),
+    Patch(
+        "vllm.v1.engine.output_processor.OutputProcessor.add_request",
+        "server.resume.register_choice",
+        "A resumed choice's detokenizer must see the earlier output before any new token.",
+    ),
+    Patch(
+        "vllm.v1.engine.input_processor.InputProcessor.assign_request_id",
+        "server.resume.keep_prompt",
+        "By now a request has its prompt, and has not yet been divided into its choices.",
+    ),
+    Patch(
+        "vllm.multimodal.media.connector.MediaConnector.load_from_url_async",
+        "server.prompts.load_from_url",
+        "A connector of ours would displace the user's.",
+    ),
+]
+IN_CORE = [
+    Patch(
+        f"{_CORE}.run_busy_loop",
+        "core.run_busy_loop",
+        "The engine core's class cannot be chosen, and nothing announces its failure in time.",
+    ),
+    Patch(
+        f"{_CORE}.preprocess_add_request",
+        "core.seed_request",
+        "No request can bring output with it.",
+    ),
+    Patch(
+        f"{_SCHEDULER}._handle_blocked_waiting_request",
+        "core.seed_grammar",
+        "A grammar must see the earlier output, and our own scheduler would displace the user's.",
+    ),
+]
+
+# The code named here applies these itself: to one object, or for a part of the start.
+APPLIED_LOCALLY = [
+    *(
+        Patch(target, "server.lora.VllmLoraHost.watch", "Nothing announces a change of adapters.")
+        for target in (
+            *_members(_SERVED_MODELS, "load_lora_adapter", "unload_lora_adapter", "resolve_lora"),
+            "vllm.lora.resolver.LoRAResolver.resolve_lora",
+        )
+    ),
+    *(
+        Patch(target, "server.prompts.load_from_url", "Only these see the bytes that were fetched.")
+        for target in _members("vllm.multimodal.media.base.MediaIO", "load_bytes", "load_file")
+    ),
+    Patch(
+        "vllm.model_executor.model_loader.base_loader.BaseModelLoader.create_model",
+        "rank.loader._Source.load",
+        "What loading changes in a model is found by comparing it with the model as built.",
+    ),
+    Patch(
+        "vllm.v1.core.kv_cache_manager.KVCacheManager.allocate_slots",
+        "rank.warm_up_blocks.WarmUpLimit",
+        "The scheduler would let a request wait for blocks that nobody is going to free.",
+    ),
+    *(
+        Patch(
+            f"vllm.v1.worker.gpu.warmup.{name}",
+            "rank.same_start.full_size_warm_up",
+            "vLLM shrinks its warm-up to the blocks that have pages, and a shadow has few.",
+        )
+        for name in ("num_committable_kv_blocks", "ensure_kv_cache_blocks")
+    ),
+    Patch(
+        f"{_VERIFICATION}.set_cost_curves",
+        "rank.same_start.inherit_step_costs",
+        "A shadow would time its steps on a GPU that it shares with a busy primary.",
+    ),
+    Patch(
+        "vllm.v1.worker.utils._allocate_kv_cache_buffer",
+        "cpu.worker.CpuWorker.initialize_from_config",
+        "The CPU runner has no way to pass an allocator in.",
+    ),
+    *(
+        Patch(target, "cpu.experts.install", "The CUDA wheel lacks the kernels that these call.")
+        for target in _members(_CPU_EXPERTS, "process_weights_after_loading", "apply")
+    ),
+]
+
+COUPLING = Coupling(
+    engine="vllm",
+    plugin="vllm_recover",
+    releases=("0.35", "0.36"),
+    patches=[
+        *IN_LAUNCHER,
+        *IN_SUPERVISED_LAUNCHER,
+        *IN_EVERY_PROCESS,
+        *IN_API_SERVER,
+        *IN_CORE,
+        *APPLIED_LOCALLY,
+    ],
+    assigned=[
+        f"{_WORKER}.init_free_memory",
+        "vllm.config.CacheConfig.kv_cache_memory_bytes",
+        "vllm.config.CompilationConfig.mode",
+        "vllm.config.KernelConfig.enable_jit_warmup",
+        "vllm.config.LoadConfig.load_format",
+        *_members("vllm.config.ModelConfig", "enforce_eager", "max_model_len", "model", "revision"),
+        "vllm.config.ParallelConfig.worker_cls",
+        "vllm.envs.VLLM_RELOAD_MODE",
+        "vllm.lora.request.LoRARequest.lora_path",
+        "vllm.multimodal.inputs.MultiModalFeatureSpec.mm_position",
+        "vllm.outputs.WeightVersionSpan.start",
+        "vllm.platforms.interface.Platform.simple_compile_backend",
+        "vllm.utils.mem_utils.MemorySnapshot.free_memory",
+        "vllm.v1.engine.detokenizer.BaseIncrementalDetokenizer._last_output_text_offset",
+        "vllm.v1.worker.gpu.block_table.BlockTables.redirect_writes_to_null_block",
+    ],
+    # A missing one raises by itself, but these would do so only in a shadow or in a failover.
+    used=[
+        *_members(_SCHEDULER, "get_num_unfinished_requests", "kv_cache_manager", "requests"),
+        "vllm.config.CompilationConfig.static_forward_context",
+        "vllm.config.CompilationConfig.static_all_moe_layers",
+        "vllm.renderers.base.BaseRenderer.clear_mm_cache_async",
+        "vllm.v1.engine.core_client.AsyncMPClient.call_utility_async",
+        "vllm.v1.engine.detokenizer.IncrementalDetokenizer.update",
+        "vllm.v1.structured_output.StructuredOutputManager.accept_tokens",
+        "vllm.v1.worker.gpu.model_runner.GPUModelRunner.profile_run",
+    ],
+    mirrored=["vllm.model_executor.model_loader.utils.build_model_from_processed_weights"],
+    only_in={
+        "0.35": ["vllm.renderers.online_renderer.OnlineRenderer.chat_template"],
+        "0.36": ["vllm.renderers.base.BaseRenderer.chat_template_config"],
+    },
+    dynamic=[
+        "vllm.entrypoints.serve.lora.protocol.LoadLoRAAdapterRequest.model_copy",
+        "vllm.model_executor.layers.fused_moe.activation.MoEActivation.value",
+    ],
+    flag_sources=["vllm.engine.arg_utils", "vllm.entrypoints.common.cli_args"],
+    flag_fields=["vllm.entrypoints.common.cli_args.FrontendArgs"],
+)

@@ -1,0 +1,32 @@
+"""What the engine core and the API server ask of every worker.
+
+It is apart from `worker`, so that they can name a method without importing a worker's code.
+"""
+
+from abc import ABC, abstractmethod
+
+
+class WorkerCalls(ABC):
+    @abstractmethod
+    def recover_back_kv(self, timeout: float) -> None:
+        """Give the whole KV cache its pages. Wait up to `timeout` for the memory."""
+
+    @abstractmethod
+    def recover_park(self) -> None:
+        """Drop all KV pages."""
+
+    @abstractmethod
+    def recover_release(self) -> None:
+        """Give up what a snapshot cannot hold."""
+
+    @abstractmethod
+    def recover_warm_up(self) -> None:
+        """Undo `recover_release`, and give the warm-up blocks their pages."""
+
+    @abstractmethod
+    def recover_warm_up_blocks(self) -> int:
+        """How many warm-up blocks there are."""
+
+    @abstractmethod
+    def recover_plan(self) -> object:
+        """This rank's `RankPlan`, as plain data. Asked for when the engine is otherwise ready."""
