@@ -59,6 +59,7 @@ def differences(check: Check, old: review.Review, new: review.Review) -> dict[st
         "Patched, overridden or repeated bodies that differ from the reviewed ones": [
             located(name) for name, body in new.bodies.items() if old.bodies.get(name) != body
         ],
+        "Methods that only a base class still defines": old.left_to_a_base(check),
         "Overridden without @override": sorted(check.uses.unmarked_overrides),
         "Unreviewed flags": sorted(set(new.flags) - set(old.flags)),
         "Flags that are gone": sorted(set(old.flags) - set(new.flags)),

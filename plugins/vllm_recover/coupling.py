@@ -177,6 +177,7 @@ COUPLING = Coupling(
     dynamic=[
         "vllm.entrypoints.serve.lora.protocol.LoadLoRAAdapterRequest.model_copy",
         "vllm.model_executor.layers.fused_moe.activation.MoEActivation.value",
+        "vllm.v1.worker.worker_base.CompilationTimes._replace",
     ],
     flag_sources=["vllm.engine.arg_utils", "vllm.entrypoints.common.cli_args"],
     flag_fields=["vllm.entrypoints.common.cli_args.FrontendArgs"],

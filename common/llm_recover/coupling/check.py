@@ -33,6 +33,14 @@ class Check:
         missing.update(filter(None, map(self._missing_part, self.uses.names)))
         return sorted(missing)
 
+    def is_inherited(self, name: str) -> bool:
+        """Whether it is a member that its class has only from a base."""
+        owner_name, _, member = name.rpartition(".")
+        owner = self.source.find(owner_name)
+        if not isinstance(owner, Class) or member in owner.members:
+            return False
+        return self.source.member(owner, member) is not None
+
     def _missing_part(self, name: str) -> str | None:
         """The name, if it is missing. It is followed only through modules and classes."""
         owner_name, _, last = name.rpartition(".")

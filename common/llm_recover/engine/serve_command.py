@@ -163,7 +163,8 @@ class ServeCommand:
 
 @functools.cache
 def _missing_names(coupling: Coupling, version: str) -> list[str]:
-    return Check(coupling, package_directory(coupling.engine), version).missing()
+    check = Check(coupling, package_directory(coupling.engine), version)
+    return check.missing() + review.recorded(coupling, check.release).left_to_a_base(check)
 
 
 def peek(flag: str, engine_arguments: Sequence[str]) -> str | None:

@@ -9,8 +9,9 @@ from llm_recover.engine.rank.cpu_experts import mix_experts
 
 
 def install() -> None:
-    CPUUnquantizedExperts.process_weights_after_loading = _keep_layout
-    CPUUnquantizedExperts.apply = _apply
+    replacements = {"process_weights_after_loading": _keep_layout, "apply": _apply}
+    for name, replacement in replacements.items():
+        setattr(CPUUnquantizedExperts, name, replacement)
 
 
 def _keep_layout(experts: CPUUnquantizedExperts, layer: torch.nn.Module) -> None:

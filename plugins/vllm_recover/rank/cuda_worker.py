@@ -78,6 +78,7 @@ class CudaWorker(RecoverableWorker):
 
     @override
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        times: CompilationTimes
         if not self.inherited:
             self._measurements: dict[str, Any] = {}
             same_start.record_step_costs(self.model_runner, self._measurements)
@@ -104,6 +105,7 @@ class CudaWorker(RecoverableWorker):
 
     def kv_plan(self) -> KvPlan:
         blocks = self._kv.num_committed_blocks
+        assert self._kv.torch_memory_limit is not None
         return KvPlan(
             available_bytes=self._unpadded_kv_bytes // self._kv.capacity_blocks * blocks,
             blocks=blocks,

@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 import vllm
@@ -173,7 +174,7 @@ class _Source(ModelSource):
         layers = (compilation.static_forward_context, compilation.static_all_moe_layers)
         with (
             undone_on_failure(*layers, _ROPE_DICT),
-            set_default_torch_dtype(self.model_config.dtype),
+            set_default_torch_dtype(cast(torch.dtype, self.model_config.dtype)),
         ):
             with torch.device("meta"):
                 model: nn.Module = initialize_model(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 from typing_extensions import override
@@ -23,10 +23,13 @@ from vllm_recover.rank.calls import WorkerCalls
 from vllm_recover.rank.loader import describe_checkpoint, loading_through
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import ParallelConfig, VllmConfig
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+    _Output: TypeAlias = ModelRunnerOutput | AsyncModelRunnerOutput
 
 logger = init_logger("vllm.recover")
 
@@ -42,6 +45,8 @@ def place_of(rank: int, parallel: ParallelConfig) -> Place:
 
 
 class RecoverableWorker(Worker, WorkerCalls):
+    device: torch.device  # from `init_device` on
+
     def __init__(self, *, vllm_config: VllmConfig, rank: int, **kwargs: Any) -> None:
         self.lifeline = lifeline.join(Role.WORKER, place_of(rank, vllm_config.parallel_config))
         self.is_ready = False
@@ -79,20 +84,18 @@ class RecoverableWorker(Worker, WorkerCalls):
     # vLLM passes only one rank's exceptions to the core, so these two report their own.
 
     @override
-    def execute_model(
-        self, scheduler_output: SchedulerOutput
-    ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> _Output | None:
         if scheduler_output.total_num_scheduled_tokens:
             progress.count_step()
         with self.lifeline.failures_reported():
-            return super().execute_model(scheduler_output)
+            output: _Output | None = super().execute_model(scheduler_output)
+        return output
 
     @override
-    def sample_tokens(
-        self, grammar_output: GrammarOutput | None
-    ) -> ModelRunnerOutput | AsyncModelRunnerOutput:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> _Output:
         with self.lifeline.failures_reported():
-            return super().sample_tokens(grammar_output)
+            output: _Output = super().sample_tokens(grammar_output)
+        return output
 
     def recover_plan(self) -> object:
         lifeline.die_on_signals()

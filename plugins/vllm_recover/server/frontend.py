@@ -7,6 +7,7 @@ import msgspec
 from fastapi import FastAPI
 from vllm import SamplingParams, envs
 from vllm.inputs import tokens_input
+from vllm.logprobs import Logprob
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
 
@@ -94,8 +95,9 @@ class VllmEngine(Engine):
         decoded = result.outputs[0]
         assert result.prompt_logprobs is not None
         assert decoded.logprobs is not None
+        prompt_scores = cast(list[dict[int, Logprob]], result.prompt_logprobs[1:])
         scored = [
-            *zip(tokens[1:], result.prompt_logprobs[1:], strict=True),
+            *zip(tokens[1:], prompt_scores, strict=True),
             *zip(decoded.token_ids, decoded.logprobs, strict=True),
         ]
         dtype = str(model.dtype).removeprefix("torch.")

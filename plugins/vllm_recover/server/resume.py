@@ -1,6 +1,6 @@
 """Records and replays a request's output in vLLM's API server. `core` seeds the scheduler."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from typing import cast
 
@@ -80,7 +80,7 @@ class _Collector:
             request_id=state.external_req_id,
             prompt=state.prompt,
             prompt_token_ids=state.prompt_token_ids or [0] * state.prompt_len,
-            prompt_logprobs=_unpack_logprobs(step.prompt_logprobs),
+            prompt_logprobs=_unpack_prompt_logprobs(step.prompt_logprobs),
             outputs=[_unpack_choice(choice) for choice in step.choices],
             finished=step.finished,
             lora_request=state.lora_request,
@@ -179,7 +179,7 @@ def _catch_up(state: RequestState, past: list[_Choice], tokens: list[int]) -> No
     scores: LogprobsProcessor = state.logprobs_processor
     if scores.logprobs is not None:
         positions = [position for choice in past for position in choice.logprobs or []]
-        scores.logprobs.extend(_unpack_logprobs(positions[-_CONTEXT_TOKENS:]))
+        scores.logprobs.extend(list(map(_unpack_position, positions[-_CONTEXT_TOKENS:])))
     if scores.prompt_logprobs is not None:
         scores.prompt_logprobs = []
 
@@ -204,23 +204,31 @@ def _unpack_choice(choice: _Choice) -> CompletionOutput:
         text=choice.text,
         token_ids=choice.token_ids,
         cumulative_logprob=None,  # no streamed event shows it
-        logprobs=_unpack_logprobs(choice.logprobs),
+        logprobs=None if choice.logprobs is None else list(map(_unpack_position, choice.logprobs)),
         finish_reason=choice.finish_reason,
         stop_reason=choice.stop_reason,
         weight_versions=None if spans is None else [WeightVersionSpan(*span) for span in spans],
     )
 
 
-def _pack_logprobs(positions: list[dict[int, Logprob] | None] | None) -> list[_Position] | None:
+def _pack_logprobs(positions: Iterable[dict[int, Logprob] | None] | None) -> list[_Position] | None:
     if positions is None:
         return None
-    return [
-        None if p is None else [(t, s.logprob, s.rank, s.decoded_token) for t, s in p.items()]
-        for p in positions
-    ]
+    return [None if p is None else _pack_position(p) for p in positions]
 
 
-def _unpack_logprobs(positions: list[_Position] | None) -> list[dict[int, Logprob] | None] | None:
+def _pack_position(scores: dict[int, Logprob]) -> _Position:
+    return [(token, s.logprob, s.rank, s.decoded_token) for token, s in scores.items()]
+
+
+def _unpack_prompt_logprobs(
+    positions: list[_Position] | None,
+) -> list[dict[int, Logprob] | None] | None:
+    """The prompt's first position has none."""
     if positions is None:
         return None
-    return [None if p is None else {t: Logprob(*score) for t, *score in p} for p in positions]
+    return [None if position is None else _unpack_position(position) for position in positions]
+
+
+def _unpack_position(position: _Position) -> dict[int, Logprob]:
+    return {token: Logprob(score, rank, text) for token, score, rank, text in position or []}
