@@ -21,12 +21,12 @@ class Review(msgspec.Struct, frozen=True):
     version: str = ""
     signatures: dict[str, str] = {}  # of each function that the plugin uses
     bodies: dict[str, str] = {}  # a hash of each that it patches, overrides or repeats
-    inherited: list[str] = []  # those of `bodies` that their class had only from a base
+    not_inherited: list[str] = []  # those of `bodies` that were defined right where they are named
     flags: list[str] = []  # each either works with recovery or is refused
 
     def left_to_a_base(self, check: Check) -> list[str]:
         """Methods that their class no longer defines. A base's stub would hide a renaming."""
-        defined = check.replaced().intersection(self.bodies).difference(self.inherited)
+        defined = check.replaced().intersection(self.not_inherited)
         return sorted(filter(check.is_inherited, defined))
 
     def unreviewed_flags(self, arguments: Sequence[str]) -> list[str]:
@@ -65,8 +65,8 @@ def as_found(check: Check) -> Review:
             if name in replaced:
                 bodies[name] = _hash_of_body(node)
     flags = sorted(defined_flags(check.coupling, check.source))
-    inherited = list(filter(check.is_inherited, bodies))
-    return Review(check.version, signatures, bodies, inherited, flags)
+    not_inherited = [name for name in bodies if not check.is_inherited(name)]
+    return Review(check.version, signatures, bodies, not_inherited, flags)
 
 
 def _path(coupling: Coupling, release: str) -> Path:

@@ -167,7 +167,7 @@ class CudaWorker(RecoverableWorker):
         cache = self.cache_config
         return bool(cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override)
 
-    def _divide_memory(self, measured_blocks: int) -> int:
+    def _divide_memory(self, measured_blocks: int | None) -> int:
         """Settle the budget, and return how many KV blocks the primary may have."""
         kv: ExtensibleKVCache = self._kv
         free = self._free_bytes()
@@ -183,6 +183,7 @@ class CudaWorker(RecoverableWorker):
         if self._has_fixed_kv_size:
             room = free + kv.physical_bytes - transient - KV_CACHE_NON_TORCH_RESERVE_BYTES
         else:
+            assert measured_blocks is not None
             room = kv.physical_bytes_for(measured_blocks)
         self._budget = Budget(
             self.weights.shared.nbytes,

@@ -7,7 +7,6 @@ import msgspec
 from fastapi import FastAPI
 from vllm import SamplingParams, envs
 from vllm.inputs import tokens_input
-from vllm.logprobs import Logprob
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
 
@@ -95,13 +94,13 @@ class VllmEngine(Engine):
         decoded = result.outputs[0]
         assert result.prompt_logprobs is not None
         assert decoded.logprobs is not None
-        prompt_scores = cast(list[dict[int, Logprob]], result.prompt_logprobs[1:])
-        scored = [
-            *zip(tokens[1:], prompt_scores, strict=True),
-            *zip(decoded.token_ids, decoded.logprobs, strict=True),
-        ]
-        dtype = str(model.dtype).removeprefix("torch.")
-        return Canary(dtype, [logprobs[token].logprob for token, logprobs in scored])
+        scores = []
+        scored_tokens = [*tokens[1:], *decoded.token_ids]
+        positions = [*result.prompt_logprobs[1:], *decoded.logprobs]
+        for token, position in zip(scored_tokens, positions, strict=True):
+            assert position is not None  # only the prompt's first has no score
+            scores.append(position[token].logprob)
+        return Canary(str(model.dtype).removeprefix("torch."), scores)
 
     async def plans(self) -> list[RankPlan]:
         return msgspec.convert(await self._call_workers(WorkerCalls.recover_plan), list[RankPlan])
