@@ -117,7 +117,7 @@ def _class(node: ast.ClassDef, file: Path, module: str) -> Class:
                 if name.startswith("self."):
                     members.setdefault(name.removeprefix("self."), Variable())
     plain = [base.value if isinstance(base, ast.Subscript) else base for base in node.bases]
-    return Class(module, [name for base in plain if (name := dotted(base))], members)
+    return Class(module, list(filter(None, map(dotted, plain))), members)
 
 
 def _assigned(node: ast.AST) -> Iterator[str]:
