@@ -1,4 +1,15 @@
-"""The SGLang plugin. Importing it changes nothing and imports no part of SGLang."""
+"""The SGLang plugin. Importing it changes nothing and imports no part of SGLang.
+
+SGLang calls the two entry points below, and the supervisor uses `command.PLUGIN`. Start reading at
+`hooks`, which leads from each of SGLang's processes to our code for it:
+
+- the launcher: `flags` and `refusals`;
+- the API server: the package `server`, with the classes of its routes in `routes`;
+- each scheduler: the package `rank`, which the API server reaches through `rank_calls`;
+- the detokenizer: `detokenizer`.
+
+`coupling` lists what we use of SGLang, with the reason for each hook.
+"""
 
 import os
 
@@ -19,4 +30,4 @@ def register() -> None:
 def select_platform() -> str | None:
     """The `sglang.srt.platforms` entry point."""
     with exit_on_error("llm-recover"):
-        return "sglang_recover.cpu:TorchCpuPlatform" if is_on(CPU_VARIABLE, os.environ) else None
+        return "sglang_recover.cpu:SglangCpuPlatform" if is_on(CPU_VARIABLE, os.environ) else None

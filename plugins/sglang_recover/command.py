@@ -10,14 +10,16 @@ from llm_recover.contract.plugin import Endpoint, Service, Tls
 from llm_recover.engine import serve_command
 from llm_recover.engine.server.routes import always_refused
 from sglang_recover import routes
+from sglang_recover.coupling import COUPLING
 
 LAUNCHER = serve_command.ServeCommand(
     name="SGLang",
-    versions=("1.0",),
+    versions=tuple(COUPLING.releases),
     switch="--enable-recover",
     server_module="sglang.launch_server",
     cli_module="sglang.cli.main",
     allow_list="SGLANG_PLUGINS",
+    coupling=COUPLING,
 )
 
 
@@ -55,7 +57,9 @@ class SglangPlugin:
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
         variables = {"PROMETHEUS_MULTIPROC_DIR": str(scratch), "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
-        return variables | ({"SGLANG_HOST_IP": "127.0.0.1"} if own_network else {})
+        if own_network:
+            variables["SGLANG_HOST_IP"] = "127.0.0.1"
+        return variables
 
     def demo_command(self, model: str, port: int, gpu: bool) -> list[str]:
         command = [str(Path(sys.executable).with_name("sglang")), "serve", model]

@@ -1,31 +1,43 @@
 """Runs SGLang's ordinary wheel on a CPU, for trying and testing: `LLM_RECOVER_CPU=1`."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
+from typing_extensions import override
 
 from llm_recover.engine.rank.cpu_experts import mix_experts
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
 
-class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
+
+class SglangCpuPlatform(CpuDeviceMixin, SRTPlatform):
     # With `CPU`, SGLang would expect the CPU build of its kernels. Out of tree, it uses torch.
     _enum = PlatformEnum.OOT
 
+    @override
     def get_default_attention_backend(self) -> str:
         return "torch_native"
 
+    @override
     def get_compile_backend(self, mode: str | None = None) -> str:
         return "eager"  # Inductor would need a C++ compiler
 
+    @override
     def is_pin_memory_available(self, device: object = None) -> bool:
         return False
 
+    @override
     def post_load_model(self, model: object) -> None:
         from sglang.srt.layers.moe import fused_moe_native
         from sglang.srt.runtime_context import get_lora, get_parallel
@@ -49,7 +61,9 @@ def _never_pin() -> None:
     Tensor.pin_memory = lambda self, device=None: self  # type: ignore[assignment, return-value]
 
 
-def _forward_own_experts(layer: Any, x: Tensor, routing: Any, config: Any) -> Tensor:
+def _forward_own_experts(
+    layer: FusedMoE, x: Tensor, routing: StandardTopKOutput, config: MoeRunnerConfig
+) -> Tensor:
     if (
         config.activation != "silu"
         or config.apply_router_weight_on_input

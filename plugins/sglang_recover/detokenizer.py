@@ -1,16 +1,23 @@
 """What runs in SGLang's detokenizer."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline, progress
 
+if TYPE_CHECKING:
+    from sglang.srt.managers.detokenizer_manager import DetokenizerManager
 
-def event_loop(original: Callable[[Any], None], detokenizer: Any) -> None:
+
+def event_loop(
+    original: Callable[[DetokenizerManager], None], detokenizer: DetokenizerManager
+) -> None:
     dispatch = detokenizer._request_dispatcher
 
-    def watched_dispatch(message: object) -> Any:
+    def watched_dispatch(message: object) -> object:
         with progress.quick_task():
             return dispatch(message)
 

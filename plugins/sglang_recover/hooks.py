@@ -1,14 +1,15 @@
-"""Every hook that the plugin places in SGLang, and what it is for.
+"""Places our hooks in SGLang's processes. `coupling` names what each one wraps, and why.
 
-All go through SGLang's hook registry. That logs a hook that it cannot apply and carries on, so
-each process checks its own afterwards and exits if one is missing. `lora.py` also wraps two
-methods of the tokenizer manager, which the routes for adapters call.
+A hook takes the original function first, and then that function's arguments. All go through
+SGLang's hook registry. That logs a hook that it cannot apply and carries on, so each process checks
+its own afterwards and exits if one is missing.
+
+Each list imports its modules only when it is asked for: they import the parts of SGLang that only
+their process needs.
 """
 
-import pkgutil
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -16,99 +17,104 @@ from llm_recover.engine.supervision import is_supervised
 from llm_recover.errors import RecoverError
 from llm_recover.system.console import exit_on_error
 from sglang_recover.command import PLUGIN
+from sglang_recover.coupling import COUPLING
 
-# Each target under `sglang.srt` is wrapped by a function of ours that takes the original first.
-LAUNCHER = {
-    "server_args.ServerArgs.add_cli_args": "flags.add_flags",
-    "server_args.ServerArgs.from_cli_args": "flags.act_on_flags",
-}
-# Placed once the arguments are resolved: SGLang imports these modules only then.
-API_SERVER = {
-    # SGLang has no flag for a Unix socket.
-    "entrypoints.http_server._reserve_http_socket": "server.frontend.bind_private_socket",
-    # Its warm-up calls the public port, where a shadow would reach the primary.
-    "entrypoints.http_server._wait_and_warmup": "server.frontend.leave_warm_up_to_agent",
-    # A killed engine leaves its socket files, and one in /dev/shm, behind.
-    "server_args.PortArgs.init_new": "server.frontend.report_leftovers",
-    # All routes' generations pass these two, where a stream is recorded and replayed.
-    "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": "server.resume.dispatch",
-    "managers.tokenizer_manager.TokenizerManager._stream_one_response": (
-        "server.resume.stream_outputs"
-    ),
-    # A stream's media are compared when it resumes, and only the scheduler would hash them.
-    "managers.tokenizer_manager.TokenizerManager._prepare_mm_features_for_dispatch": (
-        "server.prompts.identify_media"
-    ),
-}
-SCHEDULER = {
-    "managers.scheduler.Scheduler.__init__": "rank.scheduler.start",
-    # After an exception SGLang waits up to a minute before it exits.
-    "managers.scheduler.Scheduler.run_event_loop": "rank.scheduler.run_event_loop",
-    # Its own watchdog takes any long step for a hang, and then exits slowly.
-    "managers.scheduler.Scheduler.run_batch": "rank.scheduler.run_batch",
-    # Its own parking (/checkpoint/*) needs torch-memory-saver and an admin key, opens routes
-    # that we would have to hide, and leaves a paused scheduler spinning.
-    "managers.scheduler.Scheduler.handle_rpc_request": "rank.scheduler.handle_rpc_request",
-    # No request can bring output with it.
-    "managers.scheduler.Scheduler._finish_generate_request": "seeds.admit",
-    "managers.scheduler.Scheduler._add_request_to_queue": "seeds.enqueue",
-    "model_loader.loader.get_model_loader": "rank.scheduler.get_model_loader",
-    # What loading changes in a model is found by comparing it with this.
-    "model_loader.loader._initialize_model": "rank.loader.initialize_model",
-    # By now the target and any draft model are loaded, and afterwards each has its cache.
-    "managers.scheduler.Scheduler.init_memory_pools": "rank.scheduler.init_memory_pools",
-    # Describing the layout would look for the weight files, which a shadow does not need.
-    "weight_cache.config._weight_files": "rank.loader.skip_weight_files",
-    # It sizes the KV cache from free memory, which beside a primary means nothing.
-    "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (
-        "rank.scheduler.available_bytes"
-    ),
-    "mem_cache.kv_cache_configurator.KVCacheConfigurator._handle_max_mamba_cache": (
-        "rank.scheduler.size_state"
-    ),
-    "distributed.bootstrap._check_tp_memory_balance": "rank.scheduler.check_memory_balance",
-    # Every pool allocates in this region, which only torch-memory-saver could otherwise serve.
-    "utils.torch_memory_saver_adapter._TorchMemorySaverAdapterNoop.region": "rank.kv.region",
-    "mem_cache.kv_cache_configurator.KVCacheConfigurator.configure": "rank.scheduler.configure_kv",
-    # The first call after graph capture, and the last before the cache's size is read.
-    "mem_cache.kv_cache_builder.agree_on_stage_request_capacity": "rank.scheduler.settle_kv",
-}
-DETOKENIZER = {
-    "managers.detokenizer_manager.DetokenizerManager.event_loop": "detokenizer.event_loop",
-}
+Hook = Callable[..., object]
+
+# What each hook wraps, by the hook's full name.
+TARGETS = {f"{COUPLING.plugin}.{patch.replacement}": patch.target for patch in COUPLING.patches}
+
+_api_server_has_hooks = False
+
+
+def for_launcher() -> list[Hook]:
+    from sglang_recover import flags
+
+    hooks: list[Hook] = [flags.add_flags, flags.act_on_flags]
+    if is_supervised():
+        hooks.append(place_api_server_hooks)
+    return hooks
+
+
+def for_api_server() -> list[Hook]:
+    from sglang_recover.server import frontend, prompts, resume
+
+    return [
+        frontend.bind_private_socket,
+        frontend.leave_warm_up_to_agent,
+        frontend.report_leftovers,
+        resume.dispatch,
+        resume.stream_outputs,
+        prompts.identify_media,
+    ]
+
+
+def for_scheduler() -> list[Hook]:
+    from sglang_recover.rank import kv, loader, scheduler, seeds
+
+    return [
+        scheduler.start,
+        scheduler.check_memory_balance,
+        scheduler.get_model_loader,
+        loader.skip_weight_files,
+        loader.initialize_model,
+        scheduler.init_memory_pools,
+        scheduler.configure_kv,
+        scheduler.available_bytes,
+        scheduler.size_state,
+        kv.region,
+        scheduler.settle_kv,
+        scheduler.run_event_loop,
+        scheduler.run_batch,
+        scheduler.handle_rpc_request,
+        seeds.admit,
+        seeds.enqueue,
+    ]
+
+
+def for_detokenizer() -> list[Hook]:
+    from sglang_recover import detokenizer
+
+    return [detokenizer.event_loop]
 
 
 def register() -> None:
     """Called while plugins load. SGLang applies their hooks together, afterwards."""
     if PLUGIN.recognises(sys.orig_argv):
-        hooks = LAUNCHER
-        if is_supervised():
-            hooks = hooks | {"server_args.ServerArgs.resolve_once": "flags.prepare_api_server"}
+        lists = [for_launcher]
     elif "sglang.srt.managers.scheduler" in sys.modules:
-        hooks = SCHEDULER | DETOKENIZER
+        lists = [for_scheduler, for_detokenizer]  # a detokenizer may have imported that module too
     else:
-        hooks = DETOKENIZER
+        lists = [for_detokenizer]
     apply_hooks = HookRegistry.apply_hooks
 
     def apply_ours_too() -> None:
         HookRegistry.apply_hooks = apply_hooks
         with exit_on_error("llm-recover"):
-            apply(hooks)
+            apply(hook for hooks in lists for hook in hooks())
 
-    # Inside an entry point even an import error would be swallowed, so ours come in only here.
+    # SGLang swallows an entry point's exceptions, even import errors, so our work waits until then.
     HookRegistry.apply_hooks = apply_ours_too
 
 
-def apply(hooks: Mapping[str, str]) -> None:
-    targets = {f"sglang.srt.{target}": hook for target, hook in hooks.items()}
-    taken = [target for target in targets if target in HookRegistry._patched]
-    for target, hook in targets.items():
-        HookRegistry.register(target, _resolve(hook), HookType.AROUND)
+def place_api_server_hooks(original: Hook, *args: object, **kwargs: object) -> object:
+    """The launcher goes on to become the API server, once it has resolved its arguments."""
+    global _api_server_has_hooks
+    resolved = original(*args, **kwargs)
+    if not _api_server_has_hooks:
+        _api_server_has_hooks = True
+        with exit_on_error("llm-recover"):
+            apply(for_api_server())
+    return resolved
+
+
+def apply(hooks: Iterable[Hook]) -> None:
+    by_target = {TARGETS[f"{hook.__module__}.{hook.__name__}"]: hook for hook in hooks}
+    # The registry skips a target that it has patched before.
+    skipped = [target for target in by_target if target in HookRegistry._patched]
+    for target, hook in by_target.items():
+        HookRegistry.register(target, hook, HookType.AROUND)
     HookRegistry.apply_hooks()
-    if missing := taken + [target for target in targets if target not in HookRegistry._patched]:
-        raise RecoverError(f"SGLang did not apply our hooks on {', '.join(missing)}")
-
-
-def _resolve(hook: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = pkgutil.resolve_name(f"sglang_recover.{hook}")
-    return function
+    failed = [target for target in by_target if target not in HookRegistry._patched]
+    if skipped or failed:
+        raise RecoverError(f"SGLang did not apply our hooks on {', '.join(skipped + failed)}")

@@ -73,9 +73,15 @@ def _flag(name: str) -> str:
 
 def check_arguments(args: argparse.Namespace) -> None:
     given = vars(args)
+    rows: list[tuple[object, str, str]] = []
+    for reason, names in REFUSED_IF_SET.items():
+        for name in names:
+            rows.append((given[name], _flag(name), reason))
+    for name, reason in _REFUSED_ABOVE_ONE.items():
+        count = given[name] or 1
+        rows.append((count > 1, _flag(name), reason))
     refuse(
-        *[(given[n], _flag(n), why) for why, names in REFUSED_IF_SET.items() for n in names],
-        *[((given[n] or 1) > 1, _flag(n), why) for n, why in _REFUSED_ABOVE_ONE.items()],
+        *rows,
         (
             str(args.speculative_algorithm).upper() == "UNO",
             "--speculative-algorithm UNO",

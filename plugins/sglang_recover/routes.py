@@ -22,7 +22,8 @@ _ANSWERING = """
     /v1/responses /v1/responses/{response_id} /v1/responses/{response_id}/cancel /v1/messages
     /v1/messages/count_tokens /api/chat /api/generate /invocations /vertex_generate /v2/embed
 """
-# These act once. A recording or a transfer is of one engine, and the next says that it has none.
+# These leave nothing to replay. A profile, a recording or a transfer ends with its engine, and the
+# next engine answers that it has none.
 _ACTING = """
     /abort_request /flush_cache /freeze_gc /start_profile /stop_profile
     /start_expert_distribution_record /stop_expert_distribution_record
@@ -95,7 +96,7 @@ CLASSES: dict[str, RouteClass] = {
     "/add_external_corpus": ReplayedRoute(_add_corpus),
     "/remove_external_corpus": ReplayedRoute(_remove_corpus),
     "/open_session": ReplayedRoute(_open_session),
-    "/close_session": ReplayedRoute(),  # `sessions` reports it
+    "/close_session": ReplayedRoute(),  # `server.sessions` tells the supervisor
     **dict.fromkeys(_MEMORY.split(), RefusedRoute(OWN_MEMORY)),
     **dict.fromkeys(_WEIGHTS.split(), RefusedRoute(WRITES_WEIGHTS)),
     **dict.fromkeys(_CONNECTING.split(), RefusedRoute(CONNECTS)),

@@ -1,6 +1,7 @@
 """A cache that an engine's constructors build, parked without knowing its layout."""
 
 import random
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -56,7 +57,7 @@ def test_the_spans_hold_exactly_the_first_slots_and_the_last():
         assert covered == set(wanted.flatten().view(torch.uint8).nonzero().flatten().tolist())
 
 
-def test_the_probes_slots_keep_their_values_whatever_is_written_beyond_them(kv):
+def test_the_warm_up_slots_keep_their_values_whatever_is_written_beyond_them(kv):
     cache, *_ = build(kv, SLOTS)
     kv.back_warm_up_pages(shapes_for(16))
     cache[:, :16] = torch.arange(32.0).view(2, 16, 1)
@@ -64,7 +65,7 @@ def test_the_probes_slots_keep_their_values_whatever_is_written_beyond_them(kv):
     assert cache[:, :16, 0].flatten().tolist() == list(range(32))
 
 
-def test_a_probe_takes_little_of_a_large_cache(kv):
+def test_the_warm_up_pages_take_little_of_a_large_cache(kv):
     build(kv, 64 * SLOTS)
     kv.back_warm_up_pages(shapes_for(16))
     assert kv.physical_bytes < kv.nbytes / 50
@@ -99,7 +100,8 @@ cache[0, 3 * SLOTS // 4] = 1
 
 def test_a_shrunken_cache_can_be_read_whole_but_a_write_beyond_its_slots_faults():
     result = subprocess.run([sys.executable, "-c", BEYOND], capture_output=True, text=True)
-    assert (result.stdout.strip(), result.returncode) == (str(SLOTS), -11), result.stderr
+    assert result.stdout.strip() == str(SLOTS), result.stderr
+    assert result.returncode == -signal.SIGSEGV, result.stderr
 
 
 def test_backing_is_all_or_nothing(kv, monkeypatch):

@@ -1,10 +1,11 @@
 """Whether an engine's source has every name that its plugin uses."""
 
+import re
 from pathlib import Path
 
 from llm_recover.coupling.declaration import Coupling, package_directory
 from llm_recover.coupling.outline import Class
-from llm_recover.coupling.source import Module, Source
+from llm_recover.coupling.source import Module, Source, file_of
 from llm_recover.coupling.uses import find_uses
 
 
@@ -29,7 +30,7 @@ class Check:
         return {*self.replaced(), *coupling.assigned, *coupling.used, *in_this_release}
 
     def missing(self) -> list[str]:
-        missing = {name for name in self.declared() if self.source.find(name) is None}
+        missing = {name for name in self.declared() if not self._has(name)}
         missing.update(filter(None, map(self._missing_part, self.uses.names)))
         return sorted(missing)
 
@@ -40,6 +41,24 @@ class Check:
         if not isinstance(owner, Class) or member in owner.members:
             return False
         return self.source.member(owner, member) is not None
+
+    def _has(self, name: str) -> bool:
+        if self.source.find(name) is not None:
+            return True
+        return name in self.coupling.dynamic and self._is_read_by_its_class(name)
+
+    def _is_read_by_its_class(self, name: str) -> bool:
+        """The only sign in the source of an attribute that is set under a computed name."""
+        path, _, attribute = name.rpartition(".")
+        owner = self.source.find(path)
+        if not isinstance(owner, Class):
+            return False
+        for ancestor in self.source.lineage(owner):
+            module = self.source.find(ancestor.module)
+            assert isinstance(module, Module)
+            if re.search(rf"\bself\.{attribute}\b", file_of(module).read_text()):
+                return True
+        return False
 
     def _missing_part(self, name: str) -> str | None:
         """The name, if it is missing. It is followed only through modules and classes."""

@@ -28,7 +28,8 @@ class Coupling:
     # Further names, by the one release that has them.
     only_in: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # Names that no source of the engine shows: they are made at run time, or inherited from another
-    # library. A class here excuses the attributes that it lacks.
+    # library. A class here excuses the attributes that it lacks. An attribute that is in `used` too
+    # must at least be read by its own class.
     dynamic: Sequence[str] = ()
     # Modules and packages whose `add_argument` calls define the server's flags.
     flag_sources: Sequence[str] = ()

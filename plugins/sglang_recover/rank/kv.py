@@ -1,11 +1,13 @@
 """SGLang's pools in parkable memory: whatever they allocate in its `kv_cache` region."""
 
+from __future__ import annotations
+
 import dataclasses
 import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
@@ -15,11 +17,16 @@ from sglang.srt.runtime_context import get_schedule
 from llm_recover.engine.rank.captured_kv import CapturedKv, Shapes
 from llm_recover.system.units import round_up
 
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigResult, KVCacheConfigurator
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
+
 # Before promotion a shadow takes only prompts up to this length. Slots are handed out in order,
-# so that its warm-up requests and its canary stay within the probe.
+# so that its warm-up requests and its canary stay within the warm-up pages.
 WARM_UP_PROMPT_TOKENS = 256
 _WARM_UP_REQUESTS = 4
-# Of recurrent state, of which a request takes up to five slots when prefixes are cached.
+# Slots of recurrent state. A request takes up to five of them when prefixes are cached.
 _WARM_UP_STATE_SLOTS = 16
 
 _being_built: list[CapturedKv] = []
@@ -33,7 +40,7 @@ def warm_up_tokens() -> int:
 def region(
     original: object, adapter: object, tag: str, enable_cpu_backup: bool = False
 ) -> AbstractContextManager[None]:
-    """What an attention backend adds to the region later stays resident, within the budget."""
+    """Only while pools are built. What an attention backend allocates here later is not parked."""
     if tag == GPU_MEMORY_TYPE_KV_CACHE and _being_built:
         return _being_built[-1].allocating()
     return nullcontext()
@@ -50,12 +57,12 @@ def building(kv: CapturedKv) -> Iterator[None]:
 
 
 class Pools:
-    """The target's pools and any draft model's. Their tensors have the size that stock's have."""
+    """The target's pools and any draft model's. Their tensors are as large as in stock SGLang."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._kv = CapturedKv(device)
-        self._built: list[tuple[Any, Any]] = []  # each configurator, with its pools
+        self._built: list[tuple[KVCacheConfigurator, KVCacheConfigResult]] = []
         self._warm_up_shapes: Shapes = ()
         self._serving_shapes: Shapes = self._kv.shapes
 
@@ -67,31 +74,34 @@ class Pools:
     def stock_bytes(self) -> int:
         return self._kv.nbytes
 
-    def build(self, configurator: Any, configure: Callable[[], Any]) -> Any:
+    def build(
+        self, configurator: KVCacheConfigurator, configure: Callable[[], KVCacheConfigResult]
+    ) -> KVCacheConfigResult:
         with building(self._kv):
             pools = configure()
         self._built.append((configurator, pools))
         return pools
 
     def find_warm_up_pages(self) -> None:
-        """Once all are built."""
+        """Call it once the target's pools and any draft model's are built."""
         configurator, pools = self._built[0]
         config = _warm_up_config(configurator, pools.memory_pool_config)
         state_slots = _at_most(get_schedule().max_mamba_cache_size, _WARM_UP_STATE_SLOTS)
         with get_schedule().override(max_mamba_cache_size=state_slots):
             self._warm_up_shapes = self._shapes_for(config)
 
-    def shrink(self, runner: Any, nbytes: int) -> None:
+    def shrink(self, runner: ModelRunner, nbytes: int) -> None:
         """Serve only as many tokens as fit in `nbytes`. The graphs that are captured stay valid."""
-        configurator, stock = runner.kv_cache_configurator, runner.memory_pool_config
+        configurator = runner.kv_cache_configurator
+        stock = runner.memory_pool_config
         config = configurator.config_from_budget(nbytes, cap_tokens=stock.max_total_num_tokens)
         if config.max_total_num_tokens == stock.max_total_num_tokens:
             return
         config.mem_fraction_static = stock.mem_fraction_static
         config = _with_requests(configurator, config, stock.max_running_requests)
         self._serving_shapes = self._shapes_for(config)
-        gc.collect()  # the discarded pools' lists of free slots
-        # As SGLang does where it sizes a pool after capture.
+        gc.collect()  # frees the GPU tensors in which the discarded pools list their free slots
+        # The same steps as in SGLang's own resizing after graph capture.
         runner.token_to_kv_pool_allocator.resize(config)
         runner.req_to_token_pool.reset_aux_cache_allocator()
         runner.memory_pool_config = config
@@ -104,7 +114,10 @@ class Pools:
         self._kv.back_warm_up_pages(self._warm_up_shapes)
 
     def hand_out_first_rows(self) -> None:
-        """Until the next flush. SGLang gives a request the last free row of its tables."""
+        """SGLang gives a request the last free row of its tables, which has no warm-up page.
+
+        The reversed order lasts until the cache is flushed.
+        """
         for _, pools in self._built:
             pools.req_to_token_pool.free_slots.sort(reverse=True)
 
@@ -114,9 +127,10 @@ class Pools:
     def park(self) -> None:
         self._kv.park()
 
-    def _shapes_for(self, config: Any) -> Shapes:
+    def _shapes_for(self, config: MemoryPoolConfig) -> Shapes:
         """Builds the same pools at another size, on filler, and discards them."""
-        twins: dict[int, Any] = {}  # a draft model shares these with the target
+        # A draft model shares some pools with the target, so its twin must share their twins.
+        twins: dict[int, object] = {}  # by the `id` of the real pool
         with closing(CapturedKv(self._device)) as kv, building(kv), _without_info_logs():
             for configurator, pools in self._built:
                 twin = configurator._init_pools(
@@ -131,7 +145,7 @@ class Pools:
         return kv.shapes
 
 
-def _warm_up_config(configurator: Any, stock: Any) -> Any:
+def _warm_up_config(configurator: KVCacheConfigurator, stock: MemoryPoolConfig) -> MemoryPoolConfig:
     tokens = warm_up_tokens()
     window = stock.swa_max_total_num_tokens or tokens
     config = dataclasses.replace(
@@ -141,19 +155,23 @@ def _warm_up_config(configurator: Any, stock: Any) -> Any:
         swa_max_total_num_tokens=_at_most(stock.swa_max_total_num_tokens, tokens),
         c4_max_total_num_tokens=min(stock.c4_max_total_num_tokens, tokens // 4),
         c128_max_total_num_tokens=min(stock.c128_max_total_num_tokens, tokens // 128),
-        # This state follows the window's pages.
+        # This pool's size is proportional to the sliding window's.
         c4_state_pool_size=stock.c4_state_pool_size * min(tokens, window) // window,
     )
     return _with_requests(configurator, config, min(stock.max_running_requests, _WARM_UP_REQUESTS))
 
 
-def _with_requests(configurator: Any, config: Any, requests: int) -> Any:
+def _with_requests(
+    configurator: KVCacheConfigurator, config: MemoryPoolConfig, requests: int
+) -> MemoryPoolConfig:
     config.max_running_requests = requests
     return create_memory_pool_configurator(configurator).finalize_with_max_running_requests(config)
 
 
 def _at_most(count: int | None, limit: int) -> int | None:
-    return count and min(count, limit)
+    if count is None:
+        return None
+    return min(count, limit)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Loads the model through GMS: the first engine publishes it, and the others attach."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import torch
@@ -16,11 +18,14 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from llm_recover.contract.pins import name_in
-from llm_recover.engine.rank.models import undone_on_failure
+from llm_recover.engine.rank.models import ModelSource, undone_on_failure
 from llm_recover.engine.rank.weights import Checkpoint
 from llm_recover.engine.refusals import NEEDS_DECODER, refuse
 from llm_recover.pytorch.graph.reach import ExistingObjects
 from llm_recover.pytorch.reader import ModelReader
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
 
 _FILE_LOADERS = stock.DefaultModelLoader, stock.ModelOptModelLoader
 _DRAFT_FLAGS = (
@@ -37,7 +42,9 @@ _DRAFT_FLAGS = (
 _on_built: list[Callable[[nn.Module], None]] = []
 
 
-def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkpoint:
+def describe_checkpoint(
+    loader: stock.BaseModelLoader, model: ModelConfig, device: torch.device
+) -> Checkpoint:
     refuse((not model.is_generation, f"the model {model.model_path}", NEEDS_DECODER))
     layout = msgspec.to_builtins(build_load_spec(model, checkpoint_id="-", device=device))
     facts = {
@@ -53,28 +60,34 @@ def describe_checkpoint(loader: Any, model: Any, device: torch.device) -> Checkp
     return Checkpoint(label, facts, lambda: _find_files(loader, model))
 
 
-def skip_weight_files(original: object, model: Any) -> str:
-    return ""  # `_find_files` covers them
+def skip_weight_files(original: object, model: ModelConfig) -> str:
+    return ""  # `describe_checkpoint` identifies them, and only in an engine that needs them
 
 
-def initialize_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def initialize_model(
+    original: Callable[..., nn.Module], *args: object, **kwargs: object
+) -> nn.Module:
     model = original(*args, **kwargs)
     for listener in _on_built:
         listener(model)
     return model
 
 
-def _find_files(loader: Any, model: Any) -> list[str]:
-    spec, unchecked = get_spec(), {"verify_checksum": False}
+def _find_files(loader: stock.BaseModelLoader, model: ModelConfig) -> list[str]:
+    spec = get_spec()
     if type(loader) not in _FILE_LOADERS or spec.speculative_draft_load_format:
         return []
-    files = [*loader._prepare_weights(model.model_path, model.revision, True, **unchecked)[1]]
+    files = _weight_files(loader, model.model_path, model.revision)
     if draft := spec.speculative_draft_model_path:
-        found = loader._prepare_weights(
-            draft, spec.speculative_draft_model_revision, True, **unchecked
-        )
-        files += found[1]
+        files += _weight_files(loader, draft, spec.speculative_draft_model_revision)
     return files
+
+
+def _weight_files(loader: stock.DefaultModelLoader, path: str, revision: str | None) -> list[str]:
+    _, files, _ = loader._prepare_weights(
+        path, revision, fall_back_to_pt=True, verify_checksum=False
+    )
+    return list(files)
 
 
 def _draft_configuration() -> dict[str, Any] | None:
@@ -88,12 +101,12 @@ def _draft_configuration() -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
-class SglangSource:
-    loader: Any
-    model_config: Any
-    from_disk: Callable[[], Any]
+class SglangSource(ModelSource):
+    loader: stock.BaseModelLoader
+    model_config: ModelConfig
+    from_disk: Callable[[], nn.Module]
 
-    def load(self, on_built: Callable[[nn.Module], None]) -> Any:
+    def load(self, on_built: Callable[[nn.Module], None]) -> nn.Module:
         _on_built.append(on_built)
         try:
             return self.from_disk()
@@ -103,12 +116,13 @@ class SglangSource:
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return {}
 
-    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> Any:
-        config, load_config = self.model_config, self.loader.load_config
+    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> nn.Module:
+        config = self.model_config
+        load_config = self.loader.load_config
         quantisation = stock._get_quantization_config(config, load_config)
         with undone_on_failure(_ROPE_DICT):
             with set_default_torch_dtype(config.dtype), torch.device("meta"):
-                model = stock._initialize_model(config, load_config, quantisation)
+                model: nn.Module = stock._initialize_model(config, load_config, quantisation)
             reader.require_built_alike(model)
             reader.attach(model, older, keep_built=False)
         return model.eval()

@@ -1,11 +1,13 @@
 """Divides a rank's memory between its KV cache and the shadows.
 
 Every engine builds pools of the size that stock SGLang would, and captures its graphs on the
-probe's pages. The first then measures itself, and hands out fewer slots to leave room for shadows.
+warm-up pages. The first then measures itself, and hands out fewer slots to leave room for shadows.
 """
 
+from __future__ import annotations
+
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import torch
@@ -22,9 +24,12 @@ from llm_recover.system.units import MIB
 from sglang_recover.rank import free_memory
 from sglang_recover.rank.kv import Pools, warm_up_tokens
 
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
 logger = logging.getLogger("sglang.recover")
 
-# The short requests that prove a shadow come after the measurement: logits, cuBLAS's workspace.
+# For a shadow's warm-up requests, which run after the measurement: logits and cuBLAS's workspace.
 _WARM_UP_BYTES = 256 * MIB
 
 
@@ -33,11 +38,12 @@ class _Measurements(msgspec.Struct):
     free_memory: free_memory.Readings
 
 
-class Memory:
-    """On a CPU there is nothing to divide."""
+class RankMemory:
+    """The steps of a start, in their order. This class serves a CPU, where nothing is divided."""
 
     def __init__(self, pools: Pools, inherited: KvPlan | None) -> None:
-        self._pools, self._inherited = pools, inherited
+        self._pools = pools
+        self._inherited = inherited
         self.plan = inherited or KvPlan(0, 0)
         self.stock_kv_bytes = 0
         self.bytes_with_state = 0
@@ -52,7 +58,7 @@ class Memory:
         self._pools.find_warm_up_pages()
         self._pools.back_warm_up_pages()
 
-    def settle(self, runner: Any) -> None:
+    def settle(self, runner: ModelRunner) -> None:
         """Once the graphs are captured. The first engine gets its pages here."""
         slots = runner.max_total_num_tokens
         if not self._inherited:
@@ -70,21 +76,23 @@ class Memory:
         self._pools.back(timeout)
 
 
-class GpuMemory(Memory):
+class GpuRankMemory(RankMemory):
     def __init__(
         self, pools: Pools, inherited: KvPlan | None, device: torch.device, assignment: Assignment
     ) -> None:
         super().__init__(pools, inherited)
-        self._device, self._assignment = device, assignment
+        self._device = device
+        self._assignment = assignment
         self._used_before = gpu.used_by_device()
         self._allocator_peak = 0
         if inherited:
             self._measured = msgspec.convert(inherited.measurements, _Measurements)
-            free_memory.answer_sglang_with(free_memory.Replay(self._measured.free_memory))
+            replayer = free_memory.ReadingReplayer(self._measured.free_memory)
+            free_memory.answer_sglang_with(replayer)
         else:
-            record = free_memory.Record(self._free_if_stock)
-            self._measured = _Measurements(0, record.readings)
-            free_memory.answer_sglang_with(record)
+            recorder = free_memory.ReadingRecorder(self._free_if_stock)
+            self._measured = _Measurements(kv_bytes=0, free_memory=recorder.readings)
+            free_memory.answer_sglang_with(recorder)
 
     def begin_load(self) -> None:
         self._context_bytes = gpu.context_bytes(self._device, self._used_before)
@@ -105,7 +113,7 @@ class GpuMemory(Memory):
         self._bookkeeping_bytes = allocated - self._allocated_before_pools
         super().finish_pools()
 
-    def settle(self, runner: Any) -> None:
+    def settle(self, runner: ModelRunner) -> None:
         if self._inherited:
             self._pools.shrink(runner, self._measured.kv_bytes)
             super().settle(runner)
@@ -122,22 +130,23 @@ class GpuMemory(Memory):
     def finish_start(self) -> None:
         measurements = msgspec.to_builtins(self._measured)
         self.plan = msgspec.structs.replace(self.plan, measurements=measurements)
-        free_memory.answer_sglang_with(lambda place, free: self._free_when_serving())
+        free_memory.answer_sglang_with(lambda call_site, free: self._free_when_serving())
 
     def promote(self, timeout: float) -> None:
         super().promote(timeout)
         gpu.limit_allocator(self._device, self.plan.serving_allocator_limit)
 
-    def _divide(self, runner: Any) -> Budget:
-        probe = self._pools.physical_bytes
+    def _divide(self, runner: ModelRunner) -> Budget:
+        warm_up_kv = self._pools.physical_bytes
         grown = self._used_outside_allocator() - self._outside_before_load
-        outside = self._context_bytes + max(grown - probe - self._loaded_bytes, 0)
+        outside = self._context_bytes + max(grown - warm_up_kv - self._loaded_bytes, 0)
         self._note_allocator_peak()
-        # Shrinking and flushing make the lists of free slots anew, beside the old ones.
-        later = _WARM_UP_BYTES + self._bookkeeping_bytes
-        warmed_up = torch.cuda.memory_reserved(self._device) + later
+        # Shrinking or flushing the cache makes new lists of free slots while the old ones exist.
+        still_to_come = _WARM_UP_BYTES + self._bookkeeping_bytes
+        warmed_up = torch.cuda.memory_reserved(self._device) + still_to_come
+        allocator_peak = max(self._allocator_peak, warmed_up)
         # All ranks must arrive at one KV size.
-        largest = torch.tensor([outside, max(self._allocator_peak, warmed_up), probe])
+        largest = torch.tensor([outside, allocator_peak, warm_up_kv])
         dist.all_reduce(largest, dist.ReduceOp.MAX, get_parallel().world_group.cpu_group)
         budget = Budget(
             self._weight_bytes,
@@ -149,8 +158,9 @@ class GpuMemory(Memory):
         stock = create_memory_pool_configurator(runner.kv_cache_configurator).calculate_pool_sizes(
             self.stock_kv_bytes, get_schedule().page_size
         )
+        least_kv_bytes = warm_up_tokens() * self.stock_kv_bytes // stock.max_total_num_tokens
         budget.require(
-            warm_up_tokens() * self.stock_kv_bytes // stock.max_total_num_tokens,
+            least_kv_bytes,
             "Lower --chunked-prefill-size or --cuda-graph-max-bs-decode, "
             "raise --mem-fraction-static",
         )
@@ -158,7 +168,7 @@ class GpuMemory(Memory):
 
     def _leave_room_for_shadows(self, budget: Budget) -> None:
         """SGLang sets no cap, and torch's cache would grow into the shadows' share."""
-        free = torch.cuda.mem_get_info(self._device)[0]
+        free, _ = torch.cuda.mem_get_info(self._device)
         limit = torch.cuda.memory_reserved(self._device) + free - budget.shadows * budget.per_shadow
         gpu.limit_allocator(self._device, limit)
         self.plan = msgspec.structs.replace(
@@ -168,13 +178,14 @@ class GpuMemory(Memory):
         )
 
     def _free_if_stock(self, free: int) -> int:
-        """Stock SGLang would have put pages under the whole of its pools."""
+        """What would be free in stock SGLang, which puts pages under the whole of its pools."""
         if self.plan.serving_allocator_limit:
             return self._free_when_serving()
-        self._note_allocator_peak()  # often, since SGLang resets torch's figure at times
+        self._note_allocator_peak()  # at each reading, since SGLang resets torch's own peak
         return max(free - self._pools.stock_bytes + self._pools.physical_bytes, 0)
 
     def _free_when_serving(self) -> int:
+        """What the allocator may still take. The rest of the free memory is the shadows'."""
         return max(self.plan.serving_allocator_limit - torch.cuda.memory_reserved(self._device), 0)
 
     def _note_allocator_peak(self) -> None:

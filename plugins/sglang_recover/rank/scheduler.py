@@ -1,62 +1,78 @@
-"""The hooks in a scheduler process. They hand everything to the process's `Rank`."""
+"""The hooks in a scheduler process. They hand everything to the process's `SchedulerRank`."""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-from sglang.srt.managers.io_struct import RpcReqOutput
+from sglang.srt.managers.io_struct import RpcReqInput, RpcReqOutput
 from sglang.srt.managers.scheduler import control_request_all_gather_object
+from torch import nn
 
 from llm_recover.engine import progress
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.system.units import GIB
-from sglang_recover import seeds
+from sglang_recover import rank_calls
 from sglang_recover.rank.loader import SglangSource
-from sglang_recover.rank.rank import Rank
+from sglang_recover.rank.scheduler_rank import SchedulerRank
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.device_config import DeviceConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.tp_worker import TpModelWorker
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigResult, KVCacheConfigurator
+    from sglang.srt.model_loader.loader import BaseModelLoader
+    from sglang.srt.server_args import PortArgs, ServerArgs
 
 _Original = Callable[..., Any]
 
-_rank: Rank
+_rank: SchedulerRank
 
 
-def start(original: _Original, scheduler: Any, server_args: Any, port_args: Any) -> None:
+def start(
+    original: _Original, scheduler: Scheduler, server_args: ServerArgs, port_args: PortArgs
+) -> None:
     global _rank
-    _rank = Rank(scheduler, server_args)
+    _rank = SchedulerRank(scheduler, server_args)
     with _rank.lifeline.failures_reported(), one_thread_for_lone_groups():
+        _rank.check_device()
         original(scheduler, server_args, port_args)
     _rank.memory.finish_start()
 
 
-def run_event_loop(original: _Original, scheduler: Any) -> None:
+def run_event_loop(original: _Original, scheduler: Scheduler) -> None:
     with _rank.lifeline.failures_reported():
         if _rank.inherited:
             _rank.enter_warm_up()
         original(scheduler)
 
 
-def run_batch(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def run_batch(original: _Original, *args: object, **kwargs: object) -> object:
     progress.count_step()
     return original(*args, **kwargs)
 
 
-def handle_rpc_request(original: _Original, scheduler: Any, request: Any) -> Any:
-    """An exception in one of our calls is fatal, as it should be."""
-    if not request.method.startswith("recover_"):
+def handle_rpc_request(
+    original: _Original, scheduler: Scheduler, request: RpcReqInput
+) -> RpcReqOutput | None:
+    """Ours get every rank's result as their reply. An exception in one ends the scheduler."""
+    if not request.method.startswith(rank_calls.PREFIX):
         return original(scheduler, request)
-    if request.method == seeds.SEED_METHOD:
-        return seeds.announce(**request.parameters)
-    results = control_request_all_gather_object(
-        getattr(_rank, request.method)(**request.parameters)
-    )
+    result = getattr(_rank, request.method)(**request.parameters)
+    if request.method == SchedulerRank.recover_seed.__name__:
+        return None
+    results = control_request_all_gather_object(result)
     return RpcReqOutput(success=True, message=msgspec.json.encode(results).decode())
 
 
-def get_model_loader(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def get_model_loader(original: _Original, *args: object, **kwargs: object) -> BaseModelLoader:
     loader = original(*args, **kwargs)
     stock_load = loader.load_model
 
-    def load_model(*, model_config: Any, device_config: Any) -> Any:
+    def load_model(*, model_config: ModelConfig, device_config: DeviceConfig) -> nn.Module:
         load = functools.partial(stock_load, model_config=model_config, device_config=device_config)
         return _rank.load(SglangSource(loader, model_config, load))
 
@@ -64,8 +80,11 @@ def get_model_loader(original: _Original, *args: Any, **kwargs: Any) -> Any:
     return loader
 
 
-def available_bytes(original: _Original, configurator: Any, free_before_load_gib: float) -> int:
+def available_bytes(
+    original: _Original, configurator: KVCacheConfigurator, free_before_load_gib: float
+) -> int:
     if _rank.inherited:
+        # The original sizes the recurrent state on its way, which must still happen.
         if with_state := _rank.inherited.bytes_with_state:
             configurator._handle_max_mamba_cache(with_state / GIB)
         return _rank.inherited.available_bytes
@@ -74,25 +93,29 @@ def available_bytes(original: _Original, configurator: Any, free_before_load_gib
 
 
 def check_memory_balance(original: _Original, **free_memory: float) -> None:
+    """Beside a primary, the ranks' GPUs need not have equal amounts free."""
     if not _rank.inherited:
         original(**free_memory)
 
 
-def size_state(original: _Original, configurator: Any, room_gib: float) -> Any:
+def size_state(original: _Original, configurator: KVCacheConfigurator, room_gib: float) -> object:
+    """Rounded to whole bytes, so that later engines can repeat this call exactly."""
     _rank.memory.bytes_with_state = round(room_gib * GIB)
     return original(configurator, _rank.memory.bytes_with_state / GIB)
 
 
-def configure_kv(original: _Original, configurator: Any, **kwargs: Any) -> Any:
+def configure_kv(
+    original: _Original, configurator: KVCacheConfigurator, **kwargs: object
+) -> KVCacheConfigResult:
     return _rank.pools.build(configurator, functools.partial(original, configurator, **kwargs))
 
 
-def init_memory_pools(original: _Original, scheduler: Any) -> None:
+def init_memory_pools(original: _Original, scheduler: Scheduler) -> None:
     _rank.finish_load()
     original(scheduler)
     _rank.memory.finish_pools()
 
 
-def settle_kv(original: _Original, *, tp_worker: Any) -> None:
+def settle_kv(original: _Original, *, tp_worker: TpModelWorker) -> None:
     _rank.memory.settle(tp_worker.model_runner)
     original(tp_worker=tp_worker)

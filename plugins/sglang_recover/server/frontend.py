@@ -1,18 +1,21 @@
 """What runs in SGLang's API server."""
 
+from __future__ import annotations
+
 import asyncio
 import signal
 import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
+from fastapi import FastAPI
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.io_struct import GenerateReqInput, RpcReqInput
 from sglang.srt.managers.load_snapshot import shm_path_for
-from sglang.srt.managers.tokenizer_manager import ServerStatus
+from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from sglang.srt.runtime_context import get_serving
 
 from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
@@ -20,25 +23,34 @@ from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
+from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
 from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
 from llm_recover.system import unix
 from sglang_recover import routes
-from sglang_recover.server.lora import LoraHost
+from sglang_recover.rank_calls import RankCalls
+from sglang_recover.server.lora import SglangAdapterHost
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import PortArgs, ServerArgs
+
+_Result = TypeVar("_Result")
 
 
-def bind_private_socket(original: object, server_args: Any) -> socket.socket:
+def bind_private_socket(original: object, server_args: ServerArgs) -> socket.socket:
     http_server.app.add_middleware(AgentMiddleware, make_engine=SglangEngine)
     return unix.bind(Path(lifeline.join(Role.SERVER).assignment.http_socket))
 
 
-def leave_warm_up_to_agent(original: object, **kwargs: Any) -> None:
+def leave_warm_up_to_agent(original: object, **kwargs: object) -> None:
     """`SglangEngine.warm_up` does the same over the private socket."""
 
 
-def report_leftovers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def report_leftovers(
+    original: Callable[..., PortArgs], *args: object, **kwargs: object
+) -> PortArgs:
     ports = original(*args, **kwargs)
     line = lifeline.join(Role.SERVER)
     line.report_leftover(shm_path_for(ports.instance_id))
@@ -48,20 +60,27 @@ def report_leftovers(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return ports
 
 
-class SglangEngine:
-    def __init__(self, application: Any, line: lifeline.Lifeline) -> None:
-        self._state, self._line = application.state, line
-        self._manager = http_server.get_global_state().tokenizer_manager
-        self._manager.auto_create_handle_loop()  # now, because it installs signal handlers
-        self.adapter_host = LoraHost(self._manager)
+class SglangEngine(Engine):
+    def __init__(self, application: FastAPI, line: lifeline.Lifeline) -> None:
+        self._state = application.state
+        self._line = line
+        self._manager: TokenizerManager = http_server.get_global_state().tokenizer_manager
+        # It installs signal handlers, so it must run before ours are installed.
+        self._manager.auto_create_handle_loop()
+        self._adapter_host = SglangAdapterHost(self._manager)
         RouteKeeper(application, routes.CLASSES, line)
         # SIGQUIT is how SGLang's watchdogs say that the engine is lost.
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGQUIT, line.report_fatal, "got SIGQUIT"
         )
 
+    @property
+    def adapter_host(self) -> SglangAdapterHost:
+        return self._adapter_host
+
     def describe_inputs(self) -> dict[str, object]:
-        serving, tokenizer = get_serving(), self._manager.tokenizer
+        serving = get_serving()
+        tokenizer = self._manager.tokenizer
         template_name = http_server.get_global_state().template_manager.chat_template_name
         return {
             "names and keys": [serving.served_model_name, serving.api_key, serving.admin_api_key],
@@ -101,17 +120,17 @@ class SglangEngine:
         return Canary(str(model.dtype).removeprefix("torch."), logprobs)
 
     async def plans(self) -> list[RankPlan]:
-        return msgspec.convert(await self._call_ranks("plan"), list[RankPlan])
+        return await self._call_ranks(RankCalls.recover_plan)
 
     async def park(self) -> None:
         # The last answer can arrive before the scheduler has tidied up after it.
-        while not all(await self._call_ranks("is_idle")):
+        while not all(await self._call_ranks(RankCalls.recover_is_idle)):
             await asyncio.sleep(0.01)
-        await self._call_ranks("park")
+        await self._call_ranks(RankCalls.recover_park)
 
     async def promote(self, timeout: float) -> dict[str, float]:
         began = time.perf_counter()
-        await self._call_ranks("promote", timeout=timeout)
+        await self._call_ranks(RankCalls.recover_promote, timeout=timeout)
         return {"back_kv": time.perf_counter() - began}
 
     def check(self) -> None:
@@ -119,17 +138,21 @@ class SglangEngine:
             raise RecoverError("SGLang is shutting down")
 
     async def ping(self) -> bool:
-        return any(await self._call_ranks("has_work"))
+        return any(await self._call_ranks(RankCalls.recover_has_work))
 
     async def release(self) -> None:
         """SGLang has no way to give up its communicators."""
 
     async def enter_warm_up(self) -> None:
-        await self._call_ranks("warm_up")
+        await self._call_ranks(RankCalls.recover_warm_up)
 
-    async def _call_ranks(self, method: str, **parameters: float) -> list[Any]:
-        request = RpcReqInput(method=f"recover_{method}", parameters=parameters)
+    async def _call_ranks(
+        self, method: Callable[..., _Result], **parameters: float
+    ) -> list[_Result]:
+        """Run a method of `RankCalls` in every scheduler, and return the results by rank."""
+        request = RpcReqInput(method=method.__name__, parameters=parameters)
         (reply,) = await self._manager.rpc_communicator(request)
         if not reply.success:
             raise RecoverError(reply.message)
-        return msgspec.json.decode(reply.message, type=list[Any])
+        result_type: Any = method.__annotations__["return"]
+        return msgspec.json.decode(reply.message, type=list[result_type])

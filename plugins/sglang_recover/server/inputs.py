@@ -27,7 +27,8 @@ def on_hub(revision: str | None = None, download_dir: str | None = None) -> Hub 
 
 
 def use_pinned(args: argparse.Namespace) -> None:
-    typed_model, typed_revision = args.model_path, args.revision
+    typed_model = args.model_path
+    typed_revision = args.revision
     args.served_model_name = args.served_model_name or typed_model
     model = pin(typed_model, "model", on_hub(typed_revision, args.download_dir))
     args.model_path = model.path

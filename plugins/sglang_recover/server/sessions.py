@@ -5,7 +5,6 @@ conversation had just begun; without one, SGLang tells the client that it does n
 """
 
 import asyncio
-from typing import Any
 
 from sglang.srt.managers.io_struct import (
     CloseSessionReqInput,
@@ -21,11 +20,11 @@ from sglang_recover.routes import session_subject
 
 _HISTORY = Setting("the history of an open session", call=None)
 
-_idle_limits: dict[str, float | None] = {}  # of the open sessions
+_idle_limits: dict[str, float | None] = {}  # in seconds, for each open session
 _timers: dict[str, asyncio.TimerHandle] = {}
 
 
-def notice(message: Any) -> None:
+def notice(message: object) -> None:
     """For each message to the scheduler."""
     if isinstance(message, OpenSessionReqInput):
         _idle_limits.setdefault(message.session_id, message.timeout)

@@ -6,6 +6,8 @@ import pytest
 
 from harness.engines import cpu_environment, model_path
 from harness.servers import ROOT, free_port, run
+from llm_recover.coupling import review
+from sglang_recover.coupling import COUPLING
 
 pytestmark = pytest.mark.engine
 
@@ -42,6 +44,18 @@ for flags in sys.argv[1:]:
         messages.append(str(error))
 print(json.dumps(messages))
 """
+LIST_HOOKS_AND_FLAGS = """
+import argparse, json
+from sglang.srt.server_args import ServerArgs
+from sglang_recover import hooks
+
+parser = argparse.ArgumentParser(add_help=False)
+ServerArgs.add_cli_args(parser)
+placed = [hooks.place_api_server_hooks, *hooks.for_launcher(), *hooks.for_api_server()]
+placed += [*hooks.for_scheduler(), *hooks.for_detokenizer()]
+names = [f"{hook.__module__}.{hook.__name__}" for hook in placed]
+print(json.dumps([names, list(parser._option_string_actions)]))
+"""
 
 
 def launch(*flags, **variables):
@@ -59,13 +73,23 @@ def test_what_cannot_work_is_refused_by_name():
         assert flags.split()[0] in message
 
 
+def test_each_declared_patch_is_placed_and_each_real_flag_is_reviewed():
+    result = run(PYTHON, "-c", LIST_HOOKS_AND_FLAGS, env=cpu_environment())
+    assert result.returncode == 0, result.stderr
+    placed, flags = json.loads(result.stdout.splitlines()[-1])
+    declared = [f"sglang_recover.{patch.replacement}" for patch in COUPLING.patches]
+    assert sorted(placed) == sorted(declared)
+    assert review.recorded(COUPLING, "1.0").unreviewed_flags(flags) == []
+
+
 def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(tmp_path):
     # Stands for an SGLang in which one of our targets has moved.
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if 'LLM_RECOVER_ENGINE_ID' in os.environ and 'sglang.launch_server' in sys.orig_argv:\n"
         "    from sglang_recover import hooks\n"
-        "    hooks.API_SERVER['entrypoints.http_server.moved'] = 'flags.add_flags'\n"
+        "    hook = 'sglang_recover.server.frontend.report_leftovers'\n"
+        "    hooks.TARGETS[hook] = 'sglang.srt.entrypoints.http_server.moved'\n"
     )
     result = launch("--enable-recover", PYTHONPATH=tmp_path)
     assert result.returncode == 1

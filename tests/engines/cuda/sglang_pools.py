@@ -35,7 +35,10 @@ from sglang_recover import hooks
 from sglang_recover.rank import kv
 
 DEVICE = torch.device("cuda:0")
-LARGE, SMALL, PROBE = 1 << 21, 1 << 13, 1 << 10  # tokens
+# Sizes of pools, in tokens.
+LARGE = 1 << 21
+SMALL = 1 << 13
+WARM_UP = 1 << 10
 
 COMMON = {"dtype": torch.bfloat16, "device": "cuda", "enable_memory_saver": False, "page_size": 64}
 HEADS = COMMON | {"head_num": 4, "head_dim": 128}
@@ -198,15 +201,16 @@ def shapes_for(build, tokens):
 
 def measure(build):
     """The device memory that a large pool takes in each state."""
-    probe, half = shapes_for(build, PROBE), shapes_for(build, LARGE // 2)
+    warm_up = shapes_for(build, WARM_UP)
+    half = shapes_for(build, LARGE // 2)
     gc.collect()
     before = used_bytes()
     with closing(CapturedKv(DEVICE)) as captured:
         with kv.building(captured):
             pool = build(LARGE)
         found = {"stock": sum(map(len, storages_in(pool, {}, {}).values()))}
-        captured.back_warm_up_pages(probe)
-        found["probe"] = used_bytes() - before
+        captured.back_warm_up_pages(warm_up)
+        found["warm_up"] = used_bytes() - before
         for state, shapes in {"half": half, "full": captured.shapes}.items():
             captured.back(shapes)
             found[state] = used_bytes() - before
@@ -226,7 +230,7 @@ def compare(build):
         pairs = [
             (bytes_of(s), b) for s, b in zip(storages, stock, strict=True) if not s.resizable()
         ]
-        captured.back_warm_up_pages(shapes_for(build, PROBE))
+        captured.back_warm_up_pages(shapes_for(build, WARM_UP))
         for ours, _ in pairs:
             ours[:4096].fill_(7)
             ours[-4096:].fill_(7)
@@ -249,7 +253,7 @@ def observe(kind, arguments):
 
 
 def main():
-    hooks.apply({target: hook for target, hook in hooks.SCHEDULER.items() if hook == "kv.region"})
+    hooks.apply([kv.region])
     get_context().override_server_args().install()
     gc.freeze()  # or each collection takes a second
     lone_rank = SimpleNamespace(world_size=1)

@@ -28,28 +28,46 @@ FLAGS = (
 )
 
 
+def writable_bytes(gpu, pid):
+    return sum(mapping.size for mapping in gpu.mappings(pid) if mapping.access == "read-write")
+
+
+def writable_bytes_left_by_the_load(gpu, pid):
+    """An engine that loads keeps the allocator's segments in which it has private tensors.
+
+    They are what is writable when its weights have become read-only, before any KV cache exists.
+    """
+    writable = {}
+    has_committed = False
+    for line in gpu._process_file("mappings", pid).decode().splitlines():
+        address, size, access = line.split()
+        if has_committed and access != "read":
+            break
+        if access == "read":
+            has_committed = True
+        writable[address] = int(size) if access == "read-write" else 0
+    return sum(writable.values())
+
+
 def test_it_loads_parks_and_is_promoted_with_the_checkpoints_weights(tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB)
     snapshots = snapshots_where_possible(tmp_path / "snapshots")
     env = gpu_environment("sglang", gpu, **snapshots, DESCRIBE_PARAMETERS=tmp_path)
 
-    def kv_bytes(pid):
-        return sum(m.size for m in gpu.mappings(pid) if m.access == "read-write")
-
     with Protected(SGLANG, tmp_path, *FLAGS, env=env, via=SGLANG.supervisor) as replica:
         if snapshots:
             replica.wait_for_snapshot()
-        shadow, primary = (
-            SGLANG.workers(replica.wait_for(s).pids)[0] for s in ("parked", "serving")
-        )
-        primary_kv, used = kv_bytes(primary), gpu.used_bytes()
+        shadow = SGLANG.workers(replica.wait_for("parked").pids)[0]
+        primary = SGLANG.workers(replica.wait_for("serving").pids)[0]
+        primary_kv = writable_bytes(gpu, primary) - writable_bytes_left_by_the_load(gpu, primary)
+        used = gpu.used_bytes()
         assert re.search(r"Memory budget: weights .* of the KV cache given up", replica.log)
         assert primary_kv > gpu.memory_bytes / 2
-        assert kv_bytes(shadow) == 0
+        assert writable_bytes(gpu, shadow) == 0
 
         replica.kill_primary()
         assert replica.wait_for_recovery().path == "shadow"
-        assert kv_bytes(shadow) == primary_kv
+        assert writable_bytes(gpu, shadow) == primary_kv
         response = replica.http.post("/v1/completions", json=replica.request("Hello", 4))
         assert response.json()["usage"]["completion_tokens"] == 4
         for stream in streams.unbroken_and_cut(replica):  # with the overlap scheduler

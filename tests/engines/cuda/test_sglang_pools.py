@@ -49,7 +49,7 @@ def test_each_pool_parks_and_comes_back_with_a_stock_pools_bytes(tmp_path, subte
             stock = found["stock"]
             near = {"abs": stock / 16 + 16 * MIB}
             assert found["parked"] == pytest.approx(0, **near)
-            assert found["probe"] == pytest.approx(0, **near)
+            assert found["warm_up"] == pytest.approx(0, **near)
             assert found["half"] == pytest.approx(stock / 2, **near)
             assert found["full"] == pytest.approx(stock, **near)
             assert set(found["equal"]) == {True}

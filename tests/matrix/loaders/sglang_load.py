@@ -21,7 +21,7 @@ with driver_left_alone():
 
     from sglang_recover import hooks
 
-    hooks.apply(hooks.SCHEDULER)
+    hooks.apply(hooks.for_scheduler())
 
 _PARSER = argparse.ArgumentParser()
 ServerArgs.add_cli_args(_PARSER)

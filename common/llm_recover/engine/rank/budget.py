@@ -67,8 +67,9 @@ class Budget:
 
     def summary(self, kv: int, kv_alone: int) -> str:
         """With `kv` bytes of KV cache, where an engine without shadows would have `kv_alone`."""
+        given_up = 1 - kv / max(kv_alone, 1)
         return (
             f"weights {format_bytes(self.weights)} (once, in GMS), KV cache {format_bytes(kv)}, "
             f"{self.shadows} shadow(s) of {format_bytes(self.per_shadow)} each; "
-            f"{1 - kv / max(kv_alone, 1):.1%} of the KV cache given up"
+            f"{given_up:.1%} of the KV cache given up"
         )

@@ -17,6 +17,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llm_recover.errors import RecoverError
@@ -53,19 +54,21 @@ def spans_of_slots(tensor: torch.Tensor, smaller: torch.Size) -> list[range]:
     axis = next((n for n, length in enumerate(smaller) if length < tensor.shape[n]), None)
     if axis is None:
         return [range(tensor.nbytes)]
-    slot = math.prod(tensor.shape[axis + 1 :]) * tensor.element_size()
-    run = slot * tensor.shape[axis]
+    # The slots lie along `axis`, and there is one row of them for each index of the axes before.
+    slot_bytes = math.prod(tensor.shape[axis + 1 :]) * tensor.element_size()
+    row_bytes = slot_bytes * tensor.shape[axis]
     spans = []
-    for start in range(0, tensor.nbytes, run):
-        spans.append(range(start, start + smaller[axis] * slot))
-        spans.append(range(start + run - slot, start + run))
+    for start in range(0, tensor.nbytes, row_bytes):
+        end = start + row_bytes
+        spans.append(range(start, start + smaller[axis] * slot_bytes))
+        spans.append(range(end - slot_bytes, end))
     return spans
 
 
 class CapturedKv:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._buffers: dict[int, _Buffer] = {}  # by the place of each in `shapes`
+        self._buffers: dict[int, _Buffer] = {}  # by the index of each in `shapes`
         self._is_allocating = False
         self._fillers: defaultdict[object, Filler] = defaultdict(lambda: Filler(self._backend))
         self._filler_bytes = 0
@@ -73,7 +76,7 @@ class CapturedKv:
 
     @cached_property
     def _backend(self) -> Backend:
-        """Not before it is needed: the engine is to start CUDA itself."""
+        """Opened at its first use, so that CUDA starts when and how the engine starts it."""
         return open_backend(device_name(self._device))
 
     @property
@@ -83,7 +86,8 @@ class CapturedKv:
     @property
     def physical_bytes(self) -> int:
         """What the latest `back` or `back_warm_up_pages` took."""
-        return self._filler_bytes + sum(b.region.backed_bytes for b in self._buffers.values())
+        own_pages = sum(buffer.region.backed_bytes for buffer in self._buffers.values())
+        return own_pages + self._filler_bytes
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -97,7 +101,8 @@ class CapturedKv:
     @contextmanager
     def allocating(self) -> Iterator[None]:
         """Within `building`: tensors that are made here belong to the cache."""
-        was_allocating, self._is_allocating = self._is_allocating, True
+        was_allocating = self._is_allocating
+        self._is_allocating = True
         try:
             yield
         finally:
@@ -119,7 +124,8 @@ class CapturedKv:
     def close(self) -> None:
         """Give the addresses back too. The tensors must not be used again."""
         while self._buffers:
-            self._buffers.popitem()[1].region.close()
+            _, buffer = self._buffers.popitem()
+            buffer.region.close()
 
     def _back(self, shapes: Shapes, gap_access: Access) -> None:
         if len(shapes) != len(self.shapes):
@@ -128,8 +134,8 @@ class CapturedKv:
             )
         self.park()
         try:
-            for place, buffer in self._buffers.items():
-                buffer.region.back(spans_of_slots(buffer.tensor, shapes[place]))
+            for index, buffer in self._buffers.items():
+                buffer.region.back(spans_of_slots(buffer.tensor, shapes[index]))
                 self._fill_gaps(buffer)
                 if buffer.writes:
                     self._repeat_writes(buffer)
@@ -142,7 +148,8 @@ class CapturedKv:
             self._close_fillers()
 
     def _fill_gaps(self, buffer: _Buffer) -> None:
-        # A table of indices must not read another tensor's floats, or its -1.
+        # Tensors that share filler see each other's bytes there. A table of indices would be sent
+        # out of bounds by another tensor's floats, or by the -1 that another was filled with.
         kind = buffer.tensor.dtype, bool(buffer.writes)
         buffer.region.fill_gaps(self._fillers[kind])
 
@@ -155,9 +162,10 @@ class CapturedKv:
 
     def _close_fillers(self) -> None:
         while self._fillers:
-            self._fillers.popitem()[1].close()
+            _, filler = self._fillers.popitem()
+            filler.close()
 
-    def _dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_allocating and operator in _FACTORIES and self._is_for_our_device(kwargs):
             return self._make(operator, args, kwargs)
         call = partial(operator, *args, **kwargs)
@@ -169,7 +177,7 @@ class CapturedKv:
         device = torch.device(kwargs.get("device") or "cpu")
         return device.type == self._device.type and not kwargs.get("pin_memory")
 
-    def _make(self, factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _make(self, factory: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         like = factory(*args, **{**kwargs, "device": torch.device("meta")})
         self.shapes.append(like.shape)
         if not like.numel():
@@ -179,16 +187,17 @@ class CapturedKv:
         tensor = torch.empty(0, dtype=like.dtype, device=self._device)
         tensor.set_(storage, 0, like.shape, like.stride())
         # The engine may reshape its tensor in place, so we keep an alias.
-        buffer = self._buffers[len(self.shapes) - 1] = _Buffer(region, tensor.detach())
-        value = {_aten.ones.default: 1, _aten.full.default: args[-1]}.get(factory, 0)
-        if value:  # new pages hold zeros
+        buffer = _Buffer(region, tensor.detach())
+        self._buffers[len(self.shapes) - 1] = buffer
+        value = _initial_value(factory, args)
+        if value:  # new pages hold zeros already
             buffer.writes.append(partial(buffer.tensor.fill_, value))
         self._fill_gaps(buffer)
         self._repeat_writes(buffer)
         return tensor
 
     def _written_buffer(
-        self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+        self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> _Buffer | None:
         if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
             return None
@@ -196,17 +205,30 @@ class CapturedKv:
         if not isinstance(target, torch.Tensor):
             return None
         address = target.untyped_storage().data_ptr()
-        return next((b for b in self._buffers.values() if b.region.address == address), None)
+        for buffer in self._buffers.values():
+            if buffer.region.address == address:
+                return buffer
+        return None
+
+
+def _initial_value(factory: OpOverload, args: Sequence[Any]) -> Any:
+    if factory == _aten.full.default:
+        return args[-1]
+    if factory == _aten.ones.default:
+        return 1
+    return 0
 
 
 class _Watcher(TorchDispatchMode):
-    def __init__(self, dispatch: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+    def __init__(
+        self, dispatch: Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dispatch = dispatch
 
     def __torch_dispatch__(
         self,
-        operator: Any,
+        operator: OpOverload,
         types: object,
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,

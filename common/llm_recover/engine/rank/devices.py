@@ -12,7 +12,12 @@ def claim_device(lifeline: Lifeline, device: str) -> None:
     The supervisor ends the replica if that one needs a reset.
     """
     lifeline.send(control.UsesDevice(device))
-    if device == HOST or not lifeline.assignment.shadows:
+    refuse_exclusive_mode(lifeline.assignment, device)
+
+
+def refuse_exclusive_mode(assignment: control.Assignment, device: str) -> None:
+    """It makes no CUDA context, so an engine can call it before its own attempt would fail."""
+    if device == HOST or not assignment.shadows:
         return
     # Imported late: a machine without a GPU need not have the CUDA bindings.
     from llm_recover.memory.cuda import CudaBackend

@@ -28,12 +28,13 @@ def context_bytes(device: torch.device, used_before: dict[str, int]) -> int:
     name = device_name(device)
     grown = used_by_device().get(name, 0) - used_before.get(name, 0)
     free, total = torch.cuda.mem_get_info(device)
-    # The difference misses a context that is older, or that came while another tenant left.
+    # The growth is too small if the context is older than `used_before`, or if another process has
+    # freed memory since.
     floor = min(total - free, _USUAL_CONTEXT_BYTES)
     return max(grown - torch.cuda.memory_reserved(device), floor)
 
 
 def limit_allocator(device: torch.device, limit: int) -> None:
     """At the limit torch frees its cache, and then raises, instead of taking more."""
-    total = torch.cuda.mem_get_info(device)[1]
+    _, total = torch.cuda.mem_get_info(device)
     torch.cuda.set_per_process_memory_fraction(min(limit / total, 1.0), device)

@@ -15,7 +15,7 @@ class ParkableKv:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers: dict[int, ParkableBuffer] = {}
-        self._probe: defaultdict[int, list[range]] = defaultdict(list)
+        self._warm_up_spans: defaultdict[int, list[range]] = defaultdict(list)
 
     @property
     def nbytes(self) -> int:
@@ -28,18 +28,18 @@ class ParkableKv:
         return buffer.tensor
 
     def add_warm_up_pages(self, layers: Iterable[torch.Tensor], blocks: int, of: int) -> None:
-        """The probe is to have the first `blocks` of layers whose first dimension spans `of`."""
+        """Add the first `blocks` of each layer, whose first dimension holds `of` blocks in all."""
         for layer in filter(torch.Tensor.numel, layers):
             base = layer.untyped_storage().data_ptr()
             if base not in self._buffers:
                 raise RecoverError("the engine keeps a KV tensor where it cannot be parked")
-            rows = layer[: round_up(len(layer) * blocks, of) // of]
-            last = sum((n - 1) * step for n, step in zip(rows.shape, rows.stride(), strict=True))
+            row_count = round_up(len(layer) * blocks, of) // of
+            rows = layer[:row_count]
             start = rows.data_ptr() - base
-            self._probe[base].append(range(start, start + (last + 1) * rows.element_size()))
+            self._warm_up_spans[base].append(range(start, start + _extent_bytes(rows)))
 
     def back_warm_up_pages(self) -> None:
-        for base, spans in self._probe.items():
+        for base, spans in self._warm_up_spans.items():
             self._buffers[base].back(spans)
 
     def park(self) -> None:
@@ -57,3 +57,10 @@ class ParkableKv:
         except BaseException:
             self.park()
             raise
+
+
+def _extent_bytes(view: torch.Tensor) -> int:
+    """From its first element to the end of its last, with whatever its strides skip."""
+    axes = zip(view.shape, view.stride(), strict=True)
+    last_element = sum((length - 1) * stride for length, stride in axes)
+    return (last_element + 1) * view.element_size()

@@ -6,7 +6,7 @@ host memory, and exchanges the weights for the committed ones.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -22,7 +22,7 @@ from llm_recover.pytorch.writer import ModelWriter
 from llm_recover.system import host_memory
 from llm_recover.system.units import MIB, format_bytes
 
-# Beyond the most that the first engine's load held: the allocator need not repeat its choices.
+# A second load may need more than the first one's peak, since the allocator may choose differently.
 _STAGING_MARGIN = 1.15
 _STAGING_SLACK = 64 * MIB
 
@@ -49,16 +49,21 @@ def undone_on_failure(*registries: dict[Any, Any] | list[Any]) -> Iterator[None]
     except Exception:
         for registry, length in zip(registries, lengths, strict=True):
             for _ in range(len(registry) - length):
-                registry.pop() if isinstance(registry, list) else registry.popitem()
+                if isinstance(registry, list):
+                    registry.pop()
+                else:
+                    registry.popitem()
         raise
 
 
 class Models:
     def __init__(self, weights: RankWeights, run_loader: bool, logger: logging.Logger) -> None:
-        self._weights, self._run_loader, self._logger = weights, run_loader, logger
-        self._writer = (
-            ModelWriter(weights.region, weights.device) if weights.shared.is_writer else None
-        )
+        self._weights = weights
+        self._run_loader = run_loader
+        self._logger = logger
+        self._writer: ModelWriter | None = None
+        if weights.shared.is_writer:
+            self._writer = ModelWriter(weights.region, weights.device)
         self._count = 0
 
     def next(self, source: ModelSource) -> nn.Module:
@@ -83,11 +88,12 @@ class Models:
             model = source.load(writer.note_built)
         reason = "" if writer.saw_it_built else "its loader does not show the model as built"
         record = writer.add(model, {"why_no_rebuild": reason, "engine": source.metadata(model)})
-        obstacle = next(filter(None, map(restore.obstacle, record.entries)), "")
+        obstacle = _first_reason(restore.obstacle(entry) for entry in record.entries)
         if reason := self._agree(reason):
             self._weights.lifeline.send(control.RunsLoader(reason))
             self._warn_of_loader("will", reason, record.peak_bytes)
-        elif obstacle := self._agree(obstacle):  # unless the engine's own code makes it again
+        elif obstacle := self._agree(obstacle):
+            # We cannot restore this object, but a rebuild works if the engine's code makes it too.
             self._warn_of_loader("may have to", obstacle, record.peak_bytes)
         return model
 
@@ -127,7 +133,8 @@ class Models:
             return self._load_again(reader, source, reason)
         except RecoverError:
             raise
-        except Exception as error:  # a new process would have none of the rebuild's remains
+        except Exception as error:
+            # What the failed rebuild left behind may be the cause, so a new process may succeed.
             raise RebuildError(f"the loader failed after the rebuild had ({reason})") from error
 
     def _load_again(self, reader: ModelReader, source: ModelSource, reason: str) -> nn.Module:
@@ -145,11 +152,17 @@ class Models:
     def _host_memory(self, peak_bytes: int) -> tuple[int, int]:
         """What all ranks need to run the loader at once, and what is free."""
         needed = sum(self._weights.gather(_staging_bytes(peak_bytes)))
-        return needed, min(self._weights.gather(host_memory.available_bytes()))
+        available = min(self._weights.gather(host_memory.available_bytes()))
+        return needed, available
 
     def _agree(self, reason: str) -> str:
-        """Loaders hold collective calls, so all ranks must take the same way."""
-        return next(filter(None, self._weights.gather(reason)), "")
+        """Any rank's reason. Loaders make collective calls, so all ranks run them or none does."""
+        return _first_reason(self._weights.gather(reason))
+
+
+def _first_reason(reasons: Iterable[str | None]) -> str:
+    """Empty if all of them are."""
+    return next(filter(None, reasons), "")
 
 
 def _staging_bytes(peak_bytes: int) -> int:

@@ -39,7 +39,7 @@ class Checkpoint:
     find_files: Callable[[], Iterable[str]]  # none if the loader reads from elsewhere
 
     def identify_files(self) -> dict[str, str]:
-        """By their real paths, since an engine reads them through links of its replica's."""
+        """By their real paths: an engine reads them through links, which differ by replica."""
         files = [Path(name).resolve() for name in self.find_files()]
         return {str(file): files_identity([file]) for file in files}
 
@@ -55,28 +55,36 @@ class RankWeights:
         group: dist.ProcessGroup,
     ) -> None:
         claim_device(lifeline, device_name(device))
-        self._checkpoint, self.device, self._group = checkpoint, device, group
-        self.lifeline, assignment = lifeline, lifeline.assignment
+        self.lifeline = lifeline
+        self.device = device
+        self._checkpoint = checkpoint
+        self._group = group
+        assignment = lifeline.assignment
         self._rank = dist.get_rank(group)
         self._socket = server_for(map(Path, assignment.gms_sockets), device_name(device))
         attach_only = assignment.is_shadow and not assignment.reload_weights
         if attach_only:
             # A replica keeps the weights that it started with, whatever happens on disk.
             inherited = assignment.plans[self._rank].weights
-            source, self._files = inherited.source, inherited.files
+            self._files = inherited.files
+            source = inherited.source
         else:
             self._files = checkpoint.identify_files()
-            if assignment.is_shadow and self._files != assignment.plans[self._rank].weights.files:
-                raise RecoverError("the weight files are not those that this replica started with")
-            shareable = self._files and not assignment.reload_weights
-            files = ascii(sorted(self._files.items())) if shareable else secrets.token_hex(16)
-            everyones, devices = zip(*self.gather((files, device_name(device))), strict=True)
-            source = fingerprint({"files": everyones[0], "devices": devices})
+            source = self._identify_source()
         self._identity = {**checkpoint.facts, "source": source, "rank": self._rank}
         self._label = f"{checkpoint.label}, rank {self._rank}"
-        self.shared = self._open(Want.READ, 0) if attach_only else self._agree(assignment.timeout)
-        key, is_writer = self.shared.key, self.shared.is_writer
-        self.plan = WeightsPlan(source, str(self._socket), key, is_writer, self._label, self._files)
+        if attach_only:
+            self.shared = self._open(Want.READ, 0)
+        else:
+            self.shared = self._open_together(assignment.timeout)
+        self.plan = WeightsPlan(
+            source=source,
+            gms_socket=str(self._socket),
+            key=self.shared.key,
+            read_from_disk=self.shared.is_writer,
+            label=self._label,
+            files=self._files,
+        )
         self.region = self.shared._region
         lifeline.hold_rank(lifeline.place, self)
         lifeline.before_suspend.append(self._detach)
@@ -98,6 +106,18 @@ class RankWeights:
     def save(self, path: Path, compress: bool) -> Summary:
         return save(self.region, path, compress)
 
+    def _identify_source(self) -> str:
+        """A fingerprint of rank 0's files and of every rank's device, the same in all ranks."""
+        assignment = self.lifeline.assignment
+        if assignment.is_shadow and self._files != assignment.plans[self._rank].weights.files:
+            raise RecoverError("the weight files are not those that this replica started with")
+        if self._files and not assignment.reload_weights:
+            files = ascii(sorted(self._files.items()))
+        else:
+            files = secrets.token_hex(16)  # so that no set that GMS holds already can match
+        files_by_rank, devices = zip(*self.gather((files, device_name(self.device))), strict=True)
+        return fingerprint({"files": files_by_rank[0], "devices": devices})
+
     def _detach(self) -> None:
         self.region.detach()
         if self.device.type == "cuda":
@@ -109,9 +129,11 @@ class RankWeights:
         self.plan = self.lifeline.assignment.plans[self._rank].weights
         self.region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
 
-    def _agree(self, timeout: float) -> SharedWeights:
+    def _open_together(self, timeout: float) -> SharedWeights:
+        """Read leases for all ranks, or write leases for all. Rank 0 takes its own first."""
         shared = self._open(Want.EITHER, timeout) if self._rank == 0 else None
-        if not self.gather(shared is not None and shared.is_writer)[0]:
+        is_writer_by_rank = self.gather(shared is not None and shared.is_writer)
+        if not is_writer_by_rank[0]:
             shared = shared or self._try_to_read()
             if all(self.gather(shared is not None)):
                 assert shared is not None
@@ -135,6 +157,7 @@ class RankWeights:
         )
 
     def gather(self, value: _Value) -> list[_Value]:
+        """Each rank's value, by rank. All ranks must call it."""
         values = [value] * dist.get_world_size(self._group)
         if len(values) > 1:
             dist.all_gather_object(values, value, self._group)

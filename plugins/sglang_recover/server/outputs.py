@@ -8,12 +8,12 @@ from msgspec import Struct
 Output = dict[str, Any]
 
 _LOGPROB_LISTS = ("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs")
-_NOT_PLAIN = ("id", "text", "output_ids", "meta_info", *_LOGPROB_LISTS)
-# A second prefill must not change these.
-_OF_THE_PREFILL = ("input_", "cached_tokens")
+_HANDLED_APART = ("id", "text", "output_ids", "meta_info", *_LOGPROB_LISTS)
+# Keys of `meta_info` that describe the prefill. A resumed request keeps those of its first one.
+_PREFILL_PREFIXES = ("input_", "cached_tokens")
 
 
-class Step(Struct, array_like=True, omit_defaults=True):
+class OutputStep(Struct, array_like=True, omit_defaults=True):
     text: str | None
     tokens: list[int]
     changed: dict[str, Any]  # in `meta_info`
@@ -26,7 +26,7 @@ class Step(Struct, array_like=True, omit_defaults=True):
         return self.changed.get("finish_reason") is not None
 
 
-class Answer:
+class OutputSoFar:
     """The routes get every output from here, so that a replayed one cannot differ."""
 
     def __init__(self, rid: str, incremental: bool) -> None:
@@ -36,33 +36,36 @@ class Answer:
         self._logprobs: dict[str, list[Any]] = {}
         self._meta: dict[str, Any] = {"id": rid}
         self._others: dict[str, Any] = {}
-        self._fixed: tuple[str, ...] = ()
+        self._frozen_prefixes: tuple[str, ...] = ()
         self._received: Counter[str] = Counter()  # from this engine, in incremental outputs
 
-    def replay(self, step: Step) -> Output:
-        self._fixed = _OF_THE_PREFILL
+    def replay(self, step: OutputStep) -> Output:
+        self._frozen_prefixes = _PREFILL_PREFIXES
         return self.take(step)
 
-    def step_to(self, output: Output) -> Step:
-        """A seeded generation's output begins with its seed."""
+    def step_to(self, output: Output) -> OutputStep:
+        """What is new in `output`. After a resumption it begins with what was replayed."""
         meta = output["meta_info"]
         # The lists are SGLang's own, and may have grown since it made this output.
         count = meta.get("completion_tokens", 0)
         text = output.get("text")
-        return Step(
-            text and self._unseen("text", text, len(self._text), None),
-            self._unseen("output_ids", output.get("output_ids", []), len(self._tokens), count),
-            {k: v for k, v in _changes(meta, self._meta).items() if not k.startswith(self._fixed)},
-            {
-                key: self._unseen(key, meta[key], len(self._logprobs.get(key, ())), count)
-                for key in _LOGPROB_LISTS
-                if key in meta
-            },
-            [key for key in self._meta if key not in meta and not key.startswith(self._fixed)],
-            _changes(output, self._others),
-        )
+        if text:
+            text = self._unseen("text", text, len(self._text), None)
+        tokens = self._unseen("output_ids", output.get("output_ids", []), len(self._tokens), count)
+        logprobs = {}
+        for key in _LOGPROB_LISTS:
+            if key in meta:
+                known = len(self._logprobs.get(key, ()))
+                logprobs[key] = self._unseen(key, meta[key], known, count)
+        frozen = self._frozen_prefixes
+        changes = _changes(meta, self._meta)
+        changed = {key: value for key, value in changes.items() if not key.startswith(frozen)}
+        removed = [key for key in self._meta if key not in meta and not key.startswith(frozen)]
+        others = _changes(output, self._others)
+        return OutputStep(text, tokens, changed, logprobs, removed, others)
 
-    def take(self, step: Step) -> Output:
+    def take(self, step: OutputStep) -> Output:
+        """Add the step, and return the output that SGLang would have made of it."""
         self._tokens += step.tokens
         for key, scores in step.logprobs.items():
             self._logprobs.setdefault(key, []).extend(scores)
@@ -79,6 +82,7 @@ class Answer:
         return output | self._others
 
     def _unseen(self, key: str, values: Any, known: int, total: int | None) -> Any:
+        """The text or list `values`, without the first `known` items of the whole generation."""
         if not self._incremental:
             return values[known:total]
         start = max(known - self._received[key], 0)
@@ -90,9 +94,10 @@ def _changes(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in new.items()
-        if key not in _NOT_PLAIN and (key not in old or not _same(old[key], value))
+        if key not in _HANDLED_APART and (key not in old or not _same(old[key], value))
     }
 
 
 def _same(old: object, new: object) -> bool:
-    return old is new or old == new  # a long prompt's log-probabilities come with every output
+    # Identity is quick, and a long prompt's log-probabilities come with every output.
+    return old is new or old == new

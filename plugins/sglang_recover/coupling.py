@@ -1,0 +1,277 @@
+"""What the plugin uses of SGLang, besides what `llm_recover.coupling` finds in our source.
+
+`hooks` places the patches. A flag that we only refuse or pin is not listed: `reviewed/` has all
+flags, and reading one that is gone raises an error with its name.
+"""
+
+from llm_recover.coupling import Coupling, Patch
+
+_ALLOCATOR = "sglang.srt.mem_cache.allocator.base.BaseTokenToKVPoolAllocator"
+_CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_DETOKENIZER = "sglang.srt.managers.detokenizer_manager.DetokenizerManager"
+_FIELDS = "sglang.srt.arg_groups.fields"
+_HTTP_SERVER = "sglang.srt.entrypoints.http_server"
+_LOADER = "sglang.srt.model_loader.loader"
+_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_POOL_SIZING = "sglang.srt.model_executor.pool_configurator"
+_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_SCHEDULER_PARTS = "sglang.srt.managers.scheduler_components"
+_SERVER_ARGS = "sglang.srt.server_args.ServerArgs"
+
+_IN_THE_LAUNCHER = [
+    Patch(
+        f"{_SERVER_ARGS}.add_cli_args",
+        "flags.add_flags",
+        "A plugin has no other way to add a flag.",
+    ),
+    Patch(
+        f"{_SERVER_ARGS}.from_cli_args",
+        "flags.act_on_flags",
+        "SGLang would drop our flags here, and the supervisor must take over before any start.",
+    ),
+    Patch(
+        f"{_SERVER_ARGS}.resolve_once",
+        "hooks.place_api_server_hooks",
+        "The API server's modules may be imported only once the arguments are resolved.",
+    ),
+]
+_IN_THE_API_SERVER = [
+    Patch(
+        f"{_HTTP_SERVER}._reserve_http_socket",
+        "server.frontend.bind_private_socket",
+        "SGLang has no flag for a Unix socket.",
+    ),
+    Patch(
+        f"{_HTTP_SERVER}._wait_and_warmup",
+        "server.frontend.leave_warm_up_to_agent",
+        "Its warm-up calls the public port, where a shadow would reach the primary.",
+    ),
+    Patch(
+        "sglang.srt.server_args.PortArgs.init_new",
+        "server.frontend.report_leftovers",
+        "A killed engine leaves its socket files behind, and a file in /dev/shm.",
+    ),
+    Patch(
+        f"{_MANAGER}._dispatch_to_scheduler",
+        "server.resume.dispatch",
+        "Every route's requests pass here, where a resumed one gets its earlier output.",
+    ),
+    Patch(
+        f"{_MANAGER}._stream_one_response",
+        "server.resume.stream_outputs",
+        "Every route's outputs pass here, where they are recorded and replayed.",
+    ),
+    Patch(
+        f"{_MANAGER}._prepare_mm_features_for_dispatch",
+        "server.prompts.identify_media",
+        "A stream's media are compared when it resumes, and only the scheduler would hash them.",
+    ),
+]
+_IN_THE_SCHEDULER = [
+    Patch(
+        f"{_SCHEDULER}.__init__",
+        "rank.scheduler.start",
+        "The process must join the supervisor before it takes memory or starts to load.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.run_event_loop",
+        "rank.scheduler.run_event_loop",
+        "After an exception SGLang waits up to a minute before it exits.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.run_batch",
+        "rank.scheduler.run_batch",
+        "Its own watchdog takes any long step for a hang, and then exits slowly.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.handle_rpc_request",
+        "rank.scheduler.handle_rpc_request",
+        "Its own parking (/checkpoint/*) needs torch-memory-saver and an admin key, opens routes "
+        "that we would have to hide, and leaves a paused scheduler spinning.",
+    ),
+    Patch(
+        f"{_SCHEDULER}._finish_generate_request",
+        "rank.seeds.admit",
+        "No request can bring earlier output with it.",
+    ),
+    Patch(
+        f"{_SCHEDULER}._add_request_to_queue",
+        "rank.seeds.enqueue",
+        "A request's grammar must see that earlier output, and is compiled only by now.",
+    ),
+    Patch(
+        f"{_LOADER}.get_model_loader",
+        "rank.scheduler.get_model_loader",
+        "A load format of our own would take the place of the user's.",
+    ),
+    Patch(
+        f"{_LOADER}._initialize_model",
+        "rank.loader.initialize_model",
+        "What loading changes in a model is found by comparing it with the model as built.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.init_memory_pools",
+        "rank.scheduler.init_memory_pools",
+        "Before it the target and any draft model are loaded, and after it each has its cache.",
+    ),
+    Patch(
+        "sglang.srt.weight_cache.config._weight_files",
+        "rank.loader.skip_weight_files",
+        "Describing the layout would look for the weight files, which a shadow does not need.",
+    ),
+    Patch(
+        f"{_CONFIGURATOR}._profile_available_bytes",
+        "rank.scheduler.available_bytes",
+        "It sizes the KV cache from free memory, which beside a primary means nothing.",
+    ),
+    Patch(
+        f"{_CONFIGURATOR}._handle_max_mamba_cache",
+        "rank.scheduler.size_state",
+        "It sizes a hybrid model's recurrent state from free memory too.",
+    ),
+    Patch(
+        "sglang.srt.distributed.bootstrap._check_tp_memory_balance",
+        "rank.scheduler.check_memory_balance",
+        "It would take a primary's use of the GPUs for a fault.",
+    ),
+    Patch(
+        "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterNoop.region",
+        "rank.kv.region",
+        "Every pool allocates in this region, which only torch-memory-saver could otherwise serve.",
+    ),
+    Patch(
+        f"{_CONFIGURATOR}.configure",
+        "rank.scheduler.configure_kv",
+        "The pools' constructors run inside it, and what they write must be recorded.",
+    ),
+    Patch(
+        "sglang.srt.mem_cache.kv_cache_builder.agree_on_stage_request_capacity",
+        "rank.scheduler.settle_kv",
+        "It is the first call after graph capture, and the last before the cache's size is read.",
+    ),
+]
+_IN_THE_DETOKENIZER = [
+    Patch(
+        f"{_DETOKENIZER}.event_loop",
+        "detokenizer.event_loop",
+        "The process must join the supervisor, and no ping passes through it to show a hang.",
+    ),
+]
+
+
+def _members(owner: str, names: str) -> list[str]:
+    return [f"{owner}.{name}" for name in names.split()]
+
+
+_ASSIGNED = [
+    *_members(_DETOKENIZER, "_request_dispatcher"),
+    *_members(f"{_LOADER}.BaseModelLoader", "load_model preloaded_weights_bytes"),
+    *_members(_MANAGER, "load_lora_adapter unload_lora_adapter server_status"),
+    *_members(f"{_POOL_SIZING}.MemoryPoolConfig", "max_running_requests mem_fraction_static"),
+    *_members(
+        _RUNNER,
+        """memory_pool_config max_total_num_tokens full_max_total_num_tokens
+        swa_max_total_num_tokens""",
+    ),
+    *_members(_SCHEDULER, "idle_sleeper max_req_input_len"),
+    *_members(f"{_FIELDS}.model.Model", "model_path revision"),
+    *_members(f"{_FIELDS}.serving.Serving", "served_model_name tokenizer_path"),
+    "sglang.srt.layers.moe.fused_moe_native.moe_forward_native",
+    "sglang.srt.managers.io_struct.LoadLoRAAdapterReqInput.lora_path",
+    "sglang.srt.managers.io_struct.TokenizedGenerateReqInput.input_ids",
+    "sglang.srt.managers.req.Req.logprob_start_len",
+    *_members(
+        "sglang.srt.managers.req.ReqLogprob",
+        """input_token_logprobs_val input_token_logprobs_idx input_top_logprobs_val
+        input_top_logprobs_idx input_token_ids_logprobs_val input_token_ids_logprobs_idx
+        output_token_logprobs_val output_token_logprobs_idx output_top_logprobs_val
+        output_top_logprobs_idx output_token_ids_logprobs_val output_token_ids_logprobs_idx""",
+    ),
+    "sglang.srt.sampling.sampling_params.SamplingParams.max_new_tokens",
+]
+_USED_IN_THE_API_SERVER = [
+    f"{_MANAGER}.rpc_communicator",
+    *_members(f"{_HTTP_SERVER}._GlobalState", "template_manager tokenizer_manager"),
+    *_members(f"{_FIELDS}.serving.Serving", "admin_api_key api_key served_model_name"),
+    *_members("sglang.srt.configs.model_config.ModelConfig", "dtype hf_config vocab_size"),
+    *_members("sglang.srt.lora.lora_registry.LoRARef", "lora_id lora_name lora_path pinned"),
+    *_members("sglang.srt.managers.io_struct.OpenSessionReqInput", "session_id timeout"),
+    "sglang.srt.entrypoints.openai.serving_chat.OpenAIServingChat.default_sampling_params",
+    "sglang.srt.lora.lora_registry.LoRARegistry.get_all_adapters",
+    "sglang.srt.managers.io_struct.BatchTokenizedGenerateReqInput.batch",
+    "sglang.srt.managers.io_struct.CloseSessionReqInput.session_id",
+    "sglang.srt.managers.io_struct.SessionParams.id",
+    "sglang.srt.managers.io_struct.TokenizedGenerateReqInput.stream",
+    "sglang.srt.managers.req_types.MultimodalDataItem.identity",
+    "sglang.srt.managers.req_types.MultimodalProcessorOutput.mm_items",
+    "sglang.srt.multimodal.processors.base_processor.BaseMultimodalProcessor.hash_executor",
+    "sglang.srt.multimodal.processors.hash_executor.MultimodalHashExecutor.set_pad_values",
+    "sglang.srt.parser.template_manager.TemplateManager.chat_template_name",
+    "sglang.srt.sampling.sampling_params.SamplingParams.beam_width",
+    "sglang.srt.server_args.PortArgs.instance_id",
+]
+_USED_IN_THE_SCHEDULER = [
+    f"{_SCHEDULER_PARTS}.batch_result_processor.SchedulerBatchResultProcessor"
+    "._maybe_update_reasoning_tokens",
+    f"{_SCHEDULER_PARTS}.ipc_channels.SchedulerIpcChannels.recv_from_tokenizer",
+    f"{_SCHEDULER_PARTS}.pause_state.PauseState.paused",
+    f"{_ALLOCATOR}.resize",
+    *_members(
+        _CONFIGURATOR,
+        """_derive_pool_sizes _init_pools config_from_budget req_to_token_pool
+        token_to_kv_pool_allocator""",
+    ),
+    *_members(
+        "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigResult",
+        "memory_pool_config req_to_token_pool token_to_kv_pool_allocator",
+    ),
+    *_members(
+        f"{_POOL_SIZING}.MemoryPoolConfigurator",
+        "calculate_pool_sizes finalize_with_max_running_requests",
+    ),
+    *_members(
+        "sglang.srt.mem_cache.memory_pool.ReqToTokenPool", "free_slots reset_aux_cache_allocator"
+    ),
+    *_members("sglang.srt.managers.req.ReqLogprob", "token_ids_logprob top_logprobs_num"),
+    "sglang.srt.constrained.base_grammar_backend.BaseGrammarObject.accept_token",
+    "sglang.srt.distributed.parallel_state.GroupCoordinator.cpu_group",
+    "sglang.srt.managers.schedule_batch.ScheduleBatch.is_empty",
+    "sglang.srt.runtime_context._ConfigBag.override",
+    # The fields behind `get_device()`, `get_exec()` and so on.
+    *_members(f"{_FIELDS}.device.Device", "device gpu_id"),
+    *_members(f"{_FIELDS}.exec_.ExecGraph", "enable_torch_compile"),
+    *_members(f"{_FIELDS}.exec_.ExecKernel", "attention_backend"),
+    *_members(f"{_FIELDS}.lora.Lora", "enable_lora"),
+    *_members(f"{_FIELDS}.model.Model", "kv_cache_dtype model_loader_extra_config"),
+    *_members(
+        f"{_FIELDS}.parallel.Parallel",
+        "attn_dp_enabled dp_rank moe_ep_size pp_rank tp_rank tp_size world_group",
+    ),
+    *_members(f"{_FIELDS}.schedule.Schedule", "max_mamba_cache_size page_size"),
+    *_members(
+        f"{_FIELDS}.spec.Spec",
+        """speculative_draft_load_format speculative_draft_model_path
+        speculative_draft_model_revision""",
+    ),
+]
+
+COUPLING = Coupling(
+    engine="sglang",
+    plugin="sglang_recover",
+    releases=("1.0",),
+    patches=[*_IN_THE_LAUNCHER, *_IN_THE_API_SERVER, *_IN_THE_SCHEDULER, *_IN_THE_DETOKENIZER],
+    assigned=_ASSIGNED,
+    used=[*_USED_IN_THE_API_SERVER, *_USED_IN_THE_SCHEDULER],
+    mirrored=[
+        f"{_LOADER}.DefaultModelLoader.load_model",  # by `SglangSource.rebuild`
+        f"{_RUNNER}.post_capture_resize_kv_pool",  # by `Pools.shrink`, as is the next
+        "sglang.srt.model_executor.model_runner_components.kv_pool_runtime.compute_post_capture_kv_resize",
+    ],
+    dynamic=[
+        f"{_MANAGER}.rpc_communicator",
+        *_members("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE", "w13_weight w2_weight"),
+    ],
+    flag_sources=["sglang.srt.server_args", "sglang.cli.serve"],
+    flag_fields=[_FIELDS],
+)
