@@ -16,13 +16,12 @@ from statistics import median
 import psutil
 import transformers
 
-from harness import engines
+from harness import engines, hub
 from harness.engines import EngineKind, Protected
 from llm_recover.contract import loaded
 from llm_recover.contract.pins import Hub, Input
 from llm_recover.inputs import pinning
 from llm_recover.system.units import format_bytes
-from tests.support import hub
 
 MAX_SHARE_OF_START = 0.02
 RUNS = 5

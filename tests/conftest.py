@@ -44,7 +44,7 @@ def scripted(tmp_path):
 
 @pytest.fixture
 def hub(tmp_path):
-    from tests.support.hub import Hub
+    from harness.hub import Hub
 
     with Hub(tmp_path / "hub-cache") as server:
         yield server

@@ -80,10 +80,10 @@ class Source:
     def metadata(self, model):
         return {}
 
-    def rebuild(self, reader, older):
+    def rebuild(self, reader, existing):
         model = self.build("meta")
         reader.require_built_alike(model)
-        reader.attach(model, older, keep_built=False)
+        reader.attach(model, existing, keep_built=False)
         return model
 
 
@@ -167,7 +167,7 @@ def test_a_draft_model_is_shared_beside_its_target(start, device):
         start(*[Source(device)] * 3)
 
 
-ENGINE_CONFIG = SimpleNamespace()  # older than any model
+ENGINE_CONFIG = SimpleNamespace()  # existing than any model
 
 
 class Settings:
@@ -235,11 +235,11 @@ def test_objects_that_loading_made_travel_and_refer_to_the_readers_own(start, de
 
 def test_a_rebuild_that_changes_what_loading_did_not_is_not_used(start, device, caplog):
     class Meddling(Source):
-        def rebuild(self, reader, older):
+        def rebuild(self, reader, existing):
             model = self.build("meta")
-            with reader.processing_again(model, older):
+            with reader.processing_again(model, existing):
                 model.batch += 1
-            reader.attach(model, older, keep_built=True)
+            reader.attach(model, existing, keep_built=True)
             return model
 
     caplog.set_level(logging.INFO)

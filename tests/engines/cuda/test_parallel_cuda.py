@@ -13,7 +13,7 @@ from harness.servers import wait_until
 from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
 from tests.simulated_gpu import H100, SimulatedGpu
 
-pytestmark = [pytest.mark.engine, pytest.mark.long]
+pytestmark = pytest.mark.engine
 
 FLAGS = {
     "vllm": (),
@@ -60,7 +60,7 @@ def model(tmp_path_factory):
     return directory
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.long)])
 def failover(request, model, tmp_path_factory):
     """What a replica did before and after the death of one rank."""
     kind = ENGINES[request.param]
@@ -96,6 +96,7 @@ def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
     assert_same_answers(failover.answers_after, failover.answers_before)
 
 
+@pytest.mark.long
 def test_the_output_is_stock(failover, model, tmp_path):
     _, stock = start(Stock, failover.kind, tmp_path, model)
     with stock:

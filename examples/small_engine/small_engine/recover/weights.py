@@ -31,9 +31,9 @@ class RecipeSource(ModelSource):
     def metadata(self, model: nn.Module) -> Mapping[str, object]:
         return {}
 
-    def rebuild(self, reader: ModelReader, older: ExistingObjects) -> nn.Module:
+    def rebuild(self, reader: ModelReader, existing: ExistingObjects) -> nn.Module:
         model = self._recipe.build_empty()
-        reader.attach(model, older, keep_built=False)
+        reader.attach(model, existing, keep_built=False)
         return model
 
 
