@@ -14,7 +14,6 @@ from sglang_recover.coupling import COUPLING
 
 LAUNCHER = serve_command.ServeCommand(
     name="SGLang",
-    versions=tuple(COUPLING.releases),
     switch="--enable-recover",
     server_module="sglang.launch_server",
     cli_module="sglang.cli.main",

@@ -14,7 +14,6 @@ from vllm_recover.coupling import COUPLING
 
 SERVE_COMMAND = serve_command.ServeCommand(
     name="vLLM",
-    versions=tuple(COUPLING.releases),
     switch="--plugin recover",
     server_module="vllm.entrypoints.openai.api_server",
     cli_module="vllm.entrypoints.cli.main",

@@ -1,6 +1,7 @@
 """The names that one Python file defines. An outline is small, and its syntax tree is not kept."""
 
 import ast
+import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +42,7 @@ Member = Variable | Import | Function | Class
 
 
 def outline_of(file: Path, module: str) -> Outline:
-    body = ast.parse(file.read_bytes(), file).body
+    body = _parse(file).body
     stars = [
         imported_module(node, file, module)
         for node in statements(body)
@@ -90,6 +91,17 @@ def imported_names(node: ast.AST, file: Path, module: str) -> dict[str, str]:
             package = alias.name.partition(".")[0]
             names[alias.asname or package] = alias.name if alias.asname else package
     return names
+
+
+def _parse(file: Path) -> ast.Module:
+    """A tree is many objects and no cycle. Collecting would add a third to a replica's check."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return ast.parse(file.read_bytes(), file)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _members(body: list[ast.stmt], file: Path, module: str) -> dict[str, Member]:

@@ -1,5 +1,6 @@
 """Looks dotted names up in packages' source, through re-exports and base classes."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ class Source:
     def __init__(self, *packages: Path) -> None:
         self._packages = {directory.name: directory for directory in packages}
         self._outlines: dict[str, Outline] = {}
+        self._submodule = functools.cache(_submodule)
         self._following: set[str] = set()  # imports may go in a circle
 
     def find(self, name: str) -> Definition | None:
@@ -75,12 +77,6 @@ class Source:
             self._outlines[module.name] = outline
         return self._outlines[module.name]
 
-    def _submodule(self, owner: Module, name: str) -> Module | None:
-        for path in (owner.path / f"{name}.py", owner.path / name):
-            if path.exists():
-                return Module(f"{owner.name}.{name}", path)
-        return None
-
     def _global(self, module: Module, name: str) -> Definition | None:
         outline = self.outline(module)
         if member := outline.members.get(name):
@@ -107,3 +103,10 @@ class Source:
 
 def file_of(module: Module) -> Path:
     return module.path / "__init__.py" if module.path.is_dir() else module.path
+
+
+def _submodule(owner: Module, name: str) -> Module | None:
+    for path in (owner.path / f"{name}.py", owner.path / name):
+        if path.exists():
+            return Module(f"{owner.name}.{name}", path)
+    return None

@@ -31,16 +31,15 @@ class ServeCommand:
     """How an engine's server is started."""
 
     name: str
-    versions: tuple[str, ...]  # each supported release's major.minor
     switch: str  # the flag that turns recovery on
     server_module: str  # run with `python -m`, instead of `ENGINE serve`
     cli_module: str
     allow_list: str  # the variable that restricts the engine's plugins
-    coupling: Coupling | None = None
+    coupling: Coupling
 
     @property
     def distribution(self) -> str:
-        return self.name.lower()
+        return self.coupling.engine
 
     def server_arguments(self, command: Sequence[str]) -> list[str] | None:
         """What follows `ENGINE serve`, which may itself follow an interpreter or a wrapper."""
@@ -76,8 +75,6 @@ class ServeCommand:
             installed = self._supported_version()
         except (metadata.PackageNotFoundError, UsageError):
             return  # the command's engine may be another environment's, and checks its own version
-        if self.coupling is None:
-            return
         self._require_names(installed)
         reviewed = review.recorded(self.coupling, release_of(installed))
         for flag in reviewed.unreviewed_flags(engine_arguments):
@@ -87,7 +84,7 @@ class ServeCommand:
             )
 
     def _require_names(self, installed: str) -> None:
-        if self.coupling and (missing := _missing_names(self.coupling, installed)):
+        if missing := _missing_names(self.coupling, installed):
             reviewed = review.recorded(self.coupling, release_of(installed))
             raise UsageError(
                 f"{self.name} {installed} lacks {', '.join(missing)}, which recovery uses; "
@@ -119,8 +116,8 @@ class ServeCommand:
 
     def _supported_version(self) -> str:
         installed = metadata.version(self.distribution)
-        if release_of(installed) not in self.versions:
-            supported = " or ".join(f"{release}.x" for release in self.versions)
+        if release_of(installed) not in self.coupling.releases:
+            supported = " or ".join(f"{release}.x" for release in self.coupling.releases)
             raise UsageError(
                 f"{self.name} {installed} is not supported; recovery needs {self.name} {supported}"
             )
