@@ -15,13 +15,13 @@ import os
 
 from llm_recover.options import CPU_VARIABLE, is_on
 from llm_recover.system.console import exit_on_error
-from sglang_recover.command import LAUNCHER
+from sglang_recover.command import SERVE_COMMAND
 
 
 def register() -> None:
     """The `sglang.srt.plugins` entry point. SGLang calls it in each of its processes."""
     with exit_on_error("llm-recover"):
-        if LAUNCHER.wants_hooks():
+        if SERVE_COMMAND.wants_hooks():
             from sglang_recover import hooks
 
             hooks.register()

@@ -12,7 +12,7 @@ from llm_recover.engine.server.routes import always_refused
 from sglang_recover import routes
 from sglang_recover.coupling import COUPLING
 
-LAUNCHER = serve_command.ServeCommand(
+SERVE_COMMAND = serve_command.ServeCommand(
     name="SGLang",
     switch="--enable-recover",
     server_module="sglang.launch_server",
@@ -30,17 +30,17 @@ def endpoint_of(args: argparse.Namespace) -> Endpoint:
 
 class SglangPlugin:
     def recognises(self, command: Sequence[str]) -> bool:
-        return LAUNCHER.server_arguments(command) is not None
+        return SERVE_COMMAND.server_arguments(command) is not None
 
     def check_installation(self) -> str | None:
-        return LAUNCHER.check_installation()
+        return SERVE_COMMAND.check_installation()
 
     def describe(self, command: Sequence[str]) -> Service:
         parser = serve_command.light_parser()
         parser.add_argument("--host", default="127.0.0.1")
         parser.add_argument("--port", type=int, default=30000)
-        parser.add_argument(LAUNCHER.switch, action="store_true")
-        args = LAUNCHER.read(command, parser)
+        parser.add_argument(SERVE_COMMAND.switch, action="store_true")
+        args = SERVE_COMMAND.read(command, parser)
         readiness = frozenset(("/health", "/health_generate", "/ping", "/ready"))
         flags = options.given_flags(args)
         return Service(

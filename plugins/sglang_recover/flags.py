@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from llm_recover import options
 from llm_recover.system.console import exit_on_error
 from sglang_recover import refusals
-from sglang_recover.command import LAUNCHER, endpoint_of
+from sglang_recover.command import SERVE_COMMAND, endpoint_of
 from sglang_recover.server import inputs
 
 if TYPE_CHECKING:
@@ -20,7 +20,9 @@ def add_flags(original: Callable[..., None], parser: argparse.ArgumentParser) ->
     original(parser)
     group = parser.add_argument_group("Recovery", "Fast failover, from llm-recover.")
     group.add_argument(
-        LAUNCHER.switch, action="store_true", help="Keep serving when the engine crashes or hangs."
+        SERVE_COMMAND.switch,
+        action="store_true",
+        help="Keep serving when the engine crashes or hangs.",
     )
     options.add_flags(group)
 
@@ -29,6 +31,6 @@ def act_on_flags(
     original: Callable[..., ServerArgs], cls: type[ServerArgs], args: argparse.Namespace
 ) -> ServerArgs:
     with exit_on_error("llm-recover"):
-        if LAUNCHER.activate(args, args.enable_recover, refusals.check_arguments, endpoint_of):
+        if SERVE_COMMAND.activate(args, args.enable_recover, refusals.check_arguments, endpoint_of):
             inputs.use_pinned(args)
     return original(cls, args)

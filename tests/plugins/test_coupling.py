@@ -128,7 +128,7 @@ def test_a_change_that_breaks_no_name_asks_for_a_reading(tmp_path, file, old, ne
 
 
 def test_only_a_flag_that_nobody_has_reviewed_gives_a_warning(caplog):
-    known = "--max_model_len=8 --no-enable-prefix-caching --enforce-eag -tp 2 --api-key k"
+    known = "--max_model_len=8 --no-enable-lora --disable-eplb --enforce-eag -tp 2 --api-key k"
     ours = "--plugin recover --recover-shadows 2"
     nested = "--compilation-config.mode=0 --compilation-config.custom_ops+ all"
     with caplog.at_level(logging.WARNING):

@@ -34,7 +34,7 @@ class Review(msgspec.Struct, frozen=True):
         unreviewed = []
         for word in arguments:
             flag = word.partition("=")[0].partition(".")[0].rstrip("+")
-            spellings = (flag, flag.replace("--no-", "--", 1))
+            spellings = _spellings(flag)
             if flag.startswith("--") and not any(f.startswith(spellings) for f in self.flags):
                 unreviewed.append(flag)
         return list(dict.fromkeys(unreviewed))
@@ -67,6 +67,14 @@ def as_found(check: Check) -> Review:
     flags = sorted(defined_flags(check.coupling, check.source))
     not_inherited = [name for name in bodies if not check.is_inherited(name)]
     return Review(check.version, signatures, bodies, not_inherited, flags)
+
+
+def _spellings(flag: str) -> tuple[str, ...]:
+    """A parser makes up the opposite of a switch, which its source therefore does not show."""
+    positive = flag.replace("--no-", "--", 1)
+    enabling = positive.replace("--disable-", "--enable-", 1)
+    disabling = positive.replace("--enable-", "--disable-", 1)
+    return (flag, enabling, disabling, positive)
 
 
 def _path(coupling: Coupling, release: str) -> Path:
