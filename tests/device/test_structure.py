@@ -167,7 +167,7 @@ def test_a_draft_model_is_shared_beside_its_target(start, device):
         start(*[Source(device)] * 3)
 
 
-ENGINE_CONFIG = SimpleNamespace()  # existing than any model
+ENGINE_CONFIG = SimpleNamespace()  # older than any model
 
 
 class Settings:
