@@ -33,13 +33,7 @@ def use_pinned(args: argparse.Namespace) -> None:
     args.model_tag = model["model"]
     args.revision = model["revision"]
     args.code_revision = model.get("code_revision", args.code_revision)
-    draft = args.speculative_config or {}
-    if draft.get("model") == typed_model and not draft.get("revision"):
-        draft |= model
-    elif _names_a_model(draft):
-        draft |= _pin_model(
-            draft["model"], draft.get("revision"), draft.get("code_revision"), args.download_dir
-        )
+    _pin_draft(args, typed_model, model)
     for module in args.lora_modules or []:
         module.path = pin(module.path, "adapter", on_hub()).path
     for modality, path in (args.default_mm_loras or {}).items():
@@ -67,6 +61,20 @@ def _pin_small_files(args: argparse.Namespace, typed_model: str) -> None:
     for flag in _FILES:
         if value := getattr(args, flag):
             setattr(args, flag, pin(value, "files").path)
+
+
+def _pin_draft(args: argparse.Namespace, typed_model: str, target: dict[str, str | None]) -> None:
+    draft = args.speculative_config or {}
+    if args.spec_model and "model" not in draft:  # vLLM refuses a command that has both
+        draft["model"] = args.spec_model
+        args.speculative_config = draft
+        args.spec_model = None
+    if draft.get("model") == typed_model and not draft.get("revision"):
+        draft |= target
+    elif _names_a_model(draft):
+        draft |= _pin_model(
+            draft["model"], draft.get("revision"), draft.get("code_revision"), args.download_dir
+        )
 
 
 def _pin_model(

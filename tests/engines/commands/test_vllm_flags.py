@@ -4,6 +4,7 @@ import pytest
 
 from harness.engines import cpu_environment
 from harness.servers import BIN, free_port, run
+from llm_recover.contract.pins import Location
 from llm_recover.coupling import review
 from llm_recover.errors import UsageError
 from vllm_recover.coupling import COUPLING
@@ -105,3 +106,22 @@ def test_an_unsupported_version_is_named(tmp_path):
     result = serve("--plugin", "recover", PYTHONPATH=tmp_path)
     assert result.returncode == 2
     assert "vLLM 0.99.0 is not supported; recovery needs vLLM 0.35.x or 0.36.x" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "naming_the_draft",
+    [
+        ["--speculative-config", '{"model": "team/draft", "num_speculative_tokens": 2}'],
+        ["--spec-model", "team/draft", "--spec-tokens", "2"],
+        ["--spec-model", "team/draft", "--speculative-config", '{"num_speculative_tokens": 2}'],
+    ],
+)
+def test_a_draft_model_is_pinned_however_it_is_named(naming_the_draft, parser, monkeypatch):
+    from vllm_recover.server import inputs
+
+    monkeypatch.setattr(inputs, "pin", lambda name, *_: Location(f"/pinned/{name}"))
+    args = parser.parse_args(["team/model", *naming_the_draft])
+    inputs.use_pinned(args)
+    assert args.model == "/pinned/team/model"
+    assert args.speculative_config["model"] == "/pinned/team/draft"
+    assert args.spec_model is None
