@@ -46,7 +46,7 @@ print(json.dumps(messages))
 """
 LIST_HOOKS_AND_FLAGS = """
 import argparse, json
-from sglang.srt.server_args import ServerArgs
+from sglang.srt.server_args import REMOVED_FLAGS, ServerArgs
 from sglang_recover import hooks
 
 parser = argparse.ArgumentParser(add_help=False)
@@ -54,13 +54,16 @@ ServerArgs.add_cli_args(parser)
 placed = [hooks.place_api_server_hooks, *hooks.for_launcher(), *hooks.for_api_server()]
 placed += [*hooks.for_scheduler(), *hooks.for_detokenizer()]
 names = [f"{hook.__module__}.{hook.__name__}" for hook in placed]
-print(json.dumps([names, list(parser._option_string_actions)]))
+flags = [flag for flag in parser._option_string_actions if flag not in REMOVED_FLAGS]
+print(json.dumps([names, flags]))
 """
 
 
-def launch(*flags, **variables):
+def launch(first_on_path, *flags, **variables):
     command = ["-m", "sglang.launch_server", "--model-path", model_path(), "--port", free_port()]
-    return run(PYTHON, *command, "--device", "cpu", *flags, env=cpu_environment(**variables))
+    env = cpu_environment(**variables)
+    env["PYTHONPATH"] = f"{first_on_path}:{env['PYTHONPATH']}"
+    return run(PYTHON, *command, "--device", "cpu", *flags, env=env)
 
 
 def test_what_cannot_work_is_refused_by_name():
@@ -91,7 +94,7 @@ def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(
         "    hook = 'sglang_recover.server.frontend.report_leftovers'\n"
         "    hooks.TARGETS[hook] = 'sglang.srt.entrypoints.http_server.moved'\n"
     )
-    result = launch("--enable-recover", PYTHONPATH=tmp_path)
+    result = launch(tmp_path, "--enable-recover")
     assert result.returncode == 1
     assert "did not apply our hooks on sglang.srt.entrypoints.http_server.moved" in result.stdout
     assert "starting e2" not in result.stderr
@@ -100,6 +103,6 @@ def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(
 def test_an_unsupported_version_is_named(tmp_path):
     (tmp_path / "sglang-0.5.0.dist-info").mkdir()
     (tmp_path / "sglang-0.5.0.dist-info" / "METADATA").write_text("Name: sglang\nVersion: 0.5.0\n")
-    result = launch(LLM_RECOVER=1, PYTHONPATH=tmp_path)
+    result = launch(tmp_path, LLM_RECOVER=1)
     assert result.returncode == 2
     assert "SGLang 0.5.0 is not supported; recovery needs SGLang 1.0.x" in result.stderr
