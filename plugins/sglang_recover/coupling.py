@@ -273,5 +273,5 @@ COUPLING = Coupling(
         *_members("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE", "w13_weight w2_weight"),
     ],
     flag_sources=["sglang.srt.server_args", "sglang.cli.serve"],
-    flag_fields=[_FIELDS],
+    flag_fields=[_FIELDS, "sglang.srt.configs.unlimited_ocr_v2.UocrDocumentConfig"],
 )
