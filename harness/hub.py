@@ -18,7 +18,8 @@ _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name
 class Hub:
     def __init__(self, cache):
         self.requests = []
-        self._commits, self._heads = {}, {}
+        self._commits = {}
+        self._heads = {}
         self._server = ThreadingHTTPServer(("127.0.0.1", free_port()), _Handler)
         self._server.hub = self
         self.env = {

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from llm_recover.coupling import Coupling, review
-from llm_recover.coupling.check import Check
+from llm_recover.coupling.check import SourceCheck
 from llm_recover.coupling.declaration import release_of
 from llm_recover.coupling.outline import Function
 
@@ -44,7 +44,7 @@ def download(engine: str, version: str, sources: Path) -> Path:
     return unpacked
 
 
-def differences(check: Check, old: review.Review, new: review.Review) -> dict[str, list[str]]:
+def differences(check: SourceCheck, old: review.Review, new: review.Review) -> dict[str, list[str]]:
     def located(name: str) -> str:
         function = check.source.find(name)
         assert isinstance(function, Function)
@@ -66,7 +66,7 @@ def differences(check: Check, old: review.Review, new: review.Review) -> dict[st
     }
 
 
-def report(check: Check, record: bool) -> int:
+def report(check: SourceCheck, record: bool) -> int:
     coupling = check.coupling
     old = review.recorded(coupling, check.release)
     new = review.as_found(check)
@@ -101,7 +101,7 @@ def main() -> int:
     found = list(metadata.distributions(name=args.engine, path=[str(source)]))
     if not found:
         parser.error(f"{source} does not hold {args.engine}")
-    return report(Check(coupling, source / args.engine, found[0].version), args.record)
+    return report(SourceCheck(coupling, source / args.engine, found[0].version), args.record)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from harness.scripted import ScriptedReplica
-from llm_recover.contract.forwarding import CLIENT_HEADER, restore_client
+from llm_recover.contract.http import CLIENT_HEADER, restore_client
 from llm_recover.gateway.exchange import MAX_BODY_BYTES
 
 

@@ -10,7 +10,7 @@ import pytest
 import check_engine
 from harness.servers import BIN, ROOT, environment, free_port, run
 from llm_recover.coupling import review
-from llm_recover.coupling.check import Check
+from llm_recover.coupling.check import SourceCheck
 from llm_recover.coupling.declaration import package_directory
 from vllm_recover.command import PLUGIN
 from vllm_recover.coupling import COUPLING
@@ -91,7 +91,7 @@ def test_a_renamed_overridden_method_fails_the_start_and_the_doctor_by_name(tmp_
 )
 def test_every_kind_of_use_is_missed_when_it_is_renamed(tmp_path, file, name):
     edited_vllm(tmp_path, file, name, "renamed")
-    missing = Check(COUPLING, tmp_path / "vllm", metadata.version("vllm")).missing()
+    missing = SourceCheck(COUPLING, tmp_path / "vllm", metadata.version("vllm")).missing()
     assert [found.rpartition(".")[2] for found in missing] == [name]
 
 
@@ -145,7 +145,7 @@ def test_each_release_has_a_record_with_every_patch(release):
 
 @pytest.fixture(scope="module")
 def installed():
-    return Check(COUPLING, package_directory("vllm"), metadata.version("vllm"))
+    return SourceCheck(COUPLING, package_directory("vllm"), metadata.version("vllm"))
 
 
 def test_each_patch_names_code_of_ours(installed):

@@ -3,6 +3,7 @@
 `Join` opens the lifeline of one engine process. Every other opening is answered once.
 """
 
+import signal
 from typing import Any
 
 from llm_recover.contract.canary import Canary
@@ -20,6 +21,11 @@ VERSION = 1
 # A process that has these is part of an engine, and starts no supervisor.
 ENGINE_VARIABLE = "LLM_RECOVER_ENGINE_ID"
 SOCKET_VARIABLE = "LLM_RECOVER_CONTROL_SOCKET"
+
+# Has a process print its stacks when its lifeline cannot answer. In one that runs it could crash.
+PRINT_STACKS = signal.SIGRTMIN + 5
+# In an engine's scratch folder. Each suspended process waits on one of these for `Resume`.
+WAKE_SOCKETS = "wake-*.sock"
 
 
 class Join(Message):

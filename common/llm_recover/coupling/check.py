@@ -9,7 +9,7 @@ from llm_recover.coupling.source import Module, Source, file_of
 from llm_recover.coupling.uses import find_uses
 
 
-class Check:
+class SourceCheck:
     """One plugin against one version of its engine, whose package is the directory `engine`."""
 
     def __init__(self, coupling: Coupling, engine: Path, version: str) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from llm_recover.coupling.check import Check
+from llm_recover.coupling.check import SourceCheck
 from llm_recover.coupling.declaration import Coupling, package_directory
 from llm_recover.coupling.flags import defined_flags
 from llm_recover.coupling.outline import Function, FunctionNode
@@ -24,7 +24,7 @@ class Review(msgspec.Struct, frozen=True):
     not_inherited: list[str] = []  # those of `bodies` that were defined right where they are named
     flags: list[str] = []  # each either works with recovery or is refused
 
-    def left_to_a_base(self, check: Check) -> list[str]:
+    def left_to_a_base(self, check: SourceCheck) -> list[str]:
         """Methods that their class no longer defines. A base's stub would hide a renaming."""
         defined = check.replaced().intersection(self.not_inherited)
         return sorted(filter(check.is_inherited, defined))
@@ -52,7 +52,7 @@ def record(coupling: Coupling, release: str, review: Review) -> Path:
     return path
 
 
-def as_found(check: Check) -> Review:
+def as_found(check: SourceCheck) -> Review:
     """What a review of this source would record."""
     functions_in = functools.cache(_functions_by_line)
     replaced = check.replaced()

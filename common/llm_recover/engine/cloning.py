@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from llm_recover.contract.signals import WAKE_SOCKETS
+from llm_recover.contract.control import WAKE_SOCKETS
 from llm_recover.system import libc, unix
 
 

@@ -17,8 +17,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from llm_recover.contract import control, operations
+from llm_recover.contract.control import PRINT_STACKS
 from llm_recover.contract.roles import Place, Role, title_of
-from llm_recover.contract.signals import PRINT_STACKS
 from llm_recover.engine import blame, cloning, progress
 from llm_recover.engine.offers import HeldWeights, Offers
 from llm_recover.engine.supervision import control_socket

@@ -17,7 +17,7 @@ from llm_recover.contract.control import Assignment
 from llm_recover.contract.plugin import Endpoint
 from llm_recover.contract.roles import Role
 from llm_recover.coupling import Coupling, review
-from llm_recover.coupling.check import Check
+from llm_recover.coupling.check import SourceCheck
 from llm_recover.coupling.declaration import package_directory, release_of
 from llm_recover.engine import lifeline
 from llm_recover.engine.supervision import hand_over_to_supervisor, is_supervised
@@ -160,7 +160,7 @@ class ServeCommand:
 
 @functools.cache
 def _missing_names(coupling: Coupling, version: str) -> list[str]:
-    check = Check(coupling, package_directory(coupling.engine), version)
+    check = SourceCheck(coupling, package_directory(coupling.engine), version)
     return check.missing() + review.recorded(coupling, check.release).left_to_a_base(check)
 
 

@@ -4,7 +4,7 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from llm_recover.contract.forwarding import CLIENT_HEADER, describe_client
+from llm_recover.contract.http import CLIENT_HEADER, describe_client
 from llm_recover.resume.frames import JOURNAL_HEADER
 
 _HOP_BY_HOP = (

@@ -6,7 +6,7 @@ from http import HTTPStatus
 import msgspec
 from aiohttp import web
 
-from llm_recover.contract.error_body import error_body
+from llm_recover.contract.http import error_body
 
 
 class RefusalError(Exception):

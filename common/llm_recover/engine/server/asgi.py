@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from llm_recover.contract.forwarding import restore_client
+from llm_recover.contract.http import restore_client
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
 from llm_recover.engine.server import inputs

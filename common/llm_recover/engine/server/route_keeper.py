@@ -16,7 +16,7 @@ from starlette.routing import compile_path
 
 from llm_recover.contract import operations
 from llm_recover.contract.client_state import Call
-from llm_recover.contract.error_body import error_body
+from llm_recover.contract.http import error_body
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.server.routes import RefusedRoute, Remember, ReplayedRoute, RouteClass
 from llm_recover.resume.middleware import App, AsgiMessage, Receive, Send, starting_with

@@ -16,8 +16,8 @@ from contextlib import suppress
 from typing import Any, Generic, Protocol
 
 from llm_recover.contract import operations
+from llm_recover.contract.control import PRINT_STACKS
 from llm_recover.contract.operations import AnswerT, Operation
-from llm_recover.contract.signals import PRINT_STACKS
 from llm_recover.supervisor.engines.link import CommandError, Link
 from llm_recover.supervisor.engines.links import Links
 from llm_recover.supervisor.engines.process_tree import ProcessTree

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from llm_recover.contract import control, operations
-from llm_recover.contract.signals import WAKE_SOCKETS
+from llm_recover.contract.control import WAKE_SOCKETS
 from llm_recover.errors import ProtocolError
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.link import CommandError

@@ -1,7 +1,10 @@
-"""Carries the client's address past the gateway, for the engine's logs and middleware."""
+"""What the gateway and an engine's middleware agree on: the client's address, and error replies."""
 
 from collections.abc import MutableMapping
+from http import HTTPStatus
 from typing import Any
+
+import msgspec
 
 # The gateway always overwrites it, so that a client cannot choose its value.
 CLIENT_HEADER = "x-llm-recover-client"
@@ -24,3 +27,10 @@ def restore_client(scope: MutableMapping[str, Any]) -> None:
             if secure == "1":
                 scope["scheme"] = "wss" if scope["type"] == "websocket" else "https"
             return
+
+
+def error_body(status: HTTPStatus, message: str) -> bytes:
+    """In the engines' own format."""
+    kind = status.phrase.title().replace(" ", "") + "Error"
+    error = {"message": message, "type": kind, "param": None, "code": status.value}
+    return msgspec.json.encode({"error": error})
