@@ -99,6 +99,7 @@ def test_a_contained_ecc_error_costs_one_reload_and_raises_an_alert(start, gpu):
         gpu.raise_xid(xid)
     replica.wait_until(lambda: "ECC errors: 1" in replica.log and "XID 154" in replica.log)
     replica.unscript("e3.slow-import")
+    replica.wait_for_recovery()  # e3 is parked for a moment too
     assert replica.wait_for("parked").id == "e4"
     assert [(r.cause, r.path) for r in replica.status().recoveries] == [("device", "cold")]
     assert replica.http.post("/generate").text == answer
