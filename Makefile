@@ -26,7 +26,7 @@ test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs
 	$(PYTEST) -m long
 
 check: lint
-	$(PYTEST) -q -m "not gpu and not engine and not slow"
+	$(PYTEST) -q -m "not gpu and not engine and not slow and not long"
 
 # The plugin against a release's source. RECORD=1 records what it lists as reviewed.
 check-engine: .venv-vllm/.installed
