@@ -115,6 +115,13 @@ class SettingChanged(Message):
     setting: Setting | None
 
 
+class NamesRequest(Message):
+    """What the engine calls the request with this ticket, and so what an error would call it."""
+
+    ticket: int
+    name: str
+
+
 class PinInput(Message):
     input: Input
 
@@ -158,7 +165,7 @@ class GetStatus(Message):
 
 
 # What an engine says that concerns the whole replica.
-News = AdaptersChanged | SettingChanged | UsesDevice | RunsLoader
+News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice | RunsLoader
 _OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News
 ToSupervisor = Join | PinInput | PinAdapter | GetStatus | FailOver | _OnLifeline
 FromSupervisor = Assignment | Command | Resume | Pinned | Status | Refused

@@ -2,11 +2,19 @@
 
 import struct
 
-# On a request: how many bytes of journal precede the body. On a response: that it is in frames.
+from msgspec import Struct
+
+# On a request: how many bytes of journal precede the body. On a response: one of the words below.
 # The gateway removes it in both directions, so that a client can neither see nor set it.
 JOURNAL_HEADER = "x-llm-recover-journal"
+STREAM = "stream"  # frames, with the client's events
+WHOLE = "whole"  # frames without events, and then one whose events are a `WholeAnswer` in msgpack
+REFUSED = "refused"  # no frames: the engine cannot go on from this journal, and the body says why
 
-# The streams whose events follow from the request and the model's output alone.
+# On a request that an engine has failed under: a number, for `control.NamesRequest`.
+TICKET_HEADER = "x-llm-recover-ticket"
+
+# The answers that follow from the request and the model's output alone.
 RESUMABLE_ROUTES = (
     "/v1/chat/completions",
     "/v1/completions",
@@ -18,6 +26,14 @@ RESUMABLE_ROUTES = (
 # A frame is this head, new entries for the journal, and the events that they describe. The head has
 # the sizes of those two, and whether the stream can still be resumed.
 _HEAD = struct.Struct(">II?")
+
+
+class WholeAnswer(Struct, array_like=True):
+    """An answer that is not streamed. Its journal has gone ahead of it, under a head of ours."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
 
 
 def frame(journal: bytes, events: bytes, resumable: bool) -> bytes:

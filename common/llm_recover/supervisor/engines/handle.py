@@ -11,6 +11,7 @@ from llm_recover.contract.plans import RankPlan, Source
 from llm_recover.contract.roles import Role
 from llm_recover.errors import RecoverError
 from llm_recover.policy.events import Cause
+from llm_recover.policy.symptoms import Symptoms
 from llm_recover.supervisor.engines.given import GivenState
 from llm_recover.supervisor.engines.hangs import HangWatch
 from llm_recover.supervisor.engines.link import Link
@@ -51,6 +52,7 @@ class EngineHandle:
         self.plans: list[RankPlan] = []  # as it has reported them
         self.start_seconds: float | None = None
         self.failure: str | None = None  # unless it was ended on purpose
+        self.symptoms = Symptoms()  # complete when the observer hears of the failure
         self.is_ready = False
         self.is_promoting = False
         self.is_suspended = False
@@ -165,7 +167,7 @@ class EngineHandle:
             case control.RunsLoader():
                 self.ran_loader = True
                 self._observer.hear(message)
-            case control.AdaptersChanged() | control.SettingChanged() | control.UsesDevice():
+            case _ if isinstance(message, control.News):
                 self._observer.hear(message)
             case control.Ready() if not self._awaits_last_words:
                 self._become_ready(message)

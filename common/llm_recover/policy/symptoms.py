@@ -1,0 +1,12 @@
+"""What the supervisor saw of an engine's end. Facts only: `poison.origin` draws the conclusion."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    exception: str | None = None  # the type's name, if one of its processes reported an error
+    message: str = ""  # of that error. It may quote a request, and so is never logged
+    exit_status: int | None = None  # of the first process to die; negative for a signal
+    is_out_of_memory: bool = False  # the kernel has killed for memory since it was last looked at
+    was_stopped: bool = False  # it hung with a process stopped by a signal
