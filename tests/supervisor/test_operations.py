@@ -54,7 +54,7 @@ async def worker(tmp_path):
 async def test_an_operation_that_a_process_does_not_offer_is_an_error(worker):
     for operation in (operations.Promote(timeout=1), operations.Ping(), operations.Release()):
         name = type(operation).__name__
-        with pytest.raises(CommandError, match=f"{name} failed: this process does not offer it"):
+        with pytest.raises(CommandError, match=f"{name} failed .*: this process does not offer it"):
             await worker.ask(operation)
     with pytest.raises(CommandError, match="this process does not hold rank 0"):
         await worker.ask(operations.Checksum(Place()))

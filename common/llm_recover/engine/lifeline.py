@@ -127,7 +127,8 @@ class Lifeline:
             return
         name = type(command.operation).__name__
         details = "".join(traceback.format_exception(error))
-        self.send(control.Result(command.id, error=f"{name} failed: {error}\n{details}"))
+        report = f"{name} failed with {type(error).__name__}: {error}\n{details}"
+        self.send(control.Result(command.id, error=report))
 
     def _suspend(self, command: control.Command) -> None:
         """Returns in the original after its capture, and in each clone."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Symptoms:
     exception: str | None = None  # the type's name, if one of its processes reported an error
-    message: str = ""  # of that error. It may quote a request, and so is never logged
+    message: str = ""  # its whole report. It may quote a request, and so is never logged
     exit_status: int | None = None  # of the first process to die; negative for a signal
-    is_out_of_memory: bool = False  # the kernel has killed for memory since it was last looked at
+    is_out_of_memory: bool = False  # the kernel killed for memory in the seconds before a SIGKILL
     was_stopped: bool = False  # it hung with a process stopped by a signal

@@ -17,6 +17,11 @@ from llm_recover.system.units import KIB
 from llm_recover.system.wire import close_all
 
 _KEPT_LINES = 100
+# Of /proc/PID/stat, counted from the one after the program's name.
+_STATE_FIELD = 0
+_FLAGS_FIELD = 6
+_EXIT_CODE_FIELD = 49
+_PF_EXITING = 0x4
 
 
 async def wait_for_exit(pid: int) -> None:
@@ -40,6 +45,20 @@ def is_stopped(pid: int) -> bool:
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     except psutil.Error:
         return False
+
+
+def peek_exit_status(pid: int) -> int | None:
+    """Negative for a signal. Known from when the process begins to die until it is reaped."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    if fields[_STATE_FIELD] in b"Tt":  # the field then holds the signal that stopped it
+        return None
+    code = int(fields[_EXIT_CODE_FIELD])
+    if not code and not int(fields[_FLAGS_FIELD]) & _PF_EXITING:
+        return None
+    return os.WEXITSTATUS(code) if os.WIFEXITED(code) else -os.WTERMSIG(code)
 
 
 def _status_field(pid: int, field: str) -> list[str]:

@@ -11,6 +11,7 @@ import os
 import struct
 import sys
 import threading
+import time
 
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
@@ -22,6 +23,7 @@ _BPF_LOAD_WORD = 0x20
 _BPF_JUMP_IF_EQUAL = 0x15
 _BPF_RETURN = 0x06
 _IO_URING_SETUP = 425  # on every architecture
+_LINGER_SECONDS = 0.5
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -56,6 +58,11 @@ def _end_with_supervisor() -> None:
     os._exit(1)
 
 
+def _reap_orphans_until_exit(engine: int) -> None:
+    while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and ended.si_pid != engine:
+        os.waitpid(ended.si_pid, 0)
+
+
 def main(scratch: str, *command: str) -> None:
     if os.getpid() != 1:  # it would mount over the host's own /proc and /dev/shm
         sys.exit("this program runs only in new namespaces")
@@ -67,10 +74,11 @@ def main(scratch: str, *command: str) -> None:
     no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
     engine = os.posix_spawnp(command[0], command, os.environ, file_actions=[no_input])
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
-    pid, status = os.wait()
-    while pid != engine:
-        pid, status = os.wait()
-    code = os.waitstatus_to_exitcode(status)
+    _reap_orphans_until_exit(engine)
+    # The supervisor reads the exit status from the zombie. Were we to end at once, it might find
+    # only the other processes, killed by our end.
+    time.sleep(_LINGER_SECONDS)
+    code = os.waitstatus_to_exitcode(os.waitpid(engine, 0)[1])
     os._exit(code if code >= 0 else 1)
 
 

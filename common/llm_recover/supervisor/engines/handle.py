@@ -1,6 +1,7 @@
 """The supervisor's handle on one engine: it notices the failure, and gives the commands."""
 
 import asyncio
+import functools
 import shutil
 from collections.abc import Awaitable, Coroutine
 from pathlib import Path
@@ -17,7 +18,9 @@ from llm_recover.supervisor.engines.hangs import HangWatch
 from llm_recover.supervisor.engines.link import Link
 from llm_recover.supervisor.engines.links import Links
 from llm_recover.supervisor.engines.process_tree import ProcessTree
+from llm_recover.supervisor.engines.witness import Witness
 from llm_recover.system import tracebacks
+from llm_recover.system.processes import peek_exit_status
 
 _LAST_WORDS_SECONDS = 15
 
@@ -64,6 +67,7 @@ class EngineHandle:
         self._observer = observer
         self._started_at = asyncio.get_running_loop().time()
         self._awaits_last_words = False
+        self._witness = Witness()
         self._leftovers: list[Path] = []
         self._watchers: set[asyncio.Task[None]] = set()
         too_slow = f"it did not start within {assignment.timeout:g} s"
@@ -92,18 +96,23 @@ class EngineHandle:
     def watch_processes(self) -> None:
         self._watch(self._watch_exit())
         self._watch(self._watch_hangs())
+        self._watch(self._witness.count_memory_kills())
 
     async def serve_lifeline(self, link: Link) -> None:
         if self.is_dead:
             return
         self.links.add(link)
-        await link.serve(self.assignment, self._receive, lambda: self._lost(link))
+        await link.serve(self.assignment, self._receive, functools.partial(self._died, link))
         if not self.is_suspended:
             self._lost(link)
 
     def fail(self, cause: Cause, reason: str) -> None:
         if not self.is_dead:
             self.is_dead = True
+            has_hung = cause == "hang"
+            # Any of its processes can hold the others up. Listing them is too slow for a crash.
+            pids = [*self.pids, *self.tree.members()] if has_hung else self.pids
+            self.symptoms = self._witness.symptoms(pids, has_hung)
             self._observer.engine_failed(self, cause, reason)
 
     async def require(self, work: Awaitable[ResultT], what: str, timeout: float) -> ResultT | None:
@@ -147,7 +156,13 @@ class EngineHandle:
                 path.unlink(missing_ok=True)
         return status
 
+    def _died(self, link: Link, exit_status: int | None) -> None:
+        self._witness.note_exit(exit_status)
+        if self.is_suspended:  # otherwise the end of its lifeline follows, after its last messages
+            self._lost(link)
+
     def _lost(self, link: Link) -> None:
+        self._witness.note_exit(peek_exit_status(link.pid))
         if self.assignment.is_shadow or self.start_seconds is not None:
             self.fail("exit", f"{link} died")
         elif not self.is_dead and not self._awaits_last_words:
@@ -185,6 +200,7 @@ class EngineHandle:
         self._observer.engine_ready(self, ready)
 
     def _fail_with_report(self, report: str) -> None:
+        self._witness.note_report(report)
         if self.has_served or self.given.has_taken_settings:  # a message may quote a request
             headline, _, details = report.partition("\n")
             report = f"{headline.partition(': ')[0]}\n{tracebacks.only_frames(details)}"
@@ -197,6 +213,9 @@ class EngineHandle:
 
     async def _watch_exit(self) -> None:
         await self.tree.until_leader_exits()
+        for link in self.links:
+            if link.pid == self.tree.pid:
+                await link.ended.wait()  # its last message may name an error
         self.fail("exit", "it exited")
 
     async def _watch_hangs(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from llm_recover.contract.roles import title_of
 from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.system import unix
 from llm_recover.system.death_notice import wait_for_death
-from llm_recover.system.processes import tether
+from llm_recover.system.processes import peek_exit_status, tether
 from llm_recover.system.wire import AsyncChannel
 
 
@@ -45,12 +46,15 @@ class Link:
         self,
         assignment: control.Assignment,
         on_message: Callable[[control.ToSupervisor], None],
-        on_death: Callable[[], None],
+        on_death: Callable[[int | None], None],
     ) -> None:
-        """Returns when the process hangs up, which it does only by dying or when suspended."""
+        """Returns when the process hangs up, which it does only by dying or when suspended.
+
+        `on_death` gets its exit status. What it said before it died is passed on before the return.
+        """
         for notice in self._channel.take_descriptors():
             arguments = (asyncio.get_running_loop(), notice, on_death)
-            threading.Thread(target=_watch_notice, args=arguments, daemon=True).start()
+            threading.Thread(target=self._watch_notice, args=arguments, daemon=True).start()
         try:
             await self._assign(assignment)
             while True:
@@ -116,10 +120,16 @@ class Link:
         if outcome and not outcome.done():
             outcome.set_result(result)
 
+    def _watch_notice(
+        self, loop: asyncio.AbstractEventLoop, notice: int, on_death: Callable[[int | None], None]
+    ) -> None:
+        if wait_for_death(notice):
+            status = peek_exit_status(self.pid)  # now, since its parent may reap it soon
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(on_death, status)
+                loop.call_soon_threadsafe(self._stop_listening)
 
-def _watch_notice(
-    loop: asyncio.AbstractEventLoop, notice: int, on_death: Callable[[], None]
-) -> None:
-    if wait_for_death(notice):
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(on_death)
+    def _stop_listening(self) -> None:
+        """Ends `serve` after the messages that have arrived, one of which may name an error."""
+        with suppress(OSError):  # it has ended already
+            self._channel.socket.shutdown(socket.SHUT_RD)
