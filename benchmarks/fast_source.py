@@ -6,7 +6,7 @@ import re
 import time
 from typing import cast
 
-from llm_recover.resume.frames import JOURNAL_HEADER, frame
+from llm_recover.resume.frames import JOURNAL_HEADER, STREAM, frame
 
 _CHUNK = {
     "id": "chatcmpl-9d1f0c6b7a3e4f52",
@@ -54,7 +54,7 @@ class StreamSource(asyncio.Protocol):
         reply = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
         event = _EVENT
         if JOURNAL_HEADER.encode() in head:  # only the gateway asks for a journal
-            reply += f"{JOURNAL_HEADER}: frames\r\n".encode()
+            reply += f"{JOURNAL_HEADER}: {STREAM}\r\n".encode()
             event = frame(bytes(_JOURNAL_BYTES), _EVENT, True)
         self._chunk = b"%x\r\n%s\r\n" % (len(event), event)
         reply += b"Transfer-Encoding: chunked\r\n\r\n" + self._chunk

@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import psutil
 import uvloop
@@ -56,11 +57,9 @@ class Figures:
 
 
 async def be_gateway(port: int, socket: Path) -> None:
-    async def is_healthy() -> bool:
-        return True
-
+    engine = SimpleNamespace(http_socket=socket, has_work=None)  # it never fails
     gateway = Gateway(Service(Endpoint("127.0.0.1", port)), Options())
-    gateway.switch.route_to(Upstream(socket, is_healthy, lambda: None))
+    gateway.switch.route_to(Upstream(engine, lambda: None))
     await gateway.start()
     await asyncio.sleep(3600)
 
@@ -135,8 +134,8 @@ def print_results(results: dict[str, Figures]) -> None:
 
 def missed_targets(gateway: Figures, no_proxy: Figures) -> list[str]:
     met = {
-        "1 ms": gateway.request_seconds - no_proxy.request_seconds <= 1e-3,
-        "30,000 events/s": gateway.events_per_second[0] >= 30_000,
+        "0.5 ms": gateway.request_seconds - no_proxy.request_seconds <= 0.5e-3,
+        "50,000 events/s": gateway.events_per_second[0] >= 50_000,
         "300 MiB": gateway.resident_bytes < 300 * MIB,
     }
     return [target for target, is_met in met.items() if not is_met]

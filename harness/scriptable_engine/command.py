@@ -16,11 +16,18 @@ def parse(arguments):
     parser.add_argument("--model", help="a folder or a repository, with a template.txt")
     parser.add_argument("--config")
     parser.add_argument("--api-key")
+    parser.add_argument("--root-path", default="")
+    parser.add_argument("--idle-seconds", type=float, default=60)
     parser.add_argument("--uds")
     parser.add_argument("--certfile")
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--worker", action="store_true")
     return parser.parse_args(arguments)
+
+
+class AllButOnce:
+    def __contains__(self, route):
+        return route != "/once"
 
 
 class Plugin:
@@ -44,6 +51,12 @@ class Plugin:
             shaping,
             config_file=args.config,
             may_guard_metrics=any(args.script.glob("*.guarded-metrics")),
+            root_path=args.root_path,
+            idle_seconds=args.idle_seconds,
+            repeatable_routes=AllButOnce(),
+            steering_routes=["/abort"],
+            describing_routes=["/v1/models"],
+            queue_gauge="scripted",
         )
 
     def environment(self, scratch, own_network):

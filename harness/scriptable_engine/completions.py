@@ -7,7 +7,7 @@ import random
 from aiohttp import web
 
 from llm_recover.resume.events import Splicer
-from llm_recover.resume.frames import JOURNAL_HEADER, frame
+from llm_recover.resume.frames import JOURNAL_HEADER, STREAM, frame
 from llm_recover.resume.journal import Journal
 
 CONTEXT = 64  # in characters, each of which is a token
@@ -48,7 +48,7 @@ async def complete(engine, request, body, past):
         journal.give_up("scripted")
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     if framed:
-        response.headers[JOURNAL_HEADER] = ""
+        response.headers[JOURNAL_HEADER] = STREAM
     for number in range(body["max_tokens"] + 1):
         if number < len(track.past):
             data = track.past[number]

@@ -10,12 +10,17 @@ import aiohttp
 from aiohttp import web
 
 from harness.scriptable_engine import completions
-from harness.scriptable_engine.stream import stream_tokens
+from harness.scriptable_engine.stream import running, stream_tokens
 from llm_recover.engine import progress
 
 
 async def handle(engine, request):
     assert not engine.parked
+    if request.path.startswith("/root/"):  # for --root-path
+        request = request.clone(rel_url=request.raw_path.removeprefix("/root"))
+    if engine.scripted("needs-key") and request.path.startswith("/v1/"):
+        if request.headers.get("Authorization") not in ("Bearer one", "Bearer two"):
+            return web.Response(status=401)
     if request.path == "/counts":
         return web.json_response(engine.counts)
     if request.path == "/v1/models":
@@ -40,6 +45,13 @@ async def metrics(engine, request):
     is_denied = engine.scripted("guarded-metrics") and "Authorization" not in request.headers
     status = int(request.query.get("denial", 401)) if is_denied else 200
     return web.Response(status=status, text="# HELP scripted 1\n# TYPE scripted gauge\nscripted 1")
+
+
+async def abort(engine, request):
+    is_known = request.query["rid"] in running
+    if is_known:
+        running[request.query["rid"]] = True
+    return web.json_response(is_known)
 
 
 async def chatter(engine, request):
@@ -156,6 +168,7 @@ async def fatal(engine, request):
 
 
 _BY_FIRST_SEGMENT = {
+    "abort": abort,
     "adapters": adapters,
     "set": change_setting,
     "chatter": chatter,

@@ -1,16 +1,19 @@
 """Reads an SGLang serve command without importing SGLang."""
 
 import argparse
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.contract.plugin import Endpoint, Service, Tls
+from llm_recover.contract.plugin import Endpoint, Service, Tls, idle_seconds
 from llm_recover.engine import serve_command
-from llm_recover.engine.server.routes import always_refused
+from llm_recover.engine.server.routes import always_refused, repeatable
 from sglang_recover import routes
 from sglang_recover.coupling import COUPLING
+
+_KEEP_ALIVE_VARIABLE = "SGLANG_TIMEOUT_KEEP_ALIVE"
 
 SERVE_COMMAND = serve_command.ServeCommand(
     name="SGLang",
@@ -43,6 +46,7 @@ class SglangPlugin:
         args = SERVE_COMMAND.read(command, parser)
         readiness = frozenset(("/health", "/health_generate", "/ping", "/ready"))
         flags = options.given_flags(args)
+        tool_server = serve_command.peek("--tool-server", args.engine_arguments)
         return Service(
             endpoint_of(args),
             flags,
@@ -50,12 +54,18 @@ class SglangPlugin:
             always_refused(routes.CLASSES),
             args.engine_arguments,
             config_file=args.config,
+            idle_seconds=idle_seconds(_KEEP_ALIVE_VARIABLE),
+            repeatable_routes=repeatable(routes.CLASSES),
+            runs_tools=bool(tool_server or os.environ.get("EXA_API_KEY")),
+            steering_routes=routes.STEERING,
+            describing_routes=("/v1/models", "/model_info", "/get_model_info"),
+            queue_gauge="sglang:num_queue_reqs",
             takes_api_key=True,
             kv_tokens=("/server_info", r'"max_total_num_tokens":\s*(\d+)'),
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
-        variables = {"PROMETHEUS_MULTIPROC_DIR": str(scratch), "SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
+        variables = {"PROMETHEUS_MULTIPROC_DIR": str(scratch), _KEEP_ALIVE_VARIABLE: "3600"}
         if own_network:
             variables["SGLANG_HOST_IP"] = "127.0.0.1"
         return variables

@@ -4,6 +4,7 @@ import msgspec
 
 from llm_recover.contract.client_state import Call, Setting
 from llm_recover.contract.control import SettingChanged
+from llm_recover.contract.http import RouteSet
 from llm_recover.engine.refusals import CONNECTS, OWN_MEMORY, WRITES_WEIGHTS
 from llm_recover.engine.server import routes
 from llm_recover.engine.server.routes import RefusedRoute, ReplayedRoute, RouteClass, StatelessRoute
@@ -42,6 +43,15 @@ _CONNECTING = """
     /hicache/storage-backend /hicache/storage-backend/clear /unified-cache/external-linker
     /pd_role_switch
 """
+
+STEERING = RouteSet(
+    [
+        "/abort_request",
+        "/v1/responses/{response_id}/cancel",
+        "/pause_generation",
+        "/unload_lora_adapter",
+    ]
+)
 
 
 def session_subject(session_id: str) -> str:

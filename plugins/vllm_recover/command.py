@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llm_recover import options
-from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service, Tls
+from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service, Tls, idle_seconds
 from llm_recover.engine import serve_command
-from llm_recover.engine.server.routes import always_refused
+from llm_recover.engine.server.routes import always_refused, repeatable
 from vllm_recover import routes
 from vllm_recover.coupling import COUPLING
+
+_KEEP_ALIVE_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
 
 SERVE_COMMAND = serve_command.ServeCommand(
     name="vLLM",
@@ -58,12 +60,19 @@ class VllmPlugin(EnginePlugin):
             config_file=args.config,
             hub_token=serve_command.peek("--hf-token", args.engine_arguments),
             may_guard_metrics=bool(serve_command.peek("--middleware", args.engine_arguments)),
+            root_path=serve_command.peek("--root-path", args.engine_arguments) or "",
+            idle_seconds=idle_seconds(_KEEP_ALIVE_VARIABLE),
+            repeatable_routes=repeatable(routes.classes()),
+            runs_tools=bool(serve_command.peek("--tool-server", args.engine_arguments)),
+            steering_routes=routes.STEERING,
+            describing_routes=("/v1/models", "/version"),
+            queue_gauge="vllm:num_requests_waiting",
             takes_api_key=True,
             kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
-        variables = {"VLLM_RPC_BASE_PATH": str(scratch), "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}
+        variables = {"VLLM_RPC_BASE_PATH": str(scratch), _KEEP_ALIVE_VARIABLE: "3600"}
         if own_network:
             variables["VLLM_HOST_IP"] = "127.0.0.1"
         return variables

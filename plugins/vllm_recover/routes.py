@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import msgspec
 
 from llm_recover.contract.client_state import Call
+from llm_recover.contract.http import RouteSet
 from llm_recover.engine.refusals import OWN_MEMORY, WRITES_WEIGHTS
 from llm_recover.engine.server import routes
 from llm_recover.engine.server.routes import RefusedRoute, ReplayedRoute, RouteClass, StatelessRoute
@@ -37,6 +38,17 @@ _WEIGHTS = """
     /scale_elastic_ep
 """
 _ADAPTERS = "/v1/load_lora_adapter /v1/unload_lora_adapter /adapters /adapters/{adapter_name}"
+
+STEERING = RouteSet(
+    [
+        "/abort_requests",
+        "/inference/v1/abort_requests",
+        "/v1/responses/{response_id}/cancel",
+        "/pause",
+        "/v1/unload_lora_adapter",
+        "/adapters/{adapter_name}",
+    ]
+)
 
 
 def classes(worker_extension: str = "") -> Mapping[str, RouteClass]:

@@ -15,7 +15,7 @@ import trustme
 
 from harness.scripted import ScriptedReplica
 from llm_recover.contract.http import CLIENT_HEADER, restore_client
-from llm_recover.gateway.exchange import MAX_BODY_BYTES
+from llm_recover.gateway.body import MAX_BODY_BYTES
 
 
 @pytest.fixture(scope="module")

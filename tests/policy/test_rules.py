@@ -36,6 +36,9 @@ class Told:
                         said.append(f"start {engine} from {source}")
                     case actions.Kill(engine):
                         said.append(f"kill {engine}")
+                    case Route(engine, rung, failure):
+                        self.last_failure = failure
+                        said.append(Route(engine, rung))
                     case actions.Hold():
                         said.append("hold")
                     case actions.GiveUp(reason):

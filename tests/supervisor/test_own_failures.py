@@ -93,7 +93,7 @@ def test_a_handover_lets_streams_finish_and_fails_no_request(scripted, backgroun
         replica.wait_for_count("started", 2)
         refused = replica.hand_over("--timeout", "0.1")
         assert refused.returncode == 1
-        assert "1 stream(s) were still open" in refused.stderr
+        assert "1 request(s) were still open" in refused.stderr
         assert replica.answering_engine() == "e1"
 
         command = background(replica.hand_over)

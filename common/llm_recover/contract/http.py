@@ -1,6 +1,7 @@
-"""What the gateway and an engine's middleware agree on: the client's address, and error replies."""
+"""What the gateway and an engine's middleware agree on: routes, the client's address, errors."""
 
-from collections.abc import MutableMapping
+import re
+from collections.abc import Iterable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
@@ -8,6 +9,22 @@ import msgspec
 
 # The gateway always overwrites it, so that a client cannot choose its value.
 CLIENT_HEADER = "x-llm-recover-client"
+
+
+class RouteSet:
+    """The paths that fit any of these templates, such as `/v1/responses/{id}/cancel`."""
+
+    def __init__(self, templates: Iterable[str] = ()) -> None:
+        patterns = ["[^/]+".join(map(re.escape, re.split("{.*?}", path))) for path in templates]
+        self._patterns = re.compile("|".join(patterns) or "(?!)")
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and bool(self._patterns.fullmatch(path))
+
+
+def route_of(path: str, root_path: str) -> str:
+    """The path as the engine's router sees it, which serves with and without its root."""
+    return path.removeprefix(root_path) if path.startswith(f"{root_path}/") else path
 
 
 def describe_client(secure: bool, peer: object) -> str:

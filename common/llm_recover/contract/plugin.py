@@ -1,6 +1,7 @@
 """What the supervisor needs to know about an engine, without importing it."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -11,6 +12,7 @@ from msgspec import Struct
 from llm_recover.errors import UsageError
 
 ENTRY_POINT_GROUP = "llm_recover.engines"
+_UVICORN_IDLE_SECONDS = 5
 
 
 class Tls(Struct, frozen=True):
@@ -50,10 +52,30 @@ class Service:
     config_file: str | None = None  # as it follows --config
     hub_token: str | None = field(default=None, repr=False)  # if the command has one
     may_guard_metrics: bool = False  # code of the user's stands before the engine's /metrics
+    root_path: str = ""  # a prefix that clients may put before every route
+    idle_seconds: float = (
+        _UVICORN_IDLE_SECONDS  # for which the stock server keeps an idle connection
+    )
+    # Where a request may be sent again though its method is not idempotent. One to a route of
+    # `resume.frames.RESUMABLE_ROUTES` always may, unless the server `runs_tools` for it.
+    repeatable_routes: Container[str] = ()
+    runs_tools: bool = False
+    # These act on running requests, as an abort does, and so go behind those that are resumed.
+    steering_routes: Container[str] = ()
+    describing_routes: Sequence[str] = ()  # their last answers to GET are given in a recovery
+    queue_gauge: str | None = None  # the engine's metric for waiting requests
     # For `drill`: whether the command takes `--api-key`, and where the server tells its KV cache's
     # size in tokens, as a route and a pattern whose group finds that in the reply.
     takes_api_key: bool = False
     kv_tokens: tuple[str, str] | None = None
+
+
+def idle_seconds(variable: str) -> int:
+    """For `Service`, from the engine's own variable."""
+    value = os.environ.get(variable, "").strip() or str(_UVICORN_IDLE_SECONDS)
+    if not value.isdecimal():
+        raise UsageError(f"{variable} must be a whole number of seconds, not {value!r}")
+    return max(int(value), 1)  # a connection must have time to send its first request
 
 
 class EnginePlugin(Protocol):

@@ -6,6 +6,6 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Counts:
-    resent: int = 0  # before their client had seen a byte
-    resumed: int = 0  # in mid-stream
+    resent: int = 0  # from their start
+    resumed: int = 0  # from their last token
     failed: Counter[int] = field(default_factory=Counter)  # by the gateway's own status code

@@ -8,6 +8,9 @@ from aiohttp import web
 
 from llm_recover.contract.http import error_body
 
+# After the first two the connection is out of step. After a 503 a new one may find another replica.
+_CLOSING = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.SERVICE_UNAVAILABLE)
+
 
 class RefusalError(Exception):
     """Ends a request with an error reply."""
@@ -33,10 +36,14 @@ class RefusalError(Exception):
         return b"event: error\ndata: %s\n\n" % msgspec.json.encode({"type": "error", **error})
 
     def response(self) -> web.Response:
-        retry = {"Retry-After": "5"} if self.status is HTTPStatus.SERVICE_UNAVAILABLE else None
-        return web.Response(
-            status=self.status, body=self.body(), content_type="application/json", headers=retry
+        response = web.Response(
+            status=self.status, body=self.body(), content_type="application/json"
         )
+        if self.status is HTTPStatus.SERVICE_UNAVAILABLE:
+            response.headers["Retry-After"] = "5"
+        if self.status in _CLOSING:
+            response.force_close()
+        return response
 
 
 def unavailable(message: str) -> RefusalError:

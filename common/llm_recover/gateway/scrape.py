@@ -1,77 +1,81 @@
 """`/metrics`: the serving engine's, if it has any, and then ours. A scrape is never held.
 
-A user's middleware may guard the engine's metrics, and then it guards ours too. While no engine
-answers, that guard cannot be asked, so only a scraper that it has admitted before is served.
+While no engine answers, its last metrics stand in. A user's middleware may guard them, and then it
+guards ours too. That guard cannot be asked then, so only a scraper that it has admitted is served.
 """
 
 import asyncio
-import hashlib
-import time
-from collections.abc import Callable
+import re
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from http import HTTPStatus
 
 import aiohttp
 from aiohttp import web
+from cachetools import TTLCache
 
+from llm_recover.contract.plugin import Service
+from llm_recover.gateway import callers
 from llm_recover.gateway.headers import end_to_end, for_engine
 from llm_recover.gateway.replies import unavailable
+from llm_recover.gateway.switch import Switch
 from llm_recover.gateway.upstream import Upstream
 
+ROUTE = "/metrics"
 # Well within Prometheus's usual 10 s, so that our metrics arrive while an engine hangs.
 _ENGINE_TIMEOUT_SECONDS = 3
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-_ADMISSION_SECONDS = 3600  # as long as an engine may take to start
-_REMEMBERED_SCRAPERS = 256
 
 
 class Scrapes:
-    def __init__(self, may_be_guarded: bool) -> None:
-        self._may_be_guarded = may_be_guarded
-        self._admitted_at: dict[bytes, float] = {}
+    def __init__(self, service: Service, switch: Switch) -> None:
+        self._switch = switch
+        self._queue_gauge = service.queue_gauge
+        self._may_be_guarded = service.may_guard_metrics
+        self._admitted: MutableMapping[bytes, None]
+        self._admitted = TTLCache(callers.REMEMBERED_CALLERS, callers.ADMISSION_SECONDS)
+        self._engine_metrics = b""
 
     async def answer(
-        self, request: web.BaseRequest, upstream: Upstream | None, own_metrics: Callable[[], bytes]
+        self, request: web.BaseRequest, own_metrics: Callable[[], bytes]
     ) -> web.Response:
-        scraper = _identify(request)
-        engine_metrics = b""
-        answer, body = await _ask(request, upstream)
+        scraper = callers.by_all_that_shows(request)
+        answer, body = await _ask(request, self._switch.serving)
         if answer is None:
-            if self._may_be_guarded and not self._was_admitted(scraper):
+            if self._may_be_guarded and scraper not in self._admitted:
                 return unavailable("no engine can say whether you may read the metrics").response()
         elif self._is_denial(answer.status):
             self._may_be_guarded = True
-            self._admitted_at.pop(scraper, None)
+            self._admitted.pop(scraper, None)
             return web.Response(status=answer.status, headers=end_to_end(answer.headers), body=body)
         elif answer.status == HTTPStatus.OK:
-            self._remember_admission(scraper)
-            if answer.content_type == "text/plain":
-                engine_metrics = body.rstrip(b"\n") + b"\n"
-        return web.Response(
-            body=engine_metrics + own_metrics(), headers={"Content-Type": _TEXT_FORMAT}
+            self._admitted[scraper] = None
+            self._keep(answer.content_type, body)
+        metrics = self._with_our_queue(self._engine_metrics) + own_metrics()
+        return web.Response(body=metrics, headers={"Content-Type": _TEXT_FORMAT})
+
+    async def prime(self, upstream: Upstream) -> None:
+        """So that the engine's series are there even if the first scrape comes in a recovery."""
+        if not self._may_be_guarded and (answer := await upstream.get(ROUTE)):
+            self._keep(*answer)
+
+    def _keep(self, content_type: str, body: bytes) -> None:
+        self._engine_metrics = body.rstrip(b"\n") + b"\n" if content_type == "text/plain" else b""
+
+    def _with_our_queue(self, metrics: bytes) -> bytes:
+        """Routers add up a gauge's series, so the first one takes them all."""
+        waiting = self._switch.waiting
+        if not (waiting and self._queue_gauge):
+            return metrics
+        series = rb"(?m)^(%s(?:\{.*\})? )(\S+)" % re.escape(self._queue_gauge).encode()
+        return re.sub(
+            series, lambda found: b"%s%a" % (found[1], float(found[2]) + waiting), metrics, count=1
         )
 
     def _is_denial(self, status: int) -> bool:
         if status == HTTPStatus.NOT_FOUND:  # without a guard, the engine just has no metrics
             return self._may_be_guarded
         return status != HTTPStatus.OK
-
-    def _remember_admission(self, scraper: bytes) -> None:
-        self._admitted_at.pop(scraper, None)  # so that the dict stays in order of admission
-        self._admitted_at[scraper] = time.monotonic()
-        if len(self._admitted_at) > _REMEMBERED_SCRAPERS:
-            oldest = next(iter(self._admitted_at))
-            del self._admitted_at[oldest]
-
-    def _was_admitted(self, scraper: bytes) -> bool:
-        admitted_at = self._admitted_at.get(scraper)
-        return admitted_at is not None and time.monotonic() - admitted_at < _ADMISSION_SECONDS
-
-
-def _identify(request: web.BaseRequest) -> bytes:
-    """A digest of all that a guard can see of a scrape."""
-    seen = (request.remote, request.raw_path, sorted(request.raw_headers))
-    return hashlib.sha256(ascii(seen).encode()).digest()
 
 
 async def _ask(

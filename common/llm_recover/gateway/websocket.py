@@ -17,14 +17,14 @@ _MAX_MESSAGE_BYTES = 64 * MIB
 async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.StreamResponse:
     url, headers = for_engine(request)
     offered = ",".join(headers.popall("sec-websocket-protocol", []))
+    protocols = [name.strip() for name in offered.split(",") if name.strip()]
     for name in ("key", "version", "extensions"):  # aiohttp makes a handshake of its own
         headers.popall(f"sec-websocket-{name}", None)
     try:
-        engine = await upstream.session.ws_connect(
-            url,
-            headers=headers,
-            protocols=[name.strip() for name in offered.split(",") if name.strip()],
-            max_msg_size=_MAX_MESSAGE_BYTES,
+        engine = await upstream.connected(
+            lambda: upstream.session.ws_connect(
+                url, headers=headers, protocols=protocols, max_msg_size=_MAX_MESSAGE_BYTES
+            )
         )
     except aiohttp.WSServerHandshakeError as error:
         if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR and await upstream.has_failed():
@@ -37,7 +37,7 @@ async def relay_websocket(request: web.BaseRequest, upstream: Upstream) -> web.S
             protocols=[engine.protocol] if engine.protocol else (),
             max_msg_size=_MAX_MESSAGE_BYTES,
         )
-        with upstream.streaming():
+        with upstream.indispensable():
             await client.prepare(request)
             await asyncio.gather(_forward(client, engine), _forward(engine, client))
     return client

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from llm_recover.contract.plans import Rung, Source
 from llm_recover.policy.events import Cause, Timer
+from llm_recover.policy.poison.origin import Failure
 from llm_recover.policy.roster import Phase
 
 
@@ -39,6 +40,7 @@ class Route:
 
     engine: str
     rung: Rung | None
+    failure: Failure | None = None  # of the engine that served before it
 
 
 @dataclass(frozen=True)

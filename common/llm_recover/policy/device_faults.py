@@ -18,9 +18,13 @@ class Fault(NamedTuple):
     device: str  # UUID
     verdict: Verdict
     reason: str
+    xid: int | None = None
+    is_of_hardware: bool = False  # neither a process nor its death can have caused it
 
 
 RECOVERY_ACTION_XID = 154
+APPLICATION_XIDS = (13, 31, 43)
+_PEER_DEATH_XID = 94
 
 # The rows that need a reset are those for which NVIDIA's XID catalog prescribes one, or a reboot.
 XIDS = {
@@ -31,7 +35,7 @@ XIDS = {
     63: (Verdict.PRESERVED, "memory row remapped"),
     92: (Verdict.PRESERVED, "frequent single-bit errors"),
     # Also what a rank gets whose peer over NVLink has died. A real one shows as XID 48 too.
-    94: (Verdict.DOUBTED, "contained memory error"),
+    _PEER_DEATH_XID: (Verdict.DOUBTED, "contained memory error"),
     32: (Verdict.INVALID, "corrupt command stream"),
     48: (Verdict.INVALID, "double-bit memory error"),
     74: (Verdict.INVALID, "NVLink error"),
@@ -60,8 +64,11 @@ _RECOVERY_ACTIONS = {
 def from_xid(device: str, xid: int, recovery_action: int | None = None) -> Fault:
     verdict, meaning = XIDS.get(xid, _OTHER_XID)
     if xid == RECOVERY_ACTION_XID and recovery_action is not None:
-        _, verdict, meaning = from_recovery_action(device, recovery_action)
-    return Fault(device, verdict, f"XID {xid}: {meaning}")
+        action = from_recovery_action(device, recovery_action)
+        verdict = action.verdict
+        meaning = action.reason
+    is_of_hardware = verdict is not Verdict.PRESERVED and xid != _PEER_DEATH_XID
+    return Fault(device, verdict, f"XID {xid}: {meaning}", xid, is_of_hardware)
 
 
 def from_recovery_action(device: str, action: int) -> Fault:
@@ -69,15 +76,17 @@ def from_recovery_action(device: str, action: int) -> Fault:
         return Fault(device, Verdict.PRESERVED, "the driver asks for no recovery action")
     wanted = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
     verdict = Verdict.DEGRADED if action == _DRAIN_AND_RESET else Verdict.NEEDS_RESET
-    return Fault(device, verdict, f"the driver asks for {wanted}")
+    return Fault(device, verdict, f"the driver asks for {wanted}", is_of_hardware=True)
 
 
 def from_ecc_errors(device: str, new_errors: int) -> Fault:
-    return Fault(device, Verdict.INVALID, f"new uncorrectable ECC errors: {new_errors}")
+    reason = f"new uncorrectable ECC errors: {new_errors}"
+    return Fault(device, Verdict.INVALID, reason, is_of_hardware=True)
 
 
 def from_lost_gpu(device: str, detail: str) -> Fault:
-    return Fault(device, Verdict.NEEDS_RESET, f"the GPU cannot be reached: {detail}")
+    reason = f"the GPU cannot be reached: {detail}"
+    return Fault(device, Verdict.NEEDS_RESET, reason, is_of_hardware=True)
 
 
 def from_nvml_failure(device: str, detail: str) -> Fault:

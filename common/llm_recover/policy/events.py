@@ -1,10 +1,11 @@
 """What the supervisor tells the policy. An event is a fact, and never a conclusion."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
 from llm_recover.policy.device_faults import Fault
+from llm_recover.policy.symptoms import Symptoms
 
 Cause = Literal["exit", "hang", "device", "planned"]
 
@@ -46,6 +47,7 @@ class Failed:
     by_rebuild: bool = False  # it had rebuilt its model, which can explain this
     is_unwatched: bool = False  # we would not have heard of an error of its GPU
     snapshot_is_unusable: bool = False  # no clone of that snapshot can ever start
+    symptoms: Symptoms = field(default_factory=Symptoms)
 
 
 @dataclass(frozen=True)

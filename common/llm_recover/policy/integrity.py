@@ -38,6 +38,7 @@ def verified(state: State, result: Verified) -> list[Action]:
 def _judge(state: State, fault: Fault) -> list[Action]:
     text = f"{fault.device}: {fault.reason}"
     actions: list[Action] = [Warn(text)]
+    state.autopsy.device_faulted(fault)
     match fault.verdict:
         case Verdict.DEGRADED:
             actions.append(RaiseAlert(fault.device, f"{text}; {_DEGRADED_ADVICE}"))

@@ -42,6 +42,7 @@ from llm_recover.policy.actions import (
 )
 from llm_recover.policy.events import CanaryFailed, Failed, Gone, Promoted, Ready, Timer
 from llm_recover.policy.parts import back_off
+from llm_recover.policy.parts.autopsy import Autopsy
 from llm_recover.policy.parts.snapshot import SnapshotRules
 from llm_recover.policy.roster import Phase
 from llm_recover.policy.state import Outage, State
@@ -128,6 +129,7 @@ def _on_failure(state: State, failure: Failed, was: Phase) -> list[Action]:
         if failure.is_unwatched and was not in _STARTING_PHASES:
             state.doubt.add_evidence()
     if was is Phase.SERVING:
+        state.autopsy.engine_failed(failure)
         hold = Hold(failure.cause, failure.reason)
         return [hold, state.kill(engine), *notes, *state.begin_outage()]
     return [*notes, *state.kill_failed_shadow(engine)]
@@ -168,6 +170,7 @@ def _on_replica_event(state: State, event: events.ReplicaEvent) -> list[Action]:
             state.snapshot.want_if_missing()
         case events.TimerExpired(Timer.CALM) if state.outage is None:
             _calm_down(state)
+            state.autopsy.forget_faults()
             if state.shadows_wanted == 0:  # otherwise the next shadow to park clears it
                 return [ClearAlert(back_off.ALERT)]
         case events.DeviceUsed(device):
@@ -220,7 +223,8 @@ def _recover(state: State, outage: Outage) -> Step:
 
 def _route(state: State, outage: Outage, engine: str) -> Step:
     rung: Rung = "shadow" if engine in outage.shadows else state.roster.sources[engine]
-    route = Route(engine, rung if state.has_served else None)
+    route = Route(engine, rung if state.has_served else None, state.autopsy.conclusion())
+    state.autopsy = Autopsy()
     state.roster.move(engine, Phase.SERVING)
     state.has_served = True
     state.outage = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from llm_recover.contract.plans import Source
 from llm_recover.policy.actions import Action, BlameDevice, GiveUp, Hold, Kill, Start
 from llm_recover.policy.parts.attaching import Attaching
+from llm_recover.policy.parts.autopsy import Autopsy
 from llm_recover.policy.parts.back_off import MAX_CRASHES, BackOff
 from llm_recover.policy.parts.devices import Devices
 from llm_recover.policy.parts.doubt import Doubt
@@ -28,6 +29,7 @@ class State:
         self.shadows_wanted = shadows_wanted
         self.roster = Roster()
         self.attaching = Attaching()
+        self.autopsy = Autopsy()
         self.back_off = BackOff()
         self.devices = Devices()
         self.doubt = Doubt()
@@ -81,6 +83,7 @@ class State:
     def invalidate_weights(self, reason: str) -> list[Action]:
         """They take every engine with them."""
         self.back_off.last_failure = reason
+        self.autopsy.weights_invalidated()
         actions: list[Action] = []
         for primary in self.roster.in_phase(Phase.SERVING):
             actions += [Hold("device", reason), self.kill(primary), *self.begin_outage()]

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 async def hand_over(replica: Replica, timeout: float) -> None:
-    """New requests wait, streams that cannot be resumed finish, and the others are sent again."""
+    """New requests wait, those that need this engine finish, and the others are sent again."""
     switch = replica.gateway.switch
     if replica.is_stopping or not switch.is_open:
         raise RecoverError("the replica is not serving, or another handover is under way")
@@ -22,19 +22,19 @@ async def hand_over(replica: Replica, timeout: float) -> None:
     if not switch.is_open or replica.roster.phase_of(primary) is not Phase.SERVING:
         raise RecoverError(f"{primary} has failed, or another handover is under way")
     with switch.paused() as upstream:
-        logger.info("handing over from %s once %d stream(s) have ended", primary, upstream.streams)
+        awaited = upstream.dependants
+        logger.info("handing over from %s once %d request(s) have ended", primary, awaited)
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await upstream.until_no_stream()
-        if upstream.streams and not upstream.is_cut_off:
+                await upstream.until_no_dependant()
+        if upstream.dependants and not upstream.is_cut_off:
             raise RecoverError(
-                f"{upstream.streams} stream(s) were still open after {timeout:g} s, "
+                f"{upstream.dependants} request(s) were still open after {timeout:g} s, "
                 f"so {primary} serves on; raise --timeout"
             )
         if not upstream.is_cut_off:
             await _require_successor(replica)
         if not upstream.is_cut_off:  # or it has failed by itself
-            upstream.is_retired = True
             replica.engines[primary].fail("planned", "an operator asked for a handover")
     await switch.until_open()
 

@@ -9,6 +9,7 @@ from llm_recover.errors import RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.policy import Phase, Policy, SnapshotRules, actions, events
+from llm_recover.policy.poison.origin import Failure
 from llm_recover.supervisor import notices
 from llm_recover.supervisor.client_state.sharing import ClientState
 from llm_recover.supervisor.devices.integrity import Integrity
@@ -75,8 +76,15 @@ class Replica:
             self.report(events.Ready(engine.id))
 
     def engine_failed(self, engine: EngineHandle, cause: events.Cause, reason: str) -> None:
-        is_unwatched = bool(self.integrity.unwatched)
-        self.report(events.Failed(engine.id, reason, cause, engine.failed_by_rebuild, is_unwatched))
+        failed = events.Failed(
+            engine.id,
+            reason,
+            cause,
+            engine.failed_by_rebuild,
+            is_unwatched=bool(self.integrity.unwatched),
+            symptoms=engine.symptoms,
+        )
+        self.report(failed)
         self.integrity.watch.look_now()
 
     def hear(self, news: control.News) -> None:
@@ -84,6 +92,10 @@ class Replica:
             case control.AdaptersChanged() | control.SettingChanged():
                 self.client_state.change(news)
                 self._share_client_state()
+                if isinstance(news, control.AdaptersChanged):
+                    self.gateway.renew_descriptions()
+            case control.NamesRequest(ticket, name):
+                self.gateway.name_request(ticket, name)
             case control.UsesDevice(device):
                 self.integrity.use(device)
             case control.RunsLoader(reason):
@@ -101,8 +113,8 @@ class Replica:
                 self._kill(engine, was)
             case actions.Promote(engine):
                 spawn(self._promote(self.engines[engine]), engine)
-            case actions.Route(engine, rung):
-                self._route(self.engines[engine], rung)
+            case actions.Route(engine, rung, failure):
+                self._route(self.engines[engine], rung, failure)
             case actions.Start(engine):
                 spawn(self._start(action), engine)
             case actions.AdoptWeights(engine):
@@ -147,10 +159,10 @@ class Replica:
             self.recoveries.mark("signal_engine", phases)
             self.report(events.Promoted(engine.id))
 
-    def _route(self, engine: EngineHandle, rung: Rung | None) -> None:
+    def _route(self, engine: EngineHandle, rung: Rung | None, failure: Failure | None) -> None:
         engine.has_served = True
-        upstream = Upstream(engine.http_socket, engine.is_healthy, self._answered)
-        self.gateway.switch.route_to(upstream)
+        upstream = Upstream(engine, on_work=lambda: self.report(events.Answered()))
+        self.gateway.route_to(upstream, failure)
         if not self.baseline.checksums:
             self._tasks.spawn(self.integrity.record(engine, self.policy.trusts_weights), engine.id)
         if rung is None:
@@ -161,10 +173,6 @@ class Replica:
             self.engines[dying].tree.step_aside()
         self.recoveries.mark("switch")
         self.recoveries.finish(rung, engine.id)
-
-    def _answered(self) -> None:
-        if self.policy.state.back_off.crashes:  # or it is no news, and this is every request's path
-            self.report(events.Answered())
 
     async def _start(self, start: actions.Start) -> None:
         if start.is_first:

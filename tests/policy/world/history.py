@@ -140,7 +140,7 @@ def _report_harmless_fault(world):
 
 def _answer(world):
     if _serving(world) and world.switch.serving:
-        world.switch.serving.on_answer()
+        world.switch.serving.note_work()
 
 
 def _load_adapter(world):

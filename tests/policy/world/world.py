@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from llm_recover.contract.plugin import Endpoint, Service
-from llm_recover.gateway.upstream import Switch
+from llm_recover.gateway.switch import Switch
 from llm_recover.options import Options
 from llm_recover.policy import Phase
 from llm_recover.supervisor import launcher
@@ -52,7 +52,12 @@ class World:
         self._tasks = set()
         self._install(patch)
         self.switch = WatchedSwitch(self)
-        gateway = SimpleNamespace(switch=self.switch, until_open_requests_end=_nothing)
+        gateway = SimpleNamespace(
+            switch=self.switch,
+            route_to=lambda upstream, _failure: self.switch.route_to(upstream),
+            renew_descriptions=lambda: None,
+            until_open_requests_end=_nothing,
+        )
         self.replica = replica_class(self._launcher(), gateway)
         self.replica.integrity.watch.watches = lambda _device: self.is_watched
 

@@ -11,6 +11,7 @@ import msgspec
 
 from llm_recover.contract.client_state import Call, Setting
 from llm_recover.contract.control import SettingChanged
+from llm_recover.contract.http import RouteSet
 
 # Given a call that succeeded and the body of its answer: what has changed, if anything.
 Remember = Callable[[Call, bytes], SettingChanged | None]
@@ -43,6 +44,11 @@ RouteClass = StatelessRoute | ReplayedRoute | RefusedRoute
 def always_refused(routes: Mapping[str, RouteClass]) -> dict[str, str]:
     refused = {path: route for path, route in routes.items() if isinstance(route, RefusedRoute)}
     return {path: route.reason for path, route in refused.items() if route.unless is None}
+
+
+def repeatable(routes: Mapping[str, RouteClass]) -> RouteSet:
+    """What a call to one of these has done either ends with its engine, or can be done twice."""
+    return RouteSet(path for path, route in routes.items() if not isinstance(route, RefusedRoute))
 
 
 def latest(about: str, while_parked: bool = True) -> ReplayedRoute:

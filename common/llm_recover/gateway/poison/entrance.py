@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from llm_recover.gateway.background import Background
 from llm_recover.gateway.poison.inquiry import Case
 from llm_recover.policy.poison import turns
 from llm_recover.policy.poison.suspicion import Record, Run, Scene
-from llm_recover.system.background import Background
 
 _IDLE_POLL_SECONDS = 0.01
 _IDLE_POLLS = 3000
@@ -98,7 +98,7 @@ class Entrance:
         self._announce()
         stays = {stay.case: stay for stay in (*self._suspended, *self._stays.values())}
         # A request whose body is still coming has had no effect.
-        runs = [stay for stay in stays.values() if stay.case.digest]
+        runs = [stay for stay in stays.values() if stay.case.digest and stay.case.is_open]
         return Scene(asyncio.get_running_loop().time(), runs, was_in_a_turn=bool(self._group))
 
     def _must_wait(self, case: Case) -> bool:
@@ -113,6 +113,7 @@ class Entrance:
                 if not self._suspects:
                     break
         finally:
+            self._end_solitude()
             self._group = set()
             self._unproven = set()
             self._suspended = []
@@ -137,6 +138,7 @@ class Entrance:
         return False
 
     async def _give_turn(self, group: list[Record], is_idle: bool) -> None:
+        self._end_solitude()
         self._suspects.difference_update(group)
         self._group = set(group)
         self._unproven = set(group)
@@ -149,6 +151,13 @@ class Entrance:
                     await self._proved.wait()
         self._unproven = set()
         self._passed.update(group)
+        for record in group:
+            record.pass_turn()
+
+    def _end_solitude(self) -> None:
+        if not self._is_closed:  # or they are evidence
+            for stay in (*self._suspended, *self._stays.values()):
+                stay.is_alone = False
 
     def _announce(self) -> None:
         self._changed.set()

@@ -19,6 +19,7 @@ REMEMBERED_SECONDS = 3600
 class Case(Record):
     digest: bytes | None = None  # once its whole body has come
     caller: str = ""  # for the log
+    is_open: bool = True  # its client waits for the answer
 
 
 class Inquiry:
@@ -47,6 +48,7 @@ class Inquiry:
         if not self._has_memories or (earlier := self._departed.pop(digest, None)) is None:
             return case
         earlier.verdict = None
+        earlier.is_open = True
         self._involved.add(earlier)
         return earlier
 
@@ -82,6 +84,7 @@ class Inquiry:
         return decided
 
     def leave(self, case: Case, was_answered: bool) -> None:
+        case.is_open = False
         if case not in self._involved:
             return
         self._involved.remove(case)

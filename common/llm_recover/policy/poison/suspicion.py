@@ -51,6 +51,9 @@ class Record:
         self.strikes = min(self.strikes, 1)
         self.stalls = min(self.stalls, 1)
 
+    def pass_turn(self) -> None:
+        self.stalls = 0
+
     def clear(self) -> None:
         self.strikes = 0
         self.stalls = 0

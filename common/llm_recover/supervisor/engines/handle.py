@@ -138,6 +138,13 @@ class EngineHandle:
         await self.require(self.links.ask_server(operations.Check()), "answer", self._hang_timeout)
         return not self.is_dead
 
+    async def has_work(self) -> bool:
+        """A scheduler that does not answer is left to the watch for hangs."""
+        try:
+            return await self.links.ask_server(operations.Ping())
+        except RecoverError:
+            return True
+
     def kill(self) -> None:
         """Stop every process that could still answer a request. `destroy` does the rest."""
         self.is_dead = True

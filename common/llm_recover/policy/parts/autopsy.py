@@ -1,0 +1,30 @@
+"""Gathers what is known of the serving engine's failure, until the next engine serves."""
+
+from llm_recover.policy.device_faults import Fault
+from llm_recover.policy.events import Failed
+from llm_recover.policy.poison.origin import Failure, Origin, explain
+
+
+class Autopsy:
+    def __init__(self) -> None:
+        self._failed: Failed | None = None
+        self._faults: dict[tuple[int | None, bool], Fault] = {}  # one of each kind
+        self._had_bad_weights = False
+
+    def engine_failed(self, failed: Failed) -> None:
+        self._failed = failed
+
+    def device_faulted(self, fault: Fault) -> None:
+        self._faults[fault.xid, fault.is_of_hardware] = fault
+
+    def forget_faults(self) -> None:
+        """The engine has outlived them."""
+        self._faults.clear()
+
+    def weights_invalidated(self) -> None:
+        self._had_bad_weights = True
+
+    def conclusion(self) -> Failure | None:
+        if self._had_bad_weights:
+            return Failure(Origin.HARDWARE)
+        return explain(self._failed, self._faults.values()) if self._failed else None
