@@ -18,9 +18,9 @@ async def handle(engine, request):
     assert not engine.parked
     if request.path.startswith("/root/"):  # for --root-path
         request = request.clone(rel_url=request.raw_path.removeprefix("/root"))
-    if engine.scripted("needs-key") and request.path.startswith("/v1/"):
-        if request.headers.get("Authorization") not in ("Bearer one", "Bearer two"):
-            return web.Response(status=401)
+    has_key = request.headers.get("Authorization") in ("Bearer one", "Bearer two")
+    if not has_key and request.path.startswith("/v1/") and engine.scripted("needs-key"):
+        return web.Response(status=401)
     if request.path == "/counts":
         return web.json_response(engine.counts)
     if request.path == "/v1/models":

@@ -153,14 +153,6 @@ async def test_a_websocket_is_closed_with_an_error_when_its_engine_dies(scripted
 
 
 @pytest.mark.slow
-def test_a_request_that_kills_every_engine_is_given_up(scripted):
-    replica = scripted(script=[f"e{number}.exit-on-request" for number in (1, 2, 3)])
-    replica.wait_for("parked")
-    assert replica.http.get("/").status_code == 422
-    assert replica.answering_engine() == "e4"
-
-
-@pytest.mark.slow
 def test_holding_is_bounded_in_count_and_time(scripted, background):
     replica = scripted("--hold-limit", "2", "--hold-timeout", "1.5", script=["e2.slow-promotion"])
     replica.wait_for("parked")

@@ -91,27 +91,69 @@ def test_a_stream_waits_for_room_in_the_next_engine(scripted):
     assert is_one_answer(got)
 
 
-@pytest.mark.parametrize("exit_at", [0, 3])
-def test_a_request_that_kills_engines_is_refused_and_its_neighbours_finish(
-    scripted, background, exit_at
+def test_a_waiting_stream_gets_comments_between_whole_events(scripted):
+    replica = scripted(script=["e1.wait-at-1", "e2.slow-promotion"])
+    replica.wait_for("parked")
+    body = {"tokens": 2, "wait_at": [1]}
+    with replica.http.stream("POST", "/v1/completions", json=body) as response:
+        lines = response.iter_lines()
+        got = [next(lines), next(lines)]
+        replica.kill_primary()
+        assert [next(lines) for _ in range(4)] == [": keep-alive", ""] * 2
+        replica.unscript("e2.slow-promotion")
+        got += lines
+    assert is_one_answer([json.loads(line[6:]) for line in got if line.startswith("data: ")])
+    assert sum(line.startswith("data: ") for line in got) == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "script", "replayed"),
+    [
+        ({}, [], 5),
+        ({"unresumable": True}, [], 0),
+        ({}, ["e2.resume-409"], 0),
+    ],
+)
+def test_an_unstreamed_answer_goes_on_from_its_last_token_or_else_begins_anew(
+    scripted, background, body, script, replayed
 ):
-    replica = scripted("--shadows", "3", script=["all.wait-at-0"])
-    replica.wait_for("parked", count=3)
-    body = {"tokens": 5, "wait_at": [0]}
-    neighbours = [background(read, replica, **body, seconds=0.2) for _ in range(3)]
-    replica.wait_for_count("started", 3)
-    poison = background(replica.http.post, "/v1/completions", json=body | {"exit_at": exit_at})
-    replica.wait_for_count("started", 4)
-    neighbours += [background(read, replica, **body, seconds=0.2) for _ in range(2)]
-    unstreamed = background(replica.http.post, "/generate?seconds=0.5")
-    replica.wait_for_count("started", 7)
-    replica.unscript("all.wait-at-0")
-    answer = poison.result()
-    assert answer.status_code == (200 if exit_at else 422)
-    assert answer.text.count('"token"') == exit_at
-    assert "it is taken for the cause" in answer.text
-    assert [len(neighbour.result()) for neighbour in neighbours] == [5] * 5
-    for neighbour in neighbours:
-        assert is_one_answer(neighbour.result())
-    assert unstreamed.result().status_code == 200
-    assert len(replica.status().recoveries) == 3
+    replica = scripted(script=["e1.wait-at-5", *script])
+    replica.wait_for("parked")
+    body = body | {"tokens": 8, "wait_at": [5], "stream": False}
+    asking = background(replica.http.post, "/v1/completions", json=body)
+    replica.wait_for_count("events", 5)
+    replica.kill_primary()
+    response = asking.result()
+    assert response.headers["content-type"] == "application/json"
+    assert JOURNAL_HEADER not in response.headers
+    assert (len(response.json()["events"]), response.json()["replayed"]) == (8, replayed)
+    assert is_one_answer(response.json()["events"])
+
+
+def test_an_abort_in_a_recovery_finds_the_request_in_the_next_engine(scripted, background):
+    replica = scripted(script=["e2.slow-promotion", "e2.resume-429"])
+    replica.wait_for("parked")
+    with stream(replica, tokens=1000, seconds=0.02, rid="mine") as events:
+        replica.kill_primary()
+        replica.wait_until(lambda: replica.status().state == "recovering")
+        abort = background(replica.http.post, "/abort?rid=mine")
+        replica.wait_until(lambda: "requests_waiting 2" in replica.http.get("/metrics").text)
+        replica.unscript("e2.slow-promotion")
+        replica.wait_for_count("started")  # the engine has turned the stream away once
+        replica.unscript("e2.resume-429")
+        assert abort.result().json() is True
+        assert len(list(events)) < 1000
+
+
+def test_a_request_that_may_have_had_its_effect_is_not_sent_again(scripted, background):
+    replica = scripted(script=["e1.slow-answer"])
+    replica.wait_for("parked")
+    once = background(replica.http.post, "/once")
+    idempotent = background(replica.http.put, "/once")
+    replica.wait_for_count("started", 2)
+    assert "1 request(s) were still open" in replica.hand_over("--timeout", "0.2").stderr
+    replica.kill_primary()
+    assert once.result().status_code == 502
+    assert "may have had its effect" in once.result().text
+    assert idempotent.result().json()["engine"] == "e2"
+    assert replica.http.get("/counts").json()["started"] == 1

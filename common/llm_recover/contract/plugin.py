@@ -53,9 +53,7 @@ class Service:
     hub_token: str | None = field(default=None, repr=False)  # if the command has one
     may_guard_metrics: bool = False  # code of the user's stands before the engine's /metrics
     root_path: str = ""  # a prefix that clients may put before every route
-    idle_seconds: float = (
-        _UVICORN_IDLE_SECONDS  # for which the stock server keeps an idle connection
-    )
+    idle_seconds: float = _UVICORN_IDLE_SECONDS  # until an idle connection is closed
     # Where a request may be sent again though its method is not idempotent. One to a route of
     # `resume.frames.RESUMABLE_ROUTES` always may, unless the server `runs_tools` for it.
     repeatable_routes: Container[str] = ()

@@ -4,7 +4,9 @@ aiohttp has no option for any of this, so it uses the library's inner parts.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
+from typing import cast
 
 from aiohttp import http_parser, http_writer, web
 from aiohttp.http_exceptions import BadHttpMessage
@@ -47,7 +49,8 @@ class Connection(web.RequestHandler):
         self, server: web.Server, idle_seconds: float, on_lost: Callable[["Connection"], None]
     ) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, keepalive_timeout=idle_seconds, access_log=None)
+        no_log = cast(logging.Logger, None)  # the engine keeps its own
+        super().__init__(server, loop=loop, keepalive_timeout=idle_seconds, access_log=no_log)
         # The parser in Python, since the one in C cannot be changed.
         parser = http_parser.HttpRequestParserPy(
             self,

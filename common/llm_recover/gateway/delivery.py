@@ -85,7 +85,7 @@ class Delivery:
         finally:
             self._inquiry.leave(exchange.case, was_answered)
             if upstream := self._switch.serving:
-                upstream.entrance.excuse(exchange.case)
+                upstream.entrance.request_ended(exchange.case, was_answered)
 
     async def _try_engines(self, exchange: Exchange) -> web.StreamResponse:
         is_probe = exchange.route in self._service.readiness_routes

@@ -44,7 +44,8 @@ class Relay:
         body = self._exchange.body
         try:
             answer = await upstream.connected(lambda: self._send(with_ticket))
-            self._exchange.is_interrupted = False
+            if answer.status not in _BUSY:
+                self._exchange.is_interrupted = False
             with upstream.reading(answer):
                 return await self._pass_back(answer)
         except aiohttp.ClientError as error:

@@ -76,7 +76,7 @@ class Entrance:
     def saw_output(self, stay: Stay) -> None:
         stay.outputs += 1
         if stay.in_turn and turns.has_passed_early(stay):
-            self.excuse(stay.case)
+            self._excuse(stay.case)
 
     def name(self, ticket: int, name: str) -> None:
         if stay := self._stays.get(ticket):
@@ -85,11 +85,11 @@ class Entrance:
     def leave(self, stay: Stay) -> None:
         del self._stays[stay.ticket]
 
-    def excuse(self, case: Case) -> None:
-        """Its turn need not go on for its sake."""
-        if case in self._unproven:
-            self._unproven.remove(case)
-            self._proved.set()
+    def request_ended(self, case: Case, was_answered: bool) -> None:
+        if case in self._unproven and not was_answered and turns.may_repeat_turn(case):
+            self._group.remove(case)
+            case.missed_turns += 1
+        self._excuse(case)
 
     def close(self) -> Scene:
         """The engine has failed, or is no longer wanted. Those that wait go on to the next."""
@@ -100,6 +100,12 @@ class Entrance:
         # A request whose body is still coming has had no effect.
         runs = [stay for stay in stays.values() if stay.case.digest and stay.case.is_open]
         return Scene(asyncio.get_running_loop().time(), runs, was_in_a_turn=bool(self._group))
+
+    def _excuse(self, case: Case) -> None:
+        """Its turn need not go on for its sake."""
+        if case in self._unproven:
+            self._unproven.remove(case)
+            self._proved.set()
 
     def _must_wait(self, case: Case) -> bool:
         return self._is_in_turns and not self._is_closed and case not in self._unproven
@@ -150,8 +156,8 @@ class Entrance:
                     self._proved.clear()
                     await self._proved.wait()
         self._unproven = set()
-        self._passed.update(group)
-        for record in group:
+        self._passed.update(self._group)
+        for record in self._group:
             record.pass_turn()
 
     def _end_solitude(self) -> None:

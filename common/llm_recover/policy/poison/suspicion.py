@@ -37,6 +37,7 @@ class Record:
     arrived_at: float
     strikes: int = 0
     stalls: int = 0  # the latest strikes, with no progress between them
+    missed_turns: int = 0  # its client left before they were over
     last_run_seconds: float = 0
     last_run_outputs: int = 0
     fresh_signatures: set[str] = field(default_factory=set)  # of failures while it was not resumed

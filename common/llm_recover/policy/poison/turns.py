@@ -10,6 +10,7 @@ MAX_TURNS = 32
 # A turn leaves its requests time to reach the point at which the last engine failed.
 _TURN_FACTOR = 1.5
 _TURN_SLACK_SECONDS = 1
+_MAX_MISSED_TURNS = 3
 
 
 def next_group(suspects: Collection[Record], turns_taken: int) -> list[Record]:
@@ -29,6 +30,11 @@ def longest_turn(group: Collection[Record]) -> float:
 def has_passed_early(run: Run) -> bool:
     """Progress proves nothing for a request that has made some before failure after failure."""
     return run.has_progressed and run.record.strikes < STRIKES_OF_A_SUSPECT
+
+
+def may_repeat_turn(record: Record) -> bool:
+    """An impatient client must not hold everybody up each time that it tries again."""
+    return record.missed_turns < _MAX_MISSED_TURNS
 
 
 def _likelihood(record: Record) -> tuple[bool, float]:
