@@ -14,6 +14,8 @@ _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 _LOADER = "sglang.srt.model_loader.loader"
 _MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _POOL_SIZING = "sglang.srt.model_executor.pool_configurator"
+_PROTOCOL = "sglang.srt.entrypoints.openai.protocol"
+_RESPONSES = "sglang.srt.entrypoints.openai.serving_responses.OpenAIServingResponses"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _SCHEDULER_PARTS = "sglang.srt.managers.scheduler_components"
@@ -63,9 +65,19 @@ _IN_THE_API_SERVER = [
         "Every route's outputs pass here, where they are recorded and replayed.",
     ),
     Patch(
+        f"{_MANAGER}.abort_request",
+        "server.resume.abort_request",
+        "A client knows a resumed request by the id that its first engine gave it.",
+    ),
+    Patch(
+        f"{_MANAGER}._handle_batch_output",
+        "server.unstreamed.handle_batch_output",
+        "Nothing else sees the steps of a request that is not streamed.",
+    ),
+    Patch(
         f"{_MANAGER}._prepare_mm_features_for_dispatch",
         "server.prompts.identify_media",
-        "A stream's media are compared when it resumes, and only the scheduler would hash them.",
+        "A request's media are compared when it resumes, and only the scheduler would hash them.",
     ),
 ]
 _IN_THE_SCHEDULER = [
@@ -174,6 +186,12 @@ _ASSIGNED = [
         """memory_pool_config max_total_num_tokens full_max_total_num_tokens
         swa_max_total_num_tokens""",
     ),
+    *_members(
+        _RESPONSES,
+        "create_responses retrieve_responses cancel_responses response_store msg_store call_store",
+    ),
+    f"{_PROTOCOL}.ResponsesRequest.request_id",
+    f"{_PROTOCOL}.ResponsesResponse.created_at",
     *_members(_SCHEDULER, "idle_sleeper max_req_input_len"),
     *_members(f"{_FIELDS}.model.Model", "model_path revision"),
     *_members(f"{_FIELDS}.serving.Serving", "served_model_name tokenizer_path"),
@@ -188,10 +206,14 @@ _ASSIGNED = [
         output_token_logprobs_val output_token_logprobs_idx output_top_logprobs_val
         output_top_logprobs_idx output_token_ids_logprobs_val output_token_ids_logprobs_idx""",
     ),
-    "sglang.srt.sampling.sampling_params.SamplingParams.max_new_tokens",
+    *_members(
+        "sglang.srt.sampling.sampling_params.SamplingParams", "max_new_tokens stream_interval"
+    ),
 ]
 _USED_IN_THE_API_SERVER = [
     f"{_MANAGER}.rpc_communicator",
+    *_members(_RESPONSES, "background_tasks enable_response_store tool_server"),
+    *_members(f"{_PROTOCOL}.ResponsesRequest", "previous_response_id stream tools"),
     *_members(f"{_HTTP_SERVER}._GlobalState", "template_manager tokenizer_manager"),
     *_members(f"{_FIELDS}.serving.Serving", "admin_api_key api_key served_model_name"),
     *_members("sglang.srt.configs.model_config.ModelConfig", "dtype hf_config vocab_size"),
@@ -200,6 +222,11 @@ _USED_IN_THE_API_SERVER = [
     "sglang.srt.entrypoints.openai.serving_chat.OpenAIServingChat.default_sampling_params",
     "sglang.srt.lora.lora_registry.LoRARegistry.get_all_adapters",
     "sglang.srt.managers.io_struct.BatchTokenizedGenerateReqInput.batch",
+    "sglang.srt.managers.io_struct.BatchTokenizedEmbeddingReqInput.batch",
+    "sglang.srt.managers.io_struct.TokenizedEmbeddingReqInput.rid",
+    *_members(
+        "sglang.srt.managers.io_struct.RequestOutputStats", "cached_tokens cached_tokens_details"
+    ),
     "sglang.srt.managers.io_struct.CloseSessionReqInput.session_id",
     "sglang.srt.managers.io_struct.SessionParams.id",
     "sglang.srt.managers.io_struct.TokenizedGenerateReqInput.stream",
@@ -208,7 +235,7 @@ _USED_IN_THE_API_SERVER = [
     "sglang.srt.multimodal.processors.base_processor.BaseMultimodalProcessor.hash_executor",
     "sglang.srt.multimodal.processors.hash_executor.MultimodalHashExecutor.set_pad_values",
     "sglang.srt.parser.template_manager.TemplateManager.chat_template_name",
-    "sglang.srt.sampling.sampling_params.SamplingParams.beam_width",
+    *_members("sglang.srt.sampling.sampling_params.SamplingParams", "beam_width stop_regex_strs"),
     "sglang.srt.server_args.PortArgs.instance_id",
 ]
 _USED_IN_THE_SCHEDULER = [

@@ -37,7 +37,7 @@ def for_launcher() -> list[Hook]:
 
 
 def for_api_server() -> list[Hook]:
-    from sglang_recover.server import frontend, prompts, resume
+    from sglang_recover.server import frontend, prompts, resume, unstreamed
 
     return [
         frontend.bind_private_socket,
@@ -45,6 +45,8 @@ def for_api_server() -> list[Hook]:
         frontend.report_leftovers,
         resume.dispatch,
         resume.stream_outputs,
+        resume.abort_request,
+        unstreamed.handle_batch_output,
         prompts.identify_media,
     ]
 

@@ -16,6 +16,7 @@ _CORE = "vllm.v1.engine.core.EngineCoreProc"
 _SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
 _WORKER = "vllm.v1.worker.gpu_worker.Worker"
 _SERVED_MODELS = "vllm.entrypoints.openai.models.serving.OpenAIServingModels"
+_RESPONSES = "vllm.entrypoints.openai.responses.serving.OpenAIServingResponses"
 _CPU_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_moe.CPUUnquantizedExperts"
 _VERIFICATION = "vllm.v1.worker.gpu.spec_decode.adaptive_verification.AdaptiveVerificationManager"
 
@@ -46,7 +47,7 @@ IN_API_SERVER = [
     Patch(
         "vllm.v1.engine.async_llm.AsyncLLM.add_request",
         "server.resume.add_request",
-        "Every route's generation passes here, where a stream can be recorded and replayed.",
+        "Every route's generation passes here, where it can be recorded and replayed.",
     ),
     Patch(
         "vllm.v1.engine.output_processor.OutputProcessor.add_request",
@@ -55,8 +56,13 @@ IN_API_SERVER = [
     ),
     Patch(
         "vllm.v1.engine.input_processor.InputProcessor.assign_request_id",
-        "server.resume.keep_prompt",
+        "server.resume.keep_identity",
         "By now a request has its prompt, and has not yet been divided into its choices.",
+    ),
+    Patch(
+        "vllm.v1.engine.output_processor.RequestState.make_request_output",
+        "server.unstreamed.make_request_output",
+        "Nothing else sees the steps of a request that is not streamed.",
     ),
     Patch(
         "vllm.multimodal.media.connector.MediaConnector.load_from_url_async",
@@ -94,6 +100,12 @@ APPLIED_LOCALLY = [
     *(
         Patch(target, "server.prompts.load_from_url", "Only these see the bytes that were fetched.")
         for target in _members("vllm.multimodal.media.base.MediaIO", "load_bytes", "load_file")
+    ),
+    *(
+        Patch(target, "server.responses.share", "Its store of responses cannot be chosen.")
+        for target in _members(
+            _RESPONSES, "create_responses", "retrieve_responses", "cancel_responses"
+        )
     ),
     Patch(
         "vllm.model_executor.model_loader.base_loader.BaseModelLoader.create_model",
@@ -142,7 +154,10 @@ COUPLING = Coupling(
         *APPLIED_LOCALLY,
     ],
     assigned=[
+        *_members(_RESPONSES, "msg_store", "response_store"),
         f"{_WORKER}.init_free_memory",
+        "vllm.entrypoints.openai.responses.protocol.ResponsesRequest.request_id",
+        "vllm.entrypoints.openai.responses.protocol.ResponsesResponse.created_at",
         "vllm.config.CacheConfig.kv_cache_memory_bytes",
         "vllm.config.CompilationConfig.mode",
         "vllm.config.KernelConfig.enable_jit_warmup",
@@ -161,6 +176,12 @@ COUPLING = Coupling(
     # A missing one raises by itself, but these would do so only in a shadow or in a failover.
     used=[
         *_members(_SCHEDULER, "get_num_unfinished_requests", "kv_cache_manager", "requests"),
+        *_members(_RESPONSES, "background_tasks", "tool_server"),
+        *_members(
+            "vllm.entrypoints.openai.responses.protocol.ResponsesRequest",
+            *("previous_response_id", "stream", "tools"),
+        ),
+        "vllm.config.aux_output.AuxOutputConfig.enable_return_routed_experts",
         "vllm.config.CompilationConfig.static_forward_context",
         "vllm.config.CompilationConfig.static_all_moe_layers",
         "vllm.renderers.base.BaseRenderer.clear_mm_cache_async",

@@ -134,6 +134,25 @@ class Pinned(Message):
     location: Location
 
 
+class SaveResponse(Message):
+    """A stored response of the Responses API, in a form that only engines read. Gets `Saved`."""
+
+    id: str
+    record: bytes
+
+
+class Saved(Message):
+    pass
+
+
+class FindResponse(Message):
+    id: str
+
+
+class FoundResponse(Message):
+    record: bytes | None
+
+
 class Command(Message):
     id: int
     operation: AnyOperation
@@ -167,8 +186,9 @@ class GetStatus(Message):
 # What an engine says that concerns the whole replica.
 News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice | RunsLoader
 _OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News
-ToSupervisor = Join | PinInput | PinAdapter | GetStatus | FailOver | _OnLifeline
-FromSupervisor = Assignment | Command | Resume | Pinned | Status | Refused
+_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse
+ToSupervisor = Join | GetStatus | FailOver | _FromEngine | _OnLifeline
+FromSupervisor = Assignment | Command | Resume | Pinned | Saved | FoundResponse | Status | Refused
 
 SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)
 CLIENT: Codec[FromSupervisor] = Codec(VERSION, FromSupervisor)

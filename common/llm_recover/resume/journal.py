@@ -7,7 +7,7 @@ several generations, as with `n` or several prompts, and each of those has a `Tr
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -46,7 +46,14 @@ class _TrackBegan(Struct, array_like=True, tag=2):
     prompt: Prompt
 
 
-_Entry = _Output | SentEvent | _TrackBegan
+class _Fact(Struct, array_like=True, tag=3):
+    """Something that the first engine chose or found, and that the next must not choose anew."""
+
+    subject: str
+    value: str
+
+
+_Entry = _Output | SentEvent | _TrackBegan | _Fact
 _decode = msgspec.msgpack.Decoder(_Entry).decode
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -67,10 +74,13 @@ class Journal:
     def __init__(self, past: bytes) -> None:
         self.is_resumed = bool(past)
         self.resumable = True
-        self.cannot_go_on: str | None = None  # why a resumed stream must end with an error
+        self.cannot_go_on: str | None = None  # why a resumed request is refused
         self.fetched_media: list[str] = []  # their digests, for a plugin that sees the fetches
         self.sent: list[SentEvent] = []  # by earlier engines
-        self.named_tracks: dict[str, Track[Any]] = {}  # for a plugin, between two of its hooks
+        self.generations: dict[str, Any] = {}  # for a plugin, between two of its hooks
+        self.has_unstreamed_track = False
+        self.on_unstreamed_progress: Callable[[], None] = lambda: None  # no event will carry it
+        self._facts: dict[str, str] = {}
         self._steps: defaultdict[int, list[Raw]] = defaultdict(list)
         self._prompts: dict[int, Prompt] = {}
         self._opened_tracks = 0
@@ -81,13 +91,28 @@ class Journal:
                 self.sent.append(entry)
             elif isinstance(entry, _TrackBegan):
                 self._prompts[entry.track] = entry.prompt
+            elif isinstance(entry, _Fact):
+                self._facts[entry.subject] = entry.value
             else:
                 self._steps[entry.track].append(entry.output)
+        self._tracks_to_resume = {*self._prompts, *self._steps}
 
-    def open_track(self, step_type: type[_T]) -> "Track[_T]":
+    def fact(self, subject: str) -> str | None:
+        return self._facts.get(subject)
+
+    def settle(self, subject: str, value: str) -> str:
+        """The value that the first engine gave for this subject, which may be this one."""
+        if subject not in self._facts:
+            self._facts[subject] = value
+            self.add(_Fact(subject, value))
+        return self._facts[subject]
+
+    def open_track(self, step_type: type[_T], is_streamed: bool = True) -> "Track[_T]":
         """For the request's next generation. They must be opened in the same order every time."""
         if self._has_finished_track:
             self.give_up("its generations depend on each other, as with tools run by the server")
+        if not is_streamed:
+            self.has_unstreamed_track = True
         number = self._opened_tracks
         self._opened_tracks += 1
         decode = msgspec.msgpack.Decoder(step_type).decode
@@ -95,11 +120,12 @@ class Journal:
         return Track(self, number, past)
 
     def give_up(self, reason: str) -> None:
-        """The stream goes on, but it will not survive this engine."""
+        """The answer goes on, but it will not survive this engine."""
         if self.resumable:
-            logger.debug("a stream cannot be resumed: %s", reason)
+            logger.debug("an answer cannot be resumed: %s", reason)
         self.resumable = False
         self._untaken.clear()
+        self._note_progress()
 
     def begin(self, track: int, prompt: Prompt) -> Prompt:
         if track not in self._prompts:
@@ -107,20 +133,26 @@ class Journal:
             self.add(_TrackBegan(track, prompt))
         if obstacle := self._prompts[track].obstacle(prompt):
             self.end(obstacle)
+        if track in self._tracks_to_resume:
+            self._tracks_to_resume.remove(track)
+            self._note_progress()
         return self._prompts[track]
 
     def end(self, reason: str) -> NoReturn:
-        """A resumed stream ends with an error, whatever the engine makes of the exception."""
+        """A resumed request is refused, whatever the engine makes of the exception."""
         self.cannot_go_on = reason
-        raise ValueError(f"this stream cannot go on: {reason}")
+        raise ValueError(f"this request cannot go on: {reason}")
 
-    def add_step(self, track: int, output: object, is_last: bool) -> None:
-        if is_last:
-            self._has_finished_track = True
+    def add_step(self, track: int, output: object) -> None:
         try:
             self.add(_Output(track, Raw(_encode(output))))
         except (TypeError, ValueError, OverflowError) as error:
             self.give_up(f"its output cannot be written down ({type(error).__name__})")
+        self._tracks_to_resume.discard(track)
+        self._note_progress()
+
+    def finish_track(self) -> None:
+        self._has_finished_track = True
 
     def add(self, entry: _Entry) -> None:
         if self.resumable:
@@ -132,6 +164,11 @@ class Journal:
         entries = bytes(self._untaken)
         self._untaken.clear()
         return entries
+
+    def _note_progress(self) -> None:
+        # Not while a track may still be refused: after the first frame it is too late for that.
+        if self.has_unstreamed_track and not self._tracks_to_resume:
+            self.on_unstreamed_progress()
 
 
 class Track(Generic[_T]):
@@ -146,8 +183,18 @@ class Track(Generic[_T]):
         """The prompt to generate from: the first engine's. Raises if that is lost."""
         return self.journal.begin(self._number, prompt)
 
-    def add(self, step: _T, is_last: bool) -> None:
-        self.journal.add_step(self._number, step, is_last)
+    def first_name(self, name: str) -> str:
+        """What the first engine called the generation, and so what the client calls it."""
+        return self.journal.settle(f"the name of track {self._number}", name)
+
+    def add(self, step: _T, is_last: bool = False) -> None:
+        self.journal.add_step(self._number, step)
+        if is_last:
+            self.finish()
+
+    def finish(self) -> None:
+        """Without a last step. The next engine would generate the end again."""
+        self.journal.finish_track()
 
 
 async def paced(steps: Sequence[_T]) -> AsyncIterator[_T]:

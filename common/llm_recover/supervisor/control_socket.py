@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 async def serve_connection(replica: Replica, sock: socket.socket) -> None:
     channel = AsyncChannel(sock, control.SUPERVISOR)
     inputs = replica.launcher.inputs
+    responses = replica.client_state.responses
     with closing(channel), suppress(OSError):  # the peer went away
         if not unix.peer_of(sock).trusted:
             return
@@ -38,6 +39,11 @@ async def serve_connection(replica: Replica, sock: socket.socket) -> None:
             case control.PinAdapter(source):
                 pinning = replica.client_state.adapters.pin(source, inputs.hub_environment)
                 await channel.send(await _pinned(pinning))
+            case control.SaveResponse(response_id, record):
+                responses.save(response_id, record)
+                await channel.send(control.Saved())
+            case control.FindResponse(response_id):
+                await channel.send(control.FoundResponse(responses.find(response_id)))
             case control.GetStatus():
                 changes = await inputs.changes()
                 await channel.send(status_of(replica, tuple(changes)))

@@ -113,6 +113,7 @@ class Api:
             seed=secrets.randbits(63) if asked.seed is None else asked.seed,
             end_tokens=frozenset() if asked.ignore_eos else recipe.end_tokens,
             alternatives=asked.logprobs or 0,
+            is_streamed=asked.stream,
         )
 
 

@@ -18,6 +18,7 @@ class Job:
     seed: int
     end_tokens: frozenset[int]
     alternatives: int  # how many of the likeliest tokens to report beside each chosen one
+    is_streamed: bool = False
 
 
 class OutputToken(Struct, array_like=True):

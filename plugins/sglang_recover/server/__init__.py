@@ -1,6 +1,7 @@
 """What runs in SGLang's HTTP server.
 
 `frontend.SglangEngine` is what the agent drives, with `lora.SglangAdapterHost` for adapters.
-`resume`, `prompts` and `outputs` resume streams, `sessions` follows open sessions, and `inputs`
-puts pinned copies in place of the files that the command names.
+`resume` resumes requests, with `prompts`, `streamed`, `outputs` and `unstreamed`. `responses`
+shares the stored responses, `sessions` follows open sessions, and `inputs` puts pinned copies in
+place of the files that the command names.
 """

@@ -31,6 +31,7 @@ from llm_recover.errors import RecoverError
 from llm_recover.system import unix
 from sglang_recover import routes
 from sglang_recover.rank_calls import RankCalls
+from sglang_recover.server import responses
 from sglang_recover.server.lora import SglangAdapterHost
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ class SglangEngine(Engine):
         self._manager.auto_create_handle_loop()
         self._adapter_host = SglangAdapterHost(self._manager)
         RouteKeeper(application, routes.CLASSES, line)
+        # SGLang starts without this API if it cannot be set up.
+        responses.share(getattr(self._state, "openai_serving_responses", None))
         # SIGQUIT is how SGLang's watchdogs say that the engine is lost.
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGQUIT, line.report_fatal, "got SIGQUIT"

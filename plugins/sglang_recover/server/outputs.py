@@ -48,6 +48,8 @@ class OutputSoFar:
         meta = output["meta_info"]
         # The lists are SGLang's own, and may have grown since it made this output.
         count = meta.get("completion_tokens", 0)
+        if count < len(self._tokens):  # it was aborted before the scheduler had reported them
+            meta = meta | {"completion_tokens": len(self._tokens)}
         text = output.get("text")
         if text:
             text = self._unseen("text", text, len(self._text), None)

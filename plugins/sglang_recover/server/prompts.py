@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llm_recover.resume.journal import Track, current_journal
 from llm_recover.resume.prompt import Prompt, pack
-from sglang_recover.server.outputs import OutputStep
 
 if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
@@ -28,9 +27,7 @@ async def identify_media(
     return media
 
 
-def keep(
-    track: Track[OutputStep], manager: TokenizerManager, request: TokenizedGenerateReqInput
-) -> None:
+def keep(track: Track[Any], manager: TokenizerManager, request: TokenizedGenerateReqInput) -> None:
     items = request.mm_inputs.mm_items if request.mm_inputs else []
     media = [item.identity.hex() for item in items]
     now = Prompt(pack(request.input_ids), _adapter_path(manager, request), media)

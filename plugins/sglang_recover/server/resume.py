@@ -1,29 +1,37 @@
-"""Records and replays a request's output in SGLang's API server.
+"""Puts each generation of a request in its journal, and gives a resumed one its earlier output.
 
-The scheduler's part is in `rank.seeds`.
+`streamed` and `unstreamed` keep the output. The scheduler's part is in `rank.seeds`.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from sglang.srt.managers.io_struct import (
+    BatchTokenizedEmbeddingReqInput,
     BatchTokenizedGenerateReqInput,
     GenerateReqInput,
     RpcReqInput,
+    TokenizedEmbeddingReqInput,
     TokenizedGenerateReqInput,
 )
 
-from llm_recover.resume.journal import Journal, Track, current_journal, paced
+from llm_recover.engine.server import tickets
+from llm_recover.resume.journal import Journal, current_journal
 from sglang_recover.rank_calls import RankCalls
-from sglang_recover.server import prompts, sessions
-from sglang_recover.server.outputs import Output, OutputSoFar, OutputStep
+from sglang_recover.server import prompts, sessions, unstreamed
+from sglang_recover.server.outputs import Output
+from sglang_recover.server.streamed import Stream
+from sglang_recover.server.unstreamed import Whole
 
 if TYPE_CHECKING:
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+    from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
+
+# Resumed generations, by the ids that their first engines gave them and their clients know.
+_by_first_id: WeakValueDictionary[str, ReqState] = WeakValueDictionary()
 
 
 def dispatch(
@@ -32,10 +40,14 @@ def dispatch(
     message: object,
 ) -> object:
     journal = current_journal.get()
-    requests = message.batch if isinstance(message, BatchTokenizedGenerateReqInput) else [message]
+    requests = [message]
+    if isinstance(message, BatchTokenizedGenerateReqInput | BatchTokenizedEmbeddingReqInput):
+        requests = message.batch
     for request in requests:
         sessions.notice(request)
-        if journal and isinstance(request, TokenizedGenerateReqInput) and request.stream:
+        if isinstance(request, TokenizedGenerateReqInput | TokenizedEmbeddingReqInput):
+            tickets.name_request(request.rid)
+        if journal and isinstance(request, TokenizedGenerateReqInput):
             seed = _prepare(journal, manager, request)
             if seed is not None:
                 original(manager, seed)
@@ -46,19 +58,39 @@ def _prepare(
     journal: Journal, manager: TokenizerManager, request: TokenizedGenerateReqInput
 ) -> RpcReqInput | None:
     """Opens the request's track. Returns its earlier output, for the scheduler, if it has any."""
-    if _needs_more_than_tokens(request):
-        journal.give_up("it needs more than its tokens to go on")
+    state: ReqState = manager.rid_to_state[request.rid]
+    generation = _open_generation(journal, manager, request, state)
+    if generation is None:
         return None
-    track = journal.open_track(OutputStep)
-    journal.named_tracks[request.rid] = track
+    track = generation.track
+    journal.generations[request.rid] = generation
+    if (first_id := track.first_name(request.rid)) != request.rid:
+        _by_first_id[first_id] = state
     prompts.keep(track, manager, request)
-    if track.past and track.past[-1].is_last:
+    if state.prompt_token_ids is not None:
+        state.prompt_token_ids = list(request.input_ids)
+    if isinstance(generation, Stream) and generation.has_finished:
         # Nothing is left to do, but only an answer from the scheduler clears a request's state.
         request.sampling_params = copy.copy(request.sampling_params)
         request.sampling_params.max_new_tokens = 0
     elif tokens := " ".join(str(token) for step in track.past for token in step.tokens):
         parameters = {"rid": request.rid, "tokens": tokens}
         return RpcReqInput(method=RankCalls.recover_seed.__name__, parameters=parameters)
+    return None
+
+
+def _open_generation(
+    journal: Journal, manager: TokenizerManager, request: TokenizedGenerateReqInput, state: ReqState
+) -> Stream | Whole | None:
+    if _needs_more_than_tokens(request):
+        journal.give_up("it needs more than its tokens to go on")
+    elif request.stream:
+        return Stream(journal, request.rid, manager.incremental_streaming_output)
+    elif unstreamed.has_other_outputs(state.obj):
+        journal.give_up("it asks for more than text and log-probabilities")
+    elif request.sampling_params.max_new_tokens != 0:  # as in the prefill that `n` choices share
+        unstreamed.report_often(request)
+        return Whole(journal, request.rid, state)
     return None
 
 
@@ -80,25 +112,17 @@ def stream_outputs(
 ) -> AsyncIterator[Output]:
     live = original(manager, obj=obj, **kwargs)
     journal = current_journal.get()
-    if journal and (track := journal.named_tracks.pop(obj.rid, None)):
-        so_far = OutputSoFar(obj.rid, manager.incremental_streaming_output)
-        return _past_then_live(track, so_far, live)
-    return live
+    generation: Stream | Whole | None = journal.generations.pop(obj.rid, None) if journal else None
+    return generation.outputs(live) if generation else live
 
 
-async def _past_then_live(
-    track: Track[OutputStep], so_far: OutputSoFar, live: AsyncGenerator[Output, None]
-) -> AsyncIterator[Output]:
-    async with aclosing(live):
-        if track.past and track.past[-1].is_last:
-            async for _ in live:
-                pass
-        async for step in paced(track.past):
-            yield so_far.replay(step)
-        async for output in live:
-            step = so_far.step_to(output)
-            finish_reason = output["meta_info"]["finish_reason"]
-            if finish_reason and finish_reason.get("type") == "abort":
-                track.journal.give_up("it was aborted")
-            track.add(step, step.is_last)
-            yield so_far.take(step)
+def abort_request(
+    original: Callable[[TokenizerManager, str, bool], None],
+    manager: TokenizerManager,
+    rid: str = "",
+    abort_all: bool = False,
+) -> None:
+    state = _by_first_id.get(rid)
+    if state and not state.finished and rid not in manager.rid_to_state:
+        rid = state.obj.rid
+    original(manager, rid, abort_all)

@@ -18,9 +18,10 @@ from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
 from llm_recover.engine.server.warm_up import send_warm_up_requests
-from llm_recover.resume.middleware import App
+from llm_recover.resume.asgi import App
 from vllm_recover import compat, core, coupling, patching, routes
 from vllm_recover.rank.calls import WorkerCalls
+from vllm_recover.server import responses
 from vllm_recover.server.lora import VllmLoraHost
 
 AnswerT = TypeVar("AnswerT")
@@ -40,6 +41,7 @@ class VllmEngine(Engine):
         self._llm: AsyncLLM = self._state.engine_client
         self._adapter_host = VllmLoraHost(self._state.openai_serving_models)
         RouteKeeper(application, routes.classes(self._state.args.worker_extension_cls), line)
+        responses.share(self._state.openai_serving_responses)
         patching.apply(coupling.IN_API_SERVER)
 
     @property

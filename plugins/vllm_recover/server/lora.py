@@ -14,11 +14,13 @@ from llm_recover.engine.server.inputs import typed_name
 from llm_recover.errors import RecoverError
 from vllm_recover.patching import wrap
 from vllm_recover.server.inputs import on_hub
+from vllm_recover.server.unloaded_lora import AdaptersByName
 
 
 class VllmLoraHost(AdapterHost):
     def __init__(self, models: OpenAIServingModels) -> None:
         self._models: OpenAIServingModels = models
+        models.lora_requests = AdaptersByName(models)
         # As they are before `watch`: what the supervisor asks for is not reported back to it.
         self._load = models.load_lora_adapter
         self._unload = models.unload_lora_adapter

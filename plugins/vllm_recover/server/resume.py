@@ -1,119 +1,25 @@
-"""Records and replays a request's output in vLLM's API server. `core` seeds the scheduler."""
+"""Puts each generation of a request in its journal, and gives a resumed one its earlier output.
 
-from collections.abc import Awaitable, Callable, Iterable
+`streamed` and `unstreamed` keep the output. `core` seeds the scheduler with it.
+"""
+
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import cast
 
-from msgspec import Struct
-from vllm import CompletionOutput, PoolingParams, RequestOutput, SamplingParams
-from vllm.logprobs import Logprob
-from vllm.outputs import WeightVersionSpan
+from vllm import PoolingParams, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
-from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 
-from llm_recover.resume.journal import Track, current_journal, paced
+from llm_recover.engine.server import tickets
+from llm_recover.resume.journal import Journal, current_journal
 from vllm_recover.core import SEED_KEY
-from vllm_recover.server import prompts
+from vllm_recover.server import prompts, unloaded_lora
+from vllm_recover.server.streamed import Stream
+from vllm_recover.server.unstreamed import Whole
 
-_Position = list[tuple[int, float, int | None, str | None]] | None
-# How far vLLM looks back to complete a character in a log-probability's token.
-_CONTEXT_TOKENS = 4
-
-
-class _Choice(Struct, array_like=True, omit_defaults=True):
-    index: int
-    text: str
-    token_ids: list[int]
-    logprobs: list[_Position] | None = None
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
-    weight_versions: list[tuple[str, int, int]] | None = None
-
-
-class _Step(Struct, array_like=True, omit_defaults=True):
-    choices: list[_Choice]
-    cached_tokens: tuple[int | None, int | None] | None = None  # in the first step
-    prompt_logprobs: list[_Position] | None = None
-    finished: bool = False
-
-
-class _Collector:
-    """Stands in for a request's `RequestOutputCollector`: first the past, then the engine."""
-
-    # Both are set while the request is added.
-    live: RequestOutputCollector
-    state: RequestState
-
-    def __init__(self, track: Track[_Step]) -> None:
-        self.track = track
-        self._replay = paced(track.past)
-        self._steps_to_replay = len(track.past)
-        self._cached_tokens = track.past[0].cached_tokens if track.past else None
-
-    def past_of(self, index: int) -> list[_Choice]:
-        return [c for step in self.track.past for c in step.choices if c.index == index]
-
-    @property
-    def request_id(self) -> str:
-        return str(self.live.request_id)
-
-    def close(self) -> None:
-        self.live.close()
-
-    def get_nowait(self) -> RequestOutput | None:
-        if self._steps_to_replay:
-            return None
-        output = self.live.get_nowait()
-        return None if output is None else self._record(cast(RequestOutput, output))
-
-    async def get(self) -> RequestOutput:
-        if not self._steps_to_replay:
-            return self._record(cast(RequestOutput, await self.live.get()))
-        self._steps_to_replay -= 1
-        step = await anext(self._replay)
-        state: RequestState = self.state
-        output = RequestOutput(
-            request_id=state.external_req_id,
-            prompt=state.prompt,
-            prompt_token_ids=state.prompt_token_ids or [0] * state.prompt_len,
-            prompt_logprobs=_unpack_prompt_logprobs(step.prompt_logprobs),
-            outputs=[_unpack_choice(choice) for choice in step.choices],
-            finished=step.finished,
-            lora_request=state.lora_request,
-        )
-        _set_cached_tokens(output, self._cached_tokens or (0, 0))
-        return output
-
-    def _record(self, output: RequestOutput) -> RequestOutput:
-        extras: list[object] = [output.prompt_token_id_logprobs, output.kv_transfer_params]
-        for choice in output.outputs:
-            extras += [choice.sampling_mask, choice.routed_experts]
-        if any(extra is not None for extra in extras):
-            self.track.journal.give_up("it asks for more than text and log-probabilities")
-        for choice in output.outputs:
-            if choice.weight_versions:  # the seeded tokens came from the same weights
-                choice.weight_versions[0].start = 0
-        step = _Step([_pack_choice(choice) for choice in output.outputs], finished=output.finished)
-        step.prompt_logprobs = _pack_logprobs(output.prompt_logprobs)
-        if self._cached_tokens is None:
-            step.cached_tokens = (output.num_cached_tokens, output.num_cache_creation_tokens)
-            self._cached_tokens = step.cached_tokens
-        elif self.track.past:  # usage must not tell of the second prefill
-            _set_cached_tokens(output, self._cached_tokens)
-        self.track.add(step, output.finished)
-        return output
-
-
-def _set_cached_tokens(output: RequestOutput, counts: tuple[int | None, int | None]) -> None:
-    output.num_cached_tokens = counts[0]
-    output.num_cache_creation_tokens = counts[1]
-
-
-_adding: ContextVar[_Collector | None] = ContextVar("adding", default=None)
+_adding: ContextVar[Stream | Whole | None] = ContextVar("adding", default=None)
 
 
 async def add_request(
@@ -124,25 +30,44 @@ async def add_request(
     params: SamplingParams | PoolingParams,
     *args: object,
     **kwargs: object,
-) -> RequestOutputCollector | _Collector:
+) -> RequestOutputCollector | Stream:
     journal = current_journal.get()
-    is_stream = isinstance(params, SamplingParams) and params.output_kind is RequestOutputKind.DELTA
-    if journal and not is_stream:
-        journal.give_up("its output does not come token by token")
-    if not (journal and is_stream):
-        return await original(llm, request_id, prompt, params, *args, **kwargs)
-    collector = _Collector(journal.open_track(_Step))
-    token = _adding.set(collector)
+    generation = _open_generation(journal, llm, params) if journal else None
+    token = _adding.set(generation)
     try:
-        collector.live = await original(llm, request_id, prompt, params, *args, **kwargs)
+        live = await original(llm, request_id, prompt, params, *args, **kwargs)
     finally:
         _adding.reset(token)
-    return collector
+    if isinstance(generation, Stream):
+        generation.live = live
+        return generation
+    return live
 
 
-def keep_prompt(original: Callable[[EngineCoreRequest], None], request: EngineCoreRequest) -> None:
-    if collector := _adding.get():
-        prompts.keep(collector.track, request)
+def _open_generation(
+    journal: Journal, llm: AsyncLLM, params: SamplingParams | PoolingParams
+) -> Stream | Whole | None:
+    if llm.vllm_config.aux_output_config.enable_return_routed_experts:
+        journal.give_up("its answer has the routed experts")
+    elif params.output_kind is RequestOutputKind.DELTA:
+        return Stream(journal)
+    elif params.output_kind is RequestOutputKind.FINAL_ONLY and isinstance(params, SamplingParams):
+        return Whole(journal)
+    else:
+        journal.give_up("it is not one run of tokens, as with a beam search")
+    return None
+
+
+def keep_identity(
+    original: Callable[[EngineCoreRequest], None], request: EngineCoreRequest
+) -> None:
+    """vLLM is about to make an internal id of the request's, which clients then abort it by."""
+    if generation := _adding.get():
+        track = generation.track
+        request.request_id = track.first_name(request.request_id)
+        if request.lora_request:
+            unloaded_lora.note_use(track.journal, request.lora_request)
+        prompts.keep(track, request)
     original(request)
 
 
@@ -155,80 +80,16 @@ def register_choice(
 ) -> None:
     """Called for each of a request's `n` choices, before it goes to the engine core."""
     original(processor, request, *args, **kwargs)
-    if (collector := _adding.get()) is None:
+    tickets.name_request(request.request_id)
+    if (generation := _adding.get()) is None:
         return
     state: RequestState = processor.request_states[request.request_id]
-    collector.state = state
-    past = collector.past_of(state.request_index)
-    if past and past[-1].finish_reason:
-        processor._finish_request(state)
-        request.abort_immediately = True
-    elif tokens := [token for choice in past for token in choice.token_ids]:
-        _catch_up(state, past, tokens)
+    if isinstance(generation, Stream):
+        generation.state = state
+        if generation.has_finished(state.request_index):
+            processor._finish_request(state)
+            request.abort_immediately = True
+            return
+    if tokens := generation.catch_up(state):
         seed = {SEED_KEY: " ".join(map(str, tokens))}
         request.trace_headers = {**(request.trace_headers or {}), **seed}
-
-
-def _catch_up(state: RequestState, past: list[_Choice], tokens: list[int]) -> None:
-    """Feed in the earlier output, so that half a character or stop string is held back again."""
-    detokenizer = cast(BaseIncrementalDetokenizer, state.detokenizer)
-    detokenizer.update(tokens, False)
-    detokenizer._last_output_text_offset = sum(len(choice.text) for choice in past)
-    state.sent_tokens_offset = len(tokens)
-    assert state.logprobs_processor is not None
-    scores: LogprobsProcessor = state.logprobs_processor
-    if scores.logprobs is not None:
-        positions = [position for choice in past for position in choice.logprobs or []]
-        scores.logprobs.extend(list(map(_unpack_position, positions[-_CONTEXT_TOKENS:])))
-    if scores.prompt_logprobs is not None:
-        scores.prompt_logprobs = []
-
-
-def _pack_choice(choice: CompletionOutput) -> _Choice:
-    spans = choice.weight_versions
-    return _Choice(
-        choice.index,
-        choice.text,
-        list(choice.token_ids),
-        _pack_logprobs(choice.logprobs),
-        choice.finish_reason,
-        choice.stop_reason,
-        None if spans is None else [(span.version, span.start, span.end) for span in spans],
-    )
-
-
-def _unpack_choice(choice: _Choice) -> CompletionOutput:
-    spans = choice.weight_versions
-    return CompletionOutput(
-        index=choice.index,
-        text=choice.text,
-        token_ids=choice.token_ids,
-        cumulative_logprob=None,  # no streamed event shows it
-        logprobs=None if choice.logprobs is None else list(map(_unpack_position, choice.logprobs)),
-        finish_reason=choice.finish_reason,
-        stop_reason=choice.stop_reason,
-        weight_versions=None if spans is None else [WeightVersionSpan(*span) for span in spans],
-    )
-
-
-def _pack_logprobs(positions: Iterable[dict[int, Logprob] | None] | None) -> list[_Position] | None:
-    if positions is None:
-        return None
-    return [None if p is None else _pack_position(p) for p in positions]
-
-
-def _pack_position(scores: dict[int, Logprob]) -> _Position:
-    return [(token, s.logprob, s.rank, s.decoded_token) for token, s in scores.items()]
-
-
-def _unpack_prompt_logprobs(
-    positions: list[_Position] | None,
-) -> list[dict[int, Logprob] | None] | None:
-    """The prompt's first position has none."""
-    if positions is None:
-        return None
-    return [None if position is None else _unpack_position(position) for position in positions]
-
-
-def _unpack_position(position: _Position) -> dict[int, Logprob]:
-    return {token: Logprob(score, rank, text) for token, score, rank, text in position or []}

@@ -3,19 +3,26 @@
 import asyncio
 import signal
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
+
+import uvicorn
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from llm_recover.contract.http import restore_client
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
-from llm_recover.engine.server import inputs
+from llm_recover.engine.server import inputs, tickets
 from llm_recover.engine.server.agent import Agent, Engine
+from llm_recover.resume.asgi import App, AsgiMessage, Receive, Send
 from llm_recover.resume.frames import RESUMABLE_ROUTES
-from llm_recover.resume.middleware import App, AsgiMessage, Receive, Send, call_with_journal
+from llm_recover.resume.middleware import call_with_journal
 
 
 class AgentMiddleware:
-    """Starts the agent and keeps journals. It adds no route: the agent has its own channel."""
+    """For a Starlette application. It starts the agent, and puts `behind_gateway` around it all.
+
+    It adds no route: the agent has its own channel.
+    """
 
     def __init__(self, app: App, make_engine: Callable[[Any, lifeline.Lifeline], Engine]) -> None:
         self._app = app
@@ -24,16 +31,17 @@ class AgentMiddleware:
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
-            restore_client(scope)
-            if scope.get("method") != "HEAD" and not scope["path"].endswith(RESUMABLE_ROUTES):
-                send = _with_typed_names(send)
-            await call_with_journal(self._app, scope, receive, send)
+            await self._app(scope, receive, send)
             return
+        # Starlette turns an exception into a 500 outside all middleware that can be added. That
+        # answer, too, may have to go into a frame.
+        application = scope["app"]
+        application.middleware_stack = behind_gateway(application.middleware_stack)
 
         async def start_agent_too(event: AsgiMessage) -> None:
             await send(event)
             if event["type"] == "lifespan.startup.complete":
-                self._start_agent(scope["app"])
+                self._start_agent(application)
 
         await self._app(scope, receive, start_agent_too)
 
@@ -45,6 +53,22 @@ class AgentMiddleware:
             asyncio.get_running_loop().remove_signal_handler(signum)
         lifeline.die_on_signals()
         self._agent = asyncio.create_task(Agent(engine, line).start())
+
+
+def behind_gateway(app: App) -> App:
+    """Takes what the gateway adds to a request, so that `app` sees the client's own."""
+    # uvicorn has applied this already, but to a Unix socket's peer, which it does not trust.
+    trusted = uvicorn.Config(app, log_config=None).forwarded_allow_ips
+    behind_proxies = cast(App, ProxyHeadersMiddleware(cast(Any, app), trusted))
+
+    async def serve(scope: AsgiMessage, receive: Receive, send: Send) -> None:
+        restore_client(scope)
+        tickets.take_from(scope)
+        if scope.get("method") != "HEAD" and not scope["path"].endswith(RESUMABLE_ROUTES):
+            send = _with_typed_names(send)
+        await call_with_journal(behind_proxies, scope, receive, send)
+
+    return serve
 
 
 def _with_typed_names(send: Send) -> Send:

@@ -1,17 +1,10 @@
 """How an engine's server comes by its pinned inputs, and shows them under the users' names."""
 
-from contextlib import closing
-
 import msgspec
 
 from llm_recover.contract import control
 from llm_recover.contract.pins import FOLDER_PREFIX, Hub, Input, InputKind, Location
-from llm_recover.engine.supervision import control_socket
-from llm_recover.errors import ProtocolError, RecoverError
-from llm_recover.system import unix
-from llm_recover.system.wire import Channel
-
-_CONNECT_SECONDS = 60
+from llm_recover.engine.server.questions import ask_supervisor
 
 _typed_names: dict[str, str] = {}  # by pinned path
 
@@ -52,14 +45,6 @@ def _inside_quotes(text: str) -> bytes:
 
 
 def _ask(request: control.PinInput | control.PinAdapter) -> Location:
-    sock = unix.connect(control_socket(), _CONNECT_SECONDS)
-    sock.settimeout(None)  # the supervisor has the deadline
-    with closing(Channel(sock, control.CLIENT)) as channel:
-        channel.send(request)
-        reply = channel.receive()
-    if isinstance(reply, control.Refused):
-        raise RecoverError(reply.reason)
-    if not isinstance(reply, control.Pinned):
-        raise ProtocolError(f"expected a pinned input, not {reply}")
-    remember(reply.location.path, request.input.name)
-    return reply.location
+    location = ask_supervisor(request, control.Pinned).location
+    remember(location.path, request.input.name)
+    return location

@@ -19,7 +19,7 @@ from llm_recover.contract.client_state import Call
 from llm_recover.contract.http import error_body
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.server.routes import RefusedRoute, Remember, ReplayedRoute, RouteClass
-from llm_recover.resume.middleware import App, AsgiMessage, Receive, Send, starting_with
+from llm_recover.resume.asgi import App, AsgiMessage, Receive, Send, starting_with
 from llm_recover.system.units import MIB, format_bytes
 
 MAX_CALL_BYTES = 32 * MIB

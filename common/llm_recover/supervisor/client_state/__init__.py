@@ -1,4 +1,4 @@
 """What clients have given the serving engine, and the next one must have too.
 
-`sharing.ClientState` holds both kinds: LoRA `adapters`, and `settings`.
+`sharing.ClientState` holds all three kinds: LoRA `adapters`, `settings` and stored `responses`.
 """

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llm_recover.contract.control import AdaptersChanged, SettingChanged
 from llm_recover.supervisor.client_state.adapters import WantedAdapters
+from llm_recover.supervisor.client_state.responses import StoredResponses
 from llm_recover.supervisor.client_state.settings import WantedSettings
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.state.alerts import Alerts
@@ -20,6 +21,7 @@ class ClientState:
     ) -> None:
         self.adapters = WantedAdapters(alerts, timeout, adapters_folder, until_open_requests_end)
         self.settings = WantedSettings(alerts, timeout)
+        self.responses = StoredResponses()  # an engine fetches these as it needs them
 
     def change(self, change: AdaptersChanged | SettingChanged) -> None:
         if isinstance(change, AdaptersChanged):

@@ -1,4 +1,4 @@
-"""Lets a stream go on where the failed engine left it."""
+"""Lets an answer go on where the failed engine left it."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -11,7 +11,7 @@ from small_engine.scheduler import Scheduler
 async def generate_resumably(scheduler: Scheduler, job: Job) -> AsyncGenerator[OutputToken, None]:
     """The route sees all tokens from the first, and cannot tell the recorded ones from the new."""
     journal = current_journal.get() or Journal(b"")  # none comes with a warm-up request
-    track = journal.open_track(OutputToken)
+    track = journal.open_track(OutputToken, job.is_streamed)
     async for token in paced(track.past):
         yield token
         if token.finish_reason:
