@@ -19,6 +19,7 @@ FLAGS = {
         *_TEMPLATE,
         *("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"),
         *("--grammar-backend", "llguidance", "--enable-cache-report"),
+        "--enable-response-store",
     ),
 }
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import httpx
 import pytest
 
-from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
+from llm_recover.resume.frames import JOURNAL_HEADER, REFUSED, STREAM, FrameReader
 from llm_recover.snapshot.process.sandbox import SCRATCH
 
 _PIECES = {"text", "content", "reasoning", "reasoning_content", "arguments", "delta"}
 _PIECES |= {"partial_json", "thinking"}
-_IDS = {"id", "item_id", "call_id", "signature"}
+IDS = {"id", "item_id", "call_id", "signature"}
 _LISTED = {"role", "finish_reason", "stop_reason", "matched_stop", "name", "done"}
-_VOLATILE = re.compile(
+VOLATILE = re.compile(
     r"(_at|_ts|_time|_wait|queue|prefill|latency|throughput)$|^(created|cached|sequence_number)"
 )
 
@@ -42,12 +42,16 @@ def unbroken_and_cut(replica):
         return unbroken, resumed(engine, path, body, unbroken[:1])
 
 
+def post(client, path, body, journal):
+    headers = {JOURNAL_HEADER: str(len(journal)), "Content-Type": "application/json"}
+    return client.post(path, content=journal + json.dumps(body).encode(), headers=headers)
+
+
 def frames(client, path, body, journal=b""):
     """The stream as pairs of what it adds to the journal and its events."""
-    headers = {JOURNAL_HEADER: str(len(journal)), "Content-Type": "application/json"}
-    response = client.post(path, content=journal + json.dumps(body).encode(), headers=headers)
+    response = post(client, path, body, journal)
     assert response.status_code == 200, response.text
-    assert JOURNAL_HEADER in response.headers, response.text
+    assert response.headers.get(JOURNAL_HEADER) == STREAM, response.text
     reader, data = FrameReader(), response.content
     found = [pair for at in range(len(data)) if (pair := reader.feed(data[at : at + 1]))[1]]
     assert reader.resumable
@@ -61,10 +65,8 @@ def resumed(client, path, body, delivered):
 
 def refusal(client, path, body, delivered):
     """Why the engine does not go on."""
-    journal = b"".join(news for news, _ in delivered)
-    headers = {JOURNAL_HEADER: str(len(journal)), "Content-Type": "application/json"}
-    response = client.post(path, content=journal + json.dumps(body).encode(), headers=headers)
-    assert response.status_code == 409, response.text
+    response = post(client, path, body, b"".join(news for news, _ in delivered))
+    assert (response.status_code, response.headers.get(JOURNAL_HEADER)) == (409, REFUSED)
     return response.text
 
 
@@ -98,11 +100,11 @@ def meaning(stream):
             name, key = path[-1], (choice, *path)
             if "top_logprobs" in path:
                 found[choice, "top_logprobs", type(value).__name__].append(value)
-            elif name in _IDS:
+            elif name in IDS:
                 ids.add(value)
             elif name in _PIECES:
                 found[key] = ["".join([*found[key], value])]
-            elif not _VOLATILE.search(name):
+            elif not VOLATILE.search(name):
                 is_listed = name in _LISTED or re.search("logprob|_ids", " ".join(path))
                 if is_listed or found[key][-1:] != [value]:
                     found[key].append(value)

@@ -5,13 +5,14 @@ from harness.snapshots import snapshot_variables
 from tests.engines import stream_cases
 from tests.engines.answers import answers
 from tests.engines.faults import SHARED_HANG_TIMEOUT
+from tests.support import streams
 
 
 @pytest.fixture(scope="package")
 def start(kind, criu, tmp_path_factory):
     """Starts replicas that have the same snapshot."""
     snapshots = snapshot_variables(tmp_path_factory.mktemp("snapshots"))
-    env = cpu_environment(**snapshots, **kind.forking)
+    env = cpu_environment(**snapshots, **kind.forking, VLLM_ENABLE_RESPONSES_API_STORE=1)
     flags = *kind.cpu_flags, *kind.fault_flags, *stream_cases.FLAGS[kind.name]
     flags += "--recover-hang-timeout", SHARED_HANG_TIMEOUT
 
@@ -29,3 +30,9 @@ def replica(kind, start):
         server.first_engine = server.wait_for("serving")
         server.first_answers = answers(server)
         yield server
+
+
+@pytest.fixture
+def engine(replica):
+    with streams.serving_engine(replica) as client:
+        yield client

@@ -23,12 +23,6 @@ SECRET = "Rumpelstiltskin"
 TEXT_FIELDS = "text", "content", "reasoning", "reasoning_content"
 
 
-@pytest.fixture
-def engine(replica):
-    with streams.serving_engine(replica) as client:
-        yield client
-
-
 def cut_in_many_places(engine, background, path, body):
     """The unbroken stream, and pairs of a cut's position and the stream that went on from it."""
     unbroken = streams.frames(engine, path, body)

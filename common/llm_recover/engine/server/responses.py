@@ -79,6 +79,7 @@ class SharedResponses:
     async def retrieve(self, response_id: str, **options: object) -> object:
         record = await self._records.get(response_id)
         if _is_abandoned(record):
+            record.is_running = True  # at once, so that a second poll does not start it too
             await asyncio.shield(self._take_over(record))
         return await self._once_saved(await self._retrieve(response_id, **options), record)
 
@@ -135,7 +136,6 @@ class SharedResponses:
         await self._save(record)
 
     async def _take_over(self, record: Record) -> None:
-        record.is_running = True  # at once, so that a second poll does not start it too
         background: _Background = record.parts[_BACKGROUND]
         if background.restarts_left:
             background.restarts_left -= 1
