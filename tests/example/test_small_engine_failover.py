@@ -11,6 +11,7 @@ from harness.engines import model_path
 from llm_recover.servers.client import CompletionClient
 from llm_recover.system.units import GIB, MIB
 from tests.simulated_gpu import H100, SimulatedGpu
+from tests.support import streams, unstreamed
 from tests.support.drills import assert_passed, drill
 from tests.support.example_engine import SmallProtected, SmallStock, command, small_environment
 
@@ -52,6 +53,18 @@ def test_the_drill_passes_on_a_cpu(tmp_path):
     assert_passed(report)
     assert (report.near_ties, report.loader_reason) == (0, None)
     assert (report.stock_kv_tokens, report.kv_tokens_given_up) == (16 * 128, 0)
+
+
+def test_an_answer_that_is_not_streamed_goes_on_from_its_own_tokens(tmp_path):
+    """It has no seed, so an engine that began anew would sample another start."""
+    body = {"prompt": "A", "max_tokens": 500, "ignore_eos": True, "logprobs": 0}
+    flags = "--device=cpu", "--recover-shadows=0"
+    with SmallProtected(tmp_path, *flags) as replica, streams.serving_engine(replica) as engine:
+        first = unstreamed.ask(engine, "/v1/completions", body)
+        resumed = unstreamed.ask(engine, "/v1/completions", body, first.entries[:10])
+    old, new = (answer.json["choices"][0]["logprobs"]["tokens"] for answer in (first, resumed))
+    assert (new[:10], len(new)) == (old[:10], 500)
+    assert new != old
 
 
 def test_a_shadow_on_a_gpu_is_small_and_resumes_streams_from_its_graph(tmp_path, background):
