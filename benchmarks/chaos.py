@@ -1,6 +1,7 @@
-"""Kills, stops and exceptions at seeded random moments, in every kind of process, under load.
+"""Faults at seeded random moments, in every kind of process and around them, under load.
 
-Exits with status 1 after a wrong answer, a request that hangs, or any growth. Needs root and CRIU.
+Exits with status 1 after a wrong answer, a harmless request that fails or hangs, or any growth.
+Needs root and CRIU.
 """
 
 import argparse
@@ -16,22 +17,24 @@ from llm_recover.system.console import print_table
 
 
 def run_scriptable(directory: Path, faults: int, seed: int) -> chaos.Report:
-    env = snapshot_variables(directory / "snapshots")
-    flags = "--hang-timeout", "2"
-    with ScriptedReplica(directory, *flags, env=env, via=chaos.OWN_DEV_SHM) as replica:
-        return chaos.unleash(replica, chaos.Scriptable(), faults, seed)
+    with chaos.Surroundings(directory) as around:
+        env = snapshot_variables(directory / "snapshots") | around.variables
+        with ScriptedReplica(directory, "--hang-timeout", "2", env=env, via=around.via) as replica:
+            return chaos.unleash(replica, chaos.Scriptable(), faults, seed, around)
 
 
 def run_real(kind: EngineKind, directory: Path, faults: int, seed: int) -> chaos.Report:
-    env = cpu_environment(**snapshot_variables(directory / "snapshots"))
-    flags = *kind.cpu_flags, *kind.fault_flags, "--recover-hang-timeout", "5"
-    via = *chaos.OWN_DEV_SHM, *kind.supervisor
-    with Protected(kind, directory, *flags, env=env, via=via) as replica:
-        return chaos.unleash(replica, chaos.Real(kind), faults, seed)
+    flags = *kind.cpu_flags, *kind.fault_flags, "--recover-hang-timeout", "10"
+    with chaos.Surroundings(directory) as around:
+        env = cpu_environment(**snapshot_variables(directory / "snapshots"), **around.variables)
+        via = *around.via, *kind.supervisor
+        with Protected(kind, directory, *flags, env=env, via=via) as replica:
+            return chaos.unleash(replica, chaos.Real(kind), faults, seed, around)
 
 
 def print_report(report: chaos.Report) -> None:
-    tables = {"faults": report.faults, "recoveries": report.recoveries, "requests": report.requests}
+    requests = {": ".join(kind): count for kind, count in report.requests.items()}
+    tables = {"faults": report.faults, "recoveries": report.recoveries, "requests": requests}
     for title, counts in tables.items():
         print_table([title, "count"], sorted(counts.items()))
         print()
@@ -43,17 +46,17 @@ def print_report(report: chaos.Report) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["scriptable", *engines.ENGINES], default="scriptable")
-    parser.add_argument("--faults", type=int, help="default: 500, or 50 on a real engine")
+    parser.add_argument("--faults", type=int, help="default: 2000, or 100 on a real engine")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="run in this directory, and keep its logs")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         directory = arguments.keep or Path(name)
         if arguments.engine == "scriptable":
-            report = run_scriptable(directory, arguments.faults or 500, arguments.seed)
+            report = run_scriptable(directory, arguments.faults or 2000, arguments.seed)
         else:
             kind = engines.ENGINES[arguments.engine]
-            report = run_real(kind, directory, arguments.faults or 50, arguments.seed)
+            report = run_real(kind, directory, arguments.faults or 100, arguments.seed)
     print_report(report)
     if problems := report.problems():
         sys.exit("; ".join(problems))

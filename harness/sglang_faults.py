@@ -17,9 +17,11 @@ def register():
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from harness import faults
+    from harness import faults, poison
 
-    def before_step(runner, *args, **kwargs):
+    def before_step(runner, forward_batch, *args, **kwargs):
+        if forward_batch.forward_mode.is_extend() and forward_batch.input_ids.is_cpu:
+            poison.raise_if_poisoned(forward_batch.input_ids.tolist())
         faults.before_step(runner.model)
 
     def describe(result, runner):

@@ -10,7 +10,7 @@ import psutil
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from harness import faults
+from harness import faults, poison
 
 _steps = []
 
@@ -34,6 +34,8 @@ class Faults:
 def _execute_model(worker, step, execute=Worker.execute_model):
     if any("_warmup_" in request for request in step.num_scheduled_tokens):
         _steps.append([len(step.num_scheduled_tokens), step.total_num_scheduled_tokens])
+    for request in step.scheduled_new_reqs:
+        poison.raise_if_poisoned(request.prompt_token_ids or [])
     faults.before_step(worker.model_runner.get_model())
     return execute(worker, step)
 

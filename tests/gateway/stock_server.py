@@ -15,7 +15,7 @@ import uvicorn
 import uvloop
 
 from llm_recover.contract.plugin import Endpoint, Service
-from llm_recover.engine.server.asgi import AgentMiddleware
+from llm_recover.engine.server.asgi import behind_gateway
 from llm_recover.gateway.server import Gateway
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.options import Options
@@ -54,7 +54,7 @@ async def serve(stock_port, gateway_port, socket):
     quiet = {"lifespan": "off", "log_level": "error"}
     stock = uvicorn.Config(application, port=stock_port, **quiet)
     behind = uvicorn.Config(
-        AgentMiddleware(application, None), uds=socket, timeout_keep_alive=3600, **quiet
+        behind_gateway(application), uds=socket, timeout_keep_alive=3600, **quiet
     )
     gateway = Gateway(Service(Endpoint("127.0.0.1", gateway_port)), Options())
     engine = SimpleNamespace(http_socket=Path(socket), is_healthy=is_healthy, has_work=None)

@@ -1,0 +1,7 @@
+"""Seeded faults in and around a replica with snapshots, while clients check every answer."""
+
+from harness.chaos.run import Report, unleash
+from harness.chaos.surroundings import OWN_DEV_SHM, Surroundings
+from harness.chaos.workloads import Real, Scriptable
+
+__all__ = ["OWN_DEV_SHM", "Real", "Report", "Scriptable", "Surroundings", "unleash"]
