@@ -11,7 +11,8 @@ from gms_server.server import serve
 from llm_recover.errors import UsageError
 from llm_recover.gms import client
 from llm_recover.gms.protocol import SetInfo
-from llm_recover.system.console import exit_on_error, log_to_stderr, print_table
+from llm_recover.system.console import exit_on_error, print_table
+from llm_recover.system.outlet import log_without_blocking
 from llm_recover.system.units import format_bytes
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -31,8 +32,7 @@ def main(
     """Keep model weights in memory for engines that come and go."""
     if context.invoked_subcommand:
         return
-    log_to_stderr("gms")
-    with exit_on_error("gms-server"):
+    with exit_on_error("gms-server"), log_without_blocking("gms"):
         if socket is None:
             raise UsageError("--socket PATH is required")
         asyncio.run(serve(socket.expanduser(), device, supervised))

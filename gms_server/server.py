@@ -3,35 +3,40 @@
 import asyncio
 import logging
 import signal
-from contextlib import suppress
 from pathlib import Path
 
 from gms_server.session import Session
 from gms_server.store import SetStore
-from llm_recover.system import unix
-from llm_recover.system.wire import accept_forever
+from llm_recover.system import scarcity, tasks, unix
+from llm_recover.system.listener import Listener
 
 logger = logging.getLogger(__name__)
+
+_MEND_INTERVAL_SECONDS = 0.25
 
 
 async def serve(path: Path, device: str | None, supervised: bool) -> None:
     """Serve until SIGTERM or SIGINT. A supervised server prints when it is ready."""
     unix.raise_descriptor_limit()
     store = SetStore(device)
-    listener = unix.listen_privately(path)
+    listener = Listener(path, lambda sock: Session(store, sock).run())
+    mending = tasks.keep_running("watching the socket", lambda: _keep_mending(listener))
     try:
-        accepting = asyncio.ensure_future(
-            accept_forever(listener, lambda sock: Session(store, sock).run())
-        )
-        loop = asyncio.get_running_loop()
+        stop = asyncio.Event()
         for signum in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(signum, accepting.cancel)
+            asyncio.get_running_loop().add_signal_handler(signum, stop.set)
         if supervised:
             print("ready", flush=True)
         else:
             logger.info("listening on %s", path)
-        with suppress(asyncio.CancelledError):
-            await accepting
+        await stop.wait()
     finally:
+        await tasks.cancel(mending)
         path.unlink(missing_ok=True)
-        listener.close()
+        await listener.close()
+
+
+async def _keep_mending(listener: Listener) -> None:
+    while True:
+        await asyncio.sleep(_MEND_INTERVAL_SECONDS)
+        await scarcity.retry_call(listener.mend)

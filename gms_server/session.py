@@ -1,9 +1,8 @@
 """One client's connection. Whatever a client does wrong ends its own session and no other."""
 
-import asyncio
 import os
 import socket
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from gms_server.leases import LeaseError
 from gms_server.store import Claim, SetStore
@@ -11,7 +10,7 @@ from llm_recover.errors import DeviceError, OutOfMemoryError, ProtocolError
 from llm_recover.gms import protocol
 from llm_recover.gms.protocol import Refused
 from llm_recover.system import unix
-from llm_recover.system.waiting import first_of
+from llm_recover.system.waiting import first_of, running_timeout
 from llm_recover.system.wire import AsyncChannel, Message, close_all
 
 STALL_SECONDS = 10.0
@@ -42,7 +41,7 @@ class Session:
         try:
             while True:
                 # A lease may be held in silence for ever; a connection without one may not.
-                async with asyncio.timeout(None if self._claim else self._stall):
+                async with nullcontext() if self._claim else running_timeout(self._stall):
                     request = await self._channel.receive()
                 given = self._channel.take_descriptors()
                 try:

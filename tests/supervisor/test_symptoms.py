@@ -20,9 +20,9 @@ from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.hangs import HangWatch
 from llm_recover.supervisor.engines.link import Link
 from llm_recover.supervisor.engines.process_tree import ProcessTree
-from llm_recover.supervisor.tasks import cancel
-from llm_recover.system import out_of_memory, processes, unix
-from llm_recover.system.wire import AsyncChannel, accept_forever
+from llm_recover.system import out_of_memory, processes
+from llm_recover.system.listener import Listener
+from llm_recover.system.wire import AsyncChannel
 
 pytestmark = pytest.mark.slow
 
@@ -93,9 +93,8 @@ async def start(tmp_path, monkeypatch):
         )
         observer = Observer()
         engine = EngineHandle(assignment, "cold", ProcessTree("e1", sandbox), 60, observer)
-        listener = cleanup.enter_context(unix.listen_privately(path))
-        accepting = accept_forever(listener, functools.partial(serve_lifeline, engine))
-        cleanup.push_async_callback(cancel, asyncio.create_task(accepting))
+        listener = Listener(path, functools.partial(serve_lifeline, engine))
+        cleanup.push_async_callback(listener.close)
         cleanup.push_async_callback(engine.destroy)
         cleanup.callback(engine.kill)
         variables = {control.ENGINE_VARIABLE: "e1", control.SOCKET_VARIABLE: path}

@@ -10,7 +10,7 @@ import typer
 
 from llm_recover import options
 from llm_recover.cli import engine_command
-from llm_recover.system.console import exit_on_error, log_to_stderr
+from llm_recover.system.console import exit_on_error
 
 app = typer.Typer(
     help="Sub-second failover for LLM serving engines.",
@@ -53,12 +53,12 @@ def serve(context: typer.Context) -> None:
     # which never gets a signal that it does not handle.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     from llm_recover.supervisor.main import supervise
+    from llm_recover.system.outlet import log_without_blocking
 
     parser = engine_command.parser_for("serve", serve.__doc__)
     parser.add_argument("--unreachable", action="store_true", help=argparse.SUPPRESS)
     parsed = engine_command.parse(parser, context.args)
-    log_to_stderr("recover")
-    with exit_on_error("llm-recover"):
+    with exit_on_error("llm-recover"), log_without_blocking("recover"):
         flags = options.given_flags(parsed)
         raise SystemExit(supervise(parsed.command, flags, listen=not parsed.unreachable))
 

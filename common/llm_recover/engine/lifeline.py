@@ -27,8 +27,6 @@ from llm_recover.system import unix
 from llm_recover.system.death_notice import DeathNotice
 from llm_recover.system.wire import Channel, Message, close_all
 
-_JOIN_TIMEOUT_SECONDS = 60
-
 
 class Lifeline:
     assignment: control.Assignment  # a clone gets a new one
@@ -93,14 +91,14 @@ class Lifeline:
 
     def _connect(self) -> None:
         self._notice = DeathNotice()
-        channel = Channel(unix.connect(control_socket(), _JOIN_TIMEOUT_SECONDS), control.CLIENT)
+        # The supervisor has the deadline.
+        channel = Channel(unix.connect(control_socket(), timeout=None), control.CLIENT)
         engine = os.environ[control.ENGINE_VARIABLE]
         join = control.Join(engine, self._role, self.place, list(self._offers.ranks))
         channel.send(join, [self._notice.descriptor])
         assignment = channel.receive()
         if not isinstance(assignment, control.Assignment):
             raise ProtocolError(f"expected an assignment, not {assignment}")
-        channel.socket.settimeout(None)
         self._channel = channel
         self._tether = channel.take_descriptors()
         self.assignment = assignment

@@ -48,7 +48,7 @@ class _Connection:
             self.channel.socket.settimeout(wait + self._timeout)
             with suppress(BrokenPipeError):  # a server that hung up on us has left its reason
                 self.channel.send(request, descriptors)
-            reply = self.channel.receive()
+            reply = self.channel.receive_within(wait + self._timeout)
         except (OSError, ProtocolError) as error:
             raise GmsError(f"lost the GMS at {self._path}: {error}") from error
         if isinstance(reply, protocol.Refused):

@@ -5,6 +5,6 @@ small files, and links to the weights. The records are in `contract.pins`.
 
 - `pinning` has `pin`, `take_files` and `restore`.
 - `origins` reads the originals, and tells their `changes`.
-- `copies` has `Folder`, which holds the copies.
+- `copies` has `Folder`, which holds the copies, and `kept_files` puts removed ones back.
 - `hub` asks the Hugging Face hub.
 """

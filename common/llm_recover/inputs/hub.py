@@ -4,7 +4,6 @@ It does so in a process of its own, `python -m llm_recover.inputs.hub NAME REVIS
 the supervisor does not carry the hub's library.
 """
 
-import asyncio
 import re
 import sys
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from pathlib import Path
 from llm_recover.contract.pins import Input, Pin
 from llm_recover.errors import RecoverError
 from llm_recover.system.processes import Child
+from llm_recover.system.waiting import running_timeout
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -46,7 +46,8 @@ async def fetch(source: Input, environment: Mapping[str, str]) -> Path:
     failure = f"{source.name} is not on this disk, and cannot be had from the hub"
     helper = Child(command, environment={**environment, "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     try:
-        status = await asyncio.wait_for(helper.wait(), _TIMEOUT_SECONDS)
+        async with running_timeout(_TIMEOUT_SECONDS):
+            status = await helper.wait()
     except TimeoutError:
         raise RecoverError(f"{failure} within {_TIMEOUT_SECONDS} s") from None
     finally:

@@ -1,8 +1,8 @@
 """Brings an engine into being, from its command or from a snapshot."""
 
-import asyncio
 import logging
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.inputs import Inputs
 from llm_recover.supervisor.state.run_dir import RunDir
+from llm_recover.system import scarcity
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +36,13 @@ class Launcher:
     run_dir: RunDir
     gms: Gms
     snapshots: SnapshotKeeper | None
+    mend_files: Callable[[], Awaitable[None]] | None = None
 
     async def prepare(self, start: Start, baseline: Baseline, observer: Observer) -> EngineHandle:
         """Makes GMS ready for the engine, which has no process yet."""
+        await scarcity.until_spare()
+        if self.mend_files:
+            await self.mend_files()
         await self.gms.ensure_running()
         match start.source:
             case "snapshot" if self.snapshots and not baseline.plans:
@@ -45,12 +50,12 @@ class Launcher:
             case "gms" if not await self.gms.has(baseline.weights):
                 raise GmsError("GMS no longer holds the weights")
             case "cold":
-                await asyncio.to_thread(self.inputs.require_weights, baseline.weights)
+                await scarcity.retry_in_thread(self.inputs.require_weights, baseline.weights)
                 await self.gms.discard()
         namespaces = None
         if self.snapshots and (start.may_be_captured or start.source == "snapshot"):
-            namespaces = self.snapshots.new_sandbox()
-        tree = ProcessTree(start.engine, namespaces)
+            namespaces = await scarcity.retry_call(self.snapshots.new_sandbox)
+        tree = await scarcity.retry_call(ProcessTree, start.engine, namespaces)
         assignment = self._assign(start, baseline, self._scratch(start.engine, tree))
         return EngineHandle(assignment, start.source, tree, self.options.hang_timeout, observer)
 
@@ -74,7 +79,7 @@ class Launcher:
         if namespaces:
             await namespaces.connect()
         else:
-            scratch.mkdir(mode=0o700)
+            scratch.mkdir(mode=0o700, exist_ok=True)
         warnings = [_QUIET_TRACKER, self.inputs.environment.get("PYTHONWARNINGS")]
         environment = {
             **self.inputs.environment,
@@ -85,7 +90,8 @@ class Launcher:
             control.ENGINE_VARIABLE: engine.id,
             control.SOCKET_VARIABLE: str(self.run_dir.control_socket),
         }
-        engine.tree.run(self.inputs.command, environment)
+        command = self.inputs.command
+        engine.group_tether = await scarcity.retry_call(engine.tree.run, command, environment)
         engine.watch_processes()
         logger.info("starting %s (pid %d)", engine.id, engine.tree.pid)
 

@@ -4,8 +4,7 @@ import asyncio
 import functools
 import logging
 import os
-import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 
 import uvloop
@@ -23,10 +22,11 @@ from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.inputs import Inputs
 from llm_recover.supervisor.state.run_dir import RunDir, registry
-from llm_recover.supervisor.tasks import cancel
-from llm_recover.system import unix
+from llm_recover.supervisor.stop_signals import StopSignals, ignore_stop_signals
+from llm_recover.supervisor.upkeep import Upkeep
+from llm_recover.system import tasks, unix
+from llm_recover.system.listener import Listener
 from llm_recover.system.waiting import first_of
-from llm_recover.system.wire import accept_forever
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ def supervise(command: Sequence[str], flags: Mapping[str, str], listen: bool = T
     """Serve until told to stop or unable to go on. Returns the exit status."""
     unix.raise_descriptor_limit()
     adopt_orphans()
-    return uvloop.run(_run(command, flags, listen))
+    status = uvloop.run(_run(command, flags, listen))
+    ignore_stop_signals()
+    return status
 
 
 async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -> int:
@@ -48,29 +50,33 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         inputs = Inputs(command, service, os.environ, registry().resolve(), ours)
         cleanup.callback(inputs.close)
         await inputs.begin()
-        gms = Gms(options.gms_socket, run_dir.gms_socket, options.hang_timeout)
+        upkeep = Upkeep(run_dir)
+        gms = Gms(options, run_dir.gms_socket)
         cleanup.push_async_callback(gms.stop)
-        cleanup.push_async_callback(cancel, asyncio.create_task(gms.watch()))
+        _keep_running(cleanup, "watching GMS", gms.watch)
         snapshots = None
         if options.snapshot_dir:
             arguments = service.engine_arguments
             snapshots = await SnapshotKeeper.open(inputs, arguments, options, run_dir, gms)
             cleanup.callback(snapshots.close)
         gateway = Gateway(service, options)
-        replica = Replica(
-            Launcher(inputs, plugin, service, options, run_dir, gms, snapshots), gateway
-        )
+        launcher = Launcher(inputs, plugin, service, options, run_dir, gms, snapshots, upkeep.mend)
+        replica = Replica(launcher, gateway)
+        cleanup.enter_context(tasks.on_fatal_error(lambda: _end_in_failure(replica)))
         gateway.own_metrics = Metrics(replica).render
-        _on_signal(replica.ended)
+        signals = StopSignals(replica.ended)
         if listen:
             await gateway.start()
         await replica.integrity.watch.start()
         cleanup.callback(replica.integrity.watch.close)
-        listener = cleanup.enter_context(unix.listen_privately(run_dir.control_socket))
-        serve = functools.partial(serve_connection, replica)
-        cleanup.push_async_callback(cancel, asyncio.create_task(accept_forever(listener, serve)))
-        reaper = reap_strays(lambda: [engine.tree.pid for engine in replica.engines.values()])
-        cleanup.push_async_callback(cancel, asyncio.create_task(reaper))
+        await upkeep.mend()
+        listener = Listener(run_dir.control_socket, functools.partial(serve_connection, replica))
+        cleanup.push_async_callback(listener.close)
+        engines = replica.engines.values()
+        upkeep.cover(listener, engines)
+        _keep_running(cleanup, "watching the replica's files", upkeep.watch)
+        reap = functools.partial(reap_strays, lambda: [engine.tree.pid for engine in engines])
+        _keep_running(cleanup, "reaping orphans", reap)
         cleanup.push_async_callback(replica.stop)
         if listen:
             cleanup.push_async_callback(gateway.close)
@@ -79,20 +85,21 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         await replica.ended.wait()
         replica.is_stopping = True
         if not replica.exit_status:
-            await _drain(gateway, options.drain_timeout)
+            await _drain(gateway, options.drain_timeout, signals.hurry)
     if replica.exit_status:
         logger.error("%s", replica.ending)
     return replica.exit_status
 
 
-def _on_signal(event: asyncio.Event) -> None:
-    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signum != signal.SIGHUP or signal.getsignal(signum) is not signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(signum, event.set)
+def _keep_running(cleanup: AsyncExitStack, what: str, work: Callable[[], Awaitable[None]]) -> None:
+    cleanup.push_async_callback(tasks.cancel, tasks.keep_running(what, work))
 
 
-async def _drain(gateway: Gateway, timeout: float) -> None:
+def _end_in_failure(replica: Replica) -> None:
+    replica.exit_status = replica.exit_status or 1
+    replica.ended.set()
+
+
+async def _drain(gateway: Gateway, timeout: float, hurry: asyncio.Event) -> None:
     logger.info("stopping: requests have %g s to finish; a second signal ends them", timeout)
-    hurry = asyncio.Event()
-    _on_signal(hurry)
     await first_of(gateway.drain(timeout), hurry.wait())

@@ -14,6 +14,7 @@ from llm_recover.policy.events import Cause
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.state.recoveries import BUCKET_SECONDS
 from llm_recover.supervisor.status import status_of
+from llm_recover.system import outlet
 
 _PREFIX = "llm_recover_"
 # Series start at zero, or `increase` would miss their first event.
@@ -53,6 +54,8 @@ class Metrics(Collector):
         yield from self._state()
         yield from self._recoveries()
         yield from self._requests()
+        about = "Lines of output that were dropped, because their reader had stalled or gone."
+        yield _counter("log_lines_dropped", about, outlet.dropped_lines())
 
     def _state(self) -> Iterator[Metric]:
         status = status_of(self._replica)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from llm_recover.system import libc
+from llm_recover.system import libc, scarcity
 
 _PR_SET_CHILD_SUBREAPER = 36
 _REAP_INTERVAL_SECONDS = 2
@@ -23,7 +23,7 @@ async def reap_strays(leaders: Callable[[], Collection[int]]) -> None:
     seen: set[int] = set()
     while True:
         await asyncio.sleep(_REAP_INTERVAL_SECONDS)
-        zombies = await asyncio.to_thread(_zombie_children)
+        zombies = await scarcity.retry_in_thread(_zombie_children)
         for pid in (zombies & seen).difference(leaders()):
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)

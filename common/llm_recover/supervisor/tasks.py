@@ -5,12 +5,9 @@ import logging
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
+from llm_recover.system import tasks
+
 logger = logging.getLogger(__name__)
-
-
-async def cancel(task: asyncio.Future[Any]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
 
 
 class Tasks:
@@ -22,26 +19,25 @@ class Tasks:
         self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
     def spawn(self, work: Coroutine[Any, Any, None], engine: str | None = None) -> None:
-        task = asyncio.create_task(work)
+        task = tasks.spawn(work, self._failed)
         self._running[task] = engine
-        task.add_done_callback(self._done)
+        task.add_done_callback(self._running.pop)
 
     def later(self, name: Hashable, seconds: float, callback: Callable[[], None]) -> None:
         """Replaces any earlier timer of that name."""
         if name in self._timers:
             self._timers[name].cancel()
-        self._timers[name] = asyncio.get_running_loop().call_later(seconds, callback)
+        guarded = tasks.must_not_fail()(callback)
+        self._timers[name] = asyncio.get_running_loop().call_later(seconds, guarded)
 
     async def cancel_work_on(self, engine: str) -> None:
         for task in [task for task, subject in self._running.items() if subject == engine]:
-            await cancel(task)
+            await tasks.cancel(task)
 
     async def finish(self) -> None:
         while self._running:
             await asyncio.wait(self._running)
 
-    def _done(self, task: asyncio.Task[None]) -> None:
-        del self._running[task]
-        if not task.cancelled() and task.exception():
-            logger.error("the supervisor failed", exc_info=task.exception())
-            self._on_error()
+    def _failed(self, error: BaseException) -> None:
+        logger.error("the supervisor failed", exc_info=error)
+        self._on_error()

@@ -1,19 +1,10 @@
 """What the commands print."""
 
-import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from llm_recover.errors import RecoverError, UsageError
-
-
-def log_to_stderr(tag: str) -> None:
-    logging.basicConfig(
-        level=logging.INFO,
-        format=f"[{tag}] %(levelname)s %(asctime)s %(message)s",
-        datefmt="%m-%d %H:%M:%S",
-    )
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import errno
 import mmap
 import os
 
-from llm_recover.system import libc
+from llm_recover.system import libc, scarcity
 
 _PTHREAD_PROCESS_SHARED = 1
 _PTHREAD_MUTEX_ROBUST = 1
@@ -51,7 +51,7 @@ class DeathNotice:
 def wait_for_death(descriptor: int) -> bool:
     """Block until the notice's holder dies, or withdraws it (False). Closes `descriptor`."""
     try:
-        page = mmap.mmap(descriptor, mmap.PAGESIZE)
+        page = scarcity.retry_blocking(lambda: mmap.mmap(descriptor, mmap.PAGESIZE))  # it dups
     finally:
         os.close(descriptor)
     with page:

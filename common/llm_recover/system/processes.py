@@ -7,13 +7,15 @@ import signal
 import subprocess
 from collections import deque
 from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
 from llm_recover.errors import UsageError
+from llm_recover.system import scarcity
 from llm_recover.system.units import KIB
+from llm_recover.system.waiting import running_timeout
 from llm_recover.system.wire import close_all
 
 _KEPT_LINES = 100
@@ -27,7 +29,7 @@ _PF_EXITING = 0x4
 async def wait_for_exit(pid: int) -> None:
     """Wait without reaping."""
     try:
-        descriptor = os.pidfd_open(pid)
+        descriptor = await scarcity.retry_call(os.pidfd_open, pid)
     except ProcessLookupError:
         return
     loop = asyncio.get_running_loop()
@@ -43,8 +45,31 @@ async def wait_for_exit(pid: int) -> None:
 def is_stopped(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return False
+
+
+def is_outside(pid: int, leader: int) -> bool:
+    """Whether it is neither in the session of `leader` nor a descendant. False once it is gone."""
+    if not pid or not leader:  # a process that our PID namespace does not show has pid 0
+        return True
+    try:
+        if os.getsid(pid) == leader:
+            return False
+        return leader not in (parent.pid for parent in psutil.Process(pid).parents())
+    except (ProcessLookupError, psutil.NoSuchProcess):
+        return False
+
+
+def open_pipes(count: int) -> list[tuple[int, int]]:
+    """All of them, or none."""
+    with ExitStack() as undo:
+        pipes = []
+        for _ in range(count):
+            pipes.append(os.pipe())
+            undo.callback(close_all, pipes[-1])
+        undo.pop_all()
+    return pipes
 
 
 def peek_exit_status(pid: int) -> int | None:
@@ -105,8 +130,7 @@ class Child:
         stderr: int | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        stdin, self._tether = os.pipe()
-        self._output, their_output = os.pipe()
+        (stdin, self._tether), (self._output, their_output) = open_pipes(2)
         try:
             self._process = subprocess.Popen(
                 command,
@@ -150,7 +174,7 @@ class Child:
     async def prints(self, line: str, timeout: float) -> bool:
         """Wait until it has printed `line`. False if it ends first, or takes too long."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
+            async with running_timeout(timeout):
                 while line not in self.lines and self.status is None:
                     self._printed.clear()
                     await self._wait_or_continue_it(self._printed.wait())

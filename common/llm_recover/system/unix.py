@@ -43,7 +43,7 @@ def _address(path: Path) -> Iterator[str]:
         os.close(directory)
 
 
-def connect(path: Path, timeout: float) -> socket.socket:
+def connect(path: Path, timeout: float | None) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX)
     try:
         sock.settimeout(timeout)

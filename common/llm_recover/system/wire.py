@@ -5,16 +5,20 @@ Descriptors travel as SCM_RIGHTS with the frame's first byte.
 """
 
 import asyncio
+import errno
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import msgspec
 
 from llm_recover.errors import ProtocolError
+from llm_recover.system import scarcity
 from llm_recover.system.units import MIB
+from llm_recover.system.waiting import TICKS, running_timeout
 
 MAX_MESSAGE_BYTES = 64 * MIB
 MAX_DESCRIPTORS = 250  # the kernel passes 253 at most
@@ -96,8 +100,11 @@ class _Endpoint(Generic[Incoming]):
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         self._descriptors += descriptors
-        if flags & socket.MSG_CTRUNC or len(self._descriptors) > MAX_DESCRIPTORS:
-            raise ProtocolError("too many file descriptors; check `ulimit -n`")
+        is_truncated = flags & socket.MSG_CTRUNC
+        if is_truncated and len(descriptors) < MAX_DESCRIPTORS:
+            raise OSError(errno.EMFILE, "no room for more file descriptors; check `ulimit -n`")
+        if is_truncated or len(self._descriptors) > MAX_DESCRIPTORS:
+            raise ProtocolError("too many file descriptors in one message")
         if not data:
             raise ConnectionResetError("the connection was closed")
         self._frame += data
@@ -129,6 +136,14 @@ class Channel(_Endpoint[Incoming]):
             self._read_some()
         return self._take_message()
 
+    def receive_within(self, seconds: float) -> Incoming:
+        """Counts only the time for which this process runs, as `running_timeout` does."""
+        self.socket.settimeout(seconds / TICKS)
+        for _ in range(TICKS - 1):
+            with suppress(TimeoutError):
+                return self.receive()
+        return self.receive()
+
 
 class AsyncChannel(_Endpoint[Incoming]):
     """The asyncio end. A peer may be silent between messages, but not stall within one."""
@@ -144,7 +159,7 @@ class AsyncChannel(_Endpoint[Incoming]):
     async def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         loop = asyncio.get_running_loop()
         rest = memoryview(self._codec.encode(message))
-        async with self._sending, asyncio.timeout(self._stall_timeout):
+        async with self._sending, running_timeout(self._stall_timeout):
             while rest:
                 try:
                     rest = self._write_some(rest, descriptors)
@@ -154,7 +169,9 @@ class AsyncChannel(_Endpoint[Incoming]):
 
     async def receive(self) -> Incoming:
         await self.readable()
-        async with asyncio.timeout(self._stall_timeout):
+        if self._brings_descriptors():  # which the kernel would drop if we had no room
+            await scarcity.until_spare()
+        async with running_timeout(self._stall_timeout):
             while self._missing():
                 try:
                     self._read_some()
@@ -167,6 +184,13 @@ class AsyncChannel(_Endpoint[Incoming]):
         loop = asyncio.get_running_loop()
         await self._until(loop.add_reader, loop.remove_reader)
 
+    def _brings_descriptors(self) -> bool:
+        try:
+            _, _, flags, _ = self.socket.recvmsg(1, 0, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+        return bool(flags & socket.MSG_CTRUNC)
+
     async def _until(self, watch: Callable[..., object], unwatch: Callable[[int], object]) -> None:
         ready = asyncio.Event()
         descriptor = self.socket.fileno()
@@ -175,25 +199,3 @@ class AsyncChannel(_Endpoint[Incoming]):
             await ready.wait()
         finally:
             unwatch(descriptor)
-
-
-async def accept_forever(
-    listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]
-) -> None:
-    """Run `serve` for every connection. Cancelling this ends them all."""
-    loop = asyncio.get_running_loop()
-    connections: set[asyncio.Future[None]] = set()
-    try:
-        while True:
-            try:
-                sock, _ = await loop.sock_accept(listener)
-            except OSError:  # out of descriptors; keep serving the connections that exist
-                await asyncio.sleep(0.1)
-                continue
-            connection = asyncio.ensure_future(serve(sock))
-            connections.add(connection)
-            connection.add_done_callback(connections.discard)
-    finally:
-        for remaining in connections:
-            remaining.cancel()
-        await asyncio.gather(*connections, return_exceptions=True)

@@ -15,9 +15,9 @@ import psutil
 from llm_recover.contract.archive_summary import Summary
 from llm_recover.errors import SnapshotError
 from llm_recover.snapshot.process import helper, requirements
-from llm_recover.system import unix
+from llm_recover.system import scarcity, unix
 from llm_recover.system.processes import Child
-from llm_recover.system.waiting import first_of
+from llm_recover.system.waiting import ends_within, first_of, running_timeout
 
 _TIMEOUT_SECONDS = 900
 _CLEAN_UP_SECONDS = 30
@@ -35,7 +35,7 @@ _CriuAction = Literal["dump", "restore"]
 @asynccontextmanager
 async def deadline(what: str, seconds: float) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(seconds):
+        async with running_timeout(seconds):
             yield
     except TimeoutError:
         raise SnapshotError(f"{what} took more than {seconds:g} s") from None
@@ -96,7 +96,8 @@ class Criu:
             finally:
                 await run.stop()
                 if run.criu.status == 0:
-                    adopt(int((run.directory / "pid").read_text()))
+                    pid = await scarcity.retry_call((run.directory / "pid").read_text)
+                    adopt(int(pid))
 
     @asynccontextmanager
     async def _running(
@@ -109,23 +110,24 @@ class Criu:
     ) -> AsyncIterator["_CriuRun"]:
         """`setting` is for the streamer; see `stream.main`."""
         mode = "capture" if action == "dump" else "serve"  # CRIU looks for a socket of that name
-        with tempfile.TemporaryDirectory(".run", "criu-", self.work_dir) as name:
+        # What cannot be removed for want of descriptors goes with the replica's folder.
+        with tempfile.TemporaryDirectory(
+            ".run", "criu-", self.work_dir, ignore_cleanup_errors=True
+        ) as name:
             directory = Path(name)
-            with unix.listen_privately(directory / f"streamer-{mode}.sock") as listener:
+            address = directory / f"streamer-{mode}.sock"
+            with await scarcity.retry_call(unix.listen_privately, address) as listener:
                 listener.setblocking(True)
                 command = helper.command(
                     "process.stream", mode, listener.fileno(), archive, setting
                 )
-                streamer = Child(command, [listener.fileno()])
+                streamer = await scarcity.retry_call(Child, command, [listener.fileno()])
             try:
                 # An empty --libdir keeps CRIU's CUDA plugin out: it hides its failures.
                 places = ["--images-dir", name, "--libdir", name]
+                command = [str(self.program), action, *options, *_OPTIONS, *places]
                 # Not tethered: killed in a dump, CRIU would leave its code in the processes.
-                criu = Child(
-                    [str(self.program), action, *options, *_OPTIONS, *places],
-                    pass_fds,
-                    tethered=False,
-                )
+                criu = await scarcity.retry_call(Child, command, pass_fds, tethered=False)
             except BaseException:
                 await streamer.close()
                 raise
@@ -157,9 +159,7 @@ class _CriuRun:
     async def stop(self) -> None:
         """Without its stream CRIU fails by itself, and undoes what it has done."""
         await self.streamer.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.criu.wait(), _CLEAN_UP_SECONDS)
-        if self.criu.status is None:
+        if not await ends_within(_CLEAN_UP_SECONDS, self.criu.wait()):
             with suppress(psutil.NoSuchProcess):
                 for child in psutil.Process(self.criu.pid).children():
                     child.kill()
@@ -171,9 +171,7 @@ class _CriuRun:
             return True
         if await self.criu.wait() != 0:
             # A failed streamer's pipes close, and CRIU fails, a moment before its exit shows.
-            with suppress(TimeoutError):
-                return await asyncio.wait_for(self.streamer.wait(), 0.2) != 0
-            return False
+            return await ends_within(0.2, self.streamer.wait()) and self.streamer.status != 0
         if self.action == "dump":  # the streamer has yet to finish the archive
             return await self.streamer.wait() != 0
         return False

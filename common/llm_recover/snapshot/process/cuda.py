@@ -14,7 +14,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -24,6 +23,8 @@ import msgspec
 
 from llm_recover.errors import DeviceError, UsageError
 from llm_recover.snapshot.process import cuda_driver
+from llm_recover.system import scarcity
+from llm_recover.system.waiting import running_timeout
 
 _OLDEST_DRIVER = 570
 _OLDEST_DRIVER_ON_ARM = 595
@@ -97,6 +98,7 @@ async def checkpoint(pids: Sequence[int], timeout: float) -> list[int]:
     After a failure it spends up to another `timeout` on letting them run again. Cancellation
     leaves them in any state.
     """
+    await scarcity.until_spare()  # or the driver's library would seem to be missing
     if not pids or not await asyncio.to_thread(_has_driver):
         return []
     users: list[int] = []
@@ -105,7 +107,7 @@ async def checkpoint(pids: Sequence[int], timeout: float) -> list[int]:
             users = [pid for pid in pids if await driver.uses_cuda(pid)]
             for pid in users:
                 # A lock that gives up by itself leaves the process running; a killed one may not.
-                timeout_ms = int(1000 * _LOCK_SHARE_OF_DEADLINE * driver.seconds_left())
+                timeout_ms = int(1000 * _LOCK_SHARE_OF_DEADLINE * driver.seconds_left)
                 await driver.step("lock", pid, max(timeout_ms, 1))
             for pid in users:
                 await driver.step("checkpoint", pid)
@@ -149,11 +151,8 @@ class _Driver:
     def __init__(self, channel: socket.socket, timeout: float) -> None:
         self._channel = channel
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self.seconds_left = timeout
         self._is_stuck = False
-
-    def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
 
     async def uses_cuda(self, pid: int) -> bool:
         return bool(await self.ask(f"inspect pid {pid}", "uses_cuda", pid))
@@ -189,9 +188,10 @@ class _Driver:
         loop = asyncio.get_running_loop()
         if not self._is_stuck:
             try:
-                async with asyncio.timeout(self.seconds_left()):
+                async with running_timeout(self.seconds_left) as countdown:
                     await loop.sock_sendall(self._channel, request)
                     if reply := await loop.sock_recv(self._channel, cuda_driver.MESSAGE_BYTES):
+                        self.seconds_left = countdown.seconds_left
                         return msgspec.json.decode(reply, type=tuple[str | None, object])
             except TimeoutError:
                 self._is_stuck = True  # a late reply would be taken for the next one
@@ -207,10 +207,11 @@ async def _start_driver(timeout: float, see_every_gpu: bool = False) -> AsyncIte
     env = dict(os.environ)
     if see_every_gpu:  # a device map is reported to fail when it names a hidden GPU
         env.pop("CUDA_VISIBLE_DEVICES", None)
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ours, theirs = await scarcity.retry_call(socket.socketpair, type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs:
-            child = subprocess.Popen(
+            child = await scarcity.retry_call(
+                subprocess.Popen,
                 [sys.executable, "-I", "-S", cuda_driver.__file__, str(timeout)],
                 stdin=theirs.fileno(),
                 env=env,

@@ -9,8 +9,9 @@ import ctypes
 import functools
 import json
 import os
-import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p, create_string_buffer
 
@@ -27,6 +28,7 @@ _NO_DEVICE = 100
 _STATES = {0: "running", 1: "locked", 2: "checkpointed", 3: "failed"}
 _TEXT_BYTES = 256
 _GRACE_SECONDS = 5
+_TICKS = 10
 _MIB = 1 << 20
 
 
@@ -159,9 +161,15 @@ _FUNCTIONS: list[Callable[..., object]] = [
 ]
 
 
+def _exit_after(seconds: float) -> None:
+    for _ in range(_TICKS):  # so that a pause of all our processes costs one at most
+        time.sleep(seconds / _TICKS)
+    os._exit(1)
+
+
 def _serve(timeout: float) -> None:
     # The parent enforces the deadline. This ends a hung call that has outlived its parent.
-    signal.alarm(int(min(timeout, 1e6)) + _GRACE_SECONDS)
+    threading.Thread(target=_exit_after, args=[timeout + _GRACE_SECONDS], daemon=True).start()
     functions = {function.__name__: function for function in _FUNCTIONS}
     while request := os.read(0, MESSAGE_BYTES):
         name, *arguments = json.loads(request)

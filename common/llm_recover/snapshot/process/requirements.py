@@ -1,6 +1,5 @@
 """What CRIU needs of the machine. Each function raises `UsageError`, with the remedy."""
 
-import asyncio
 import os
 import re
 import shutil
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from llm_recover.errors import UsageError
 from llm_recover.system.processes import Child
+from llm_recover.system.waiting import running_timeout
 
 _OLDEST = (4, 2)  # 4.1 fails on a private network namespace
 _REMEDY = "`make criu` in a clone of llm-recover unpacks both CRIU and pasta"
@@ -57,7 +57,8 @@ async def require_kernel_support(program: Path) -> None:
 async def _ask(program: Path, argument: str) -> tuple[int, str]:
     child = Child([str(program), argument])
     try:
-        status = await asyncio.wait_for(child.wait(), 60)
+        async with running_timeout(60):
+            status = await child.wait()
         return status, " ".join(child.lines[-5:])
     except TimeoutError:
         raise UsageError(f"`{program} {argument}` did not answer within a minute") from None

@@ -18,7 +18,7 @@ import psutil
 
 from llm_recover.errors import SnapshotError
 from llm_recover.snapshot.process import sandbox_init
-from llm_recover.system import libc
+from llm_recover.system import libc, scarcity, tasks
 from llm_recover.system.processes import Child, wait_for_exit
 
 logger = logging.getLogger(__name__)
@@ -92,19 +92,19 @@ class Sandbox:
 
     async def connect(self) -> None:
         await self._start_pasta()
-        self._restarter = asyncio.create_task(self._restart_pasta_when_it_dies())
+        self._restarter = tasks.keep_running("watching pasta", self._restart_pasta_when_it_dies)
 
     async def disconnect(self) -> None:
         if restarter := self._restarter:
             self._restarter = None
-            restarter.cancel()
-            await asyncio.wait([restarter])
+            await tasks.cancel(restarter)
         if self._pasta:
             await self._pasta.close()
 
     async def close(self) -> None:
         await self.disconnect()
-        for pid in await asyncio.to_thread(self._children_inside):  # left by a CRIU that died
+        # Left by a CRIU that died.
+        for pid in await scarcity.retry_in_thread(self._children_inside):
             os.kill(pid, signal.SIGKILL)
             await wait_for_exit(pid)
             os.waitpid(pid, os.WNOHANG)
@@ -126,7 +126,7 @@ class Sandbox:
         command += ["--pid", "/dev/stderr"]  # written once it is ready
         # The namespace goes as its stdout: pasta may not open our descriptors through /proc, and
         # closes all that it inherits but the standard ones.
-        pasta = Child(command, stdout=self.network)
+        pasta = await scarcity.retry_call(Child, command, stdout=self.network)
         self._pasta = pasta
         if not await pasta.prints(str(pasta.pid), _ATTACH_TIMEOUT_SECONDS):
             raise SnapshotError(f"pasta did not connect the engine: {' '.join(pasta.lines[-3:])}")

@@ -12,6 +12,7 @@ from llm_recover.supervisor.devices.watch import DeviceWatch
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.link import CommandError
 from llm_recover.supervisor.state.baseline import Baseline
+from llm_recover.system.waiting import running_timeout
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Integrity:
 
     async def record(self, engine: EngineHandle, is_trusted: Callable[[], bool]) -> None:
         try:
-            async with asyncio.timeout(_CHECKSUM_TIMEOUT_SECONDS):
+            async with running_timeout(_CHECKSUM_TIMEOUT_SECONDS):
                 checksums = await checksums_of(engine)
         except (CommandError, TimeoutError) as error:
             logger.warning("no checksums of the weights were recorded: %s", error)

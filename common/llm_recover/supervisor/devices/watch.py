@@ -17,7 +17,9 @@ from typing import Any
 
 from llm_recover.policy import device_faults
 from llm_recover.policy.device_faults import Fault
+from llm_recover.system import tasks
 from llm_recover.system.device_usage import mig_devices_of
+from llm_recover.system.waiting import ends_within
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +55,18 @@ class DeviceWatch:
         self._closed = threading.Event()
         self._should_look = threading.Event()
         self._failures: set[tuple[str, bool]] = set()  # those reported: UUID, and whether lost
+        self._is_broken = False
         self._nvml: Any = None
         self._gpus: dict[int | None, _Gpu] = {}  # by the address of the handle
 
     async def start(self) -> None:
         """NVML keeps no history, so only what happens after this returns is sure to be seen."""
-        threading.Thread(target=self._run, name="gpu-xids", daemon=True).start()
-        try:
-            await asyncio.wait_for(self._started.wait(), _START_TIMEOUT_SECONDS)
-        except TimeoutError:
+        self._start_thread("gpu-xids", self._run)
+        if not await ends_within(_START_TIMEOUT_SECONDS, self._started.wait()):
             logger.warning("GPU errors go unseen until NVML answers")
 
     def watches(self, device: str) -> bool:
-        return any(
+        return not self._is_broken and any(
             gpu.reports_xids and device in gpu.devices() for gpu in list(self._gpus.values())
         )
 
@@ -76,6 +77,18 @@ class DeviceWatch:
         self._closed.set()
         self._should_look.set()
 
+    def _start_thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            except Exception:  # the replica can serve on, as it does without NVML
+                self._is_broken = True
+                logger.exception("GPU errors will go unseen: watching for them failed")
+
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        thread.start()
+        return thread
+
     def _run(self) -> None:
         try:
             events = self._connect()
@@ -83,8 +96,7 @@ class DeviceWatch:
             self._on_loop(self._started.set)
         if events is None:
             return
-        looker = threading.Thread(target=self._keep_looking, name="gpu-health", daemon=True)
-        looker.start()
+        looker = self._start_thread("gpu-health", self._keep_looking)
         events = self._listen(events)
         looker.join()
         with suppress(self._nvml.NVMLError):
@@ -264,7 +276,7 @@ class DeviceWatch:
 
     def _on_loop(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # the loop has been closed
-            self._loop.call_soon_threadsafe(callback)
+            self._loop.call_soon_threadsafe(tasks.must_not_fail()(callback))
 
 
 def _can_load(library: str) -> bool:

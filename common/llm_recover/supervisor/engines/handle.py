@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
-import shutil
+import logging
 from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -14,13 +15,18 @@ from llm_recover.errors import RecoverError
 from llm_recover.policy.events import Cause
 from llm_recover.policy.symptoms import Symptoms
 from llm_recover.supervisor.engines.given import GivenState
+from llm_recover.supervisor.engines.group_tether import GroupTether
 from llm_recover.supervisor.engines.hangs import HangWatch
 from llm_recover.supervisor.engines.link import Link
 from llm_recover.supervisor.engines.links import Links
 from llm_recover.supervisor.engines.process_tree import ProcessTree
+from llm_recover.supervisor.engines.scratch import Scratch
 from llm_recover.supervisor.engines.witness import Witness
-from llm_recover.system import tracebacks
-from llm_recover.system.processes import peek_exit_status
+from llm_recover.system import scarcity, tasks, tracebacks
+from llm_recover.system.processes import is_outside, peek_exit_status
+from llm_recover.system.waiting import running_sleep, running_timeout
+
+logger = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 15
 
@@ -50,6 +56,10 @@ class EngineHandle:
         self.assignment = assignment
         self.started_from = source
         self.tree = tree
+        self._http_socket = Path(assignment.http_socket)
+        # That of a sandbox is in a file system of its own.
+        self.scratch = None if tree.sandbox else Scratch(self._http_socket)
+        self.group_tether: GroupTether | None = None
         self.links = Links()
         self.given = GivenState()
         self.plans: list[RankPlan] = []  # as it has reported them
@@ -85,7 +95,9 @@ class EngineHandle:
 
     @property
     def http_socket(self) -> Path:
-        return self.tree.outside_path(Path(self.assignment.http_socket))
+        if self.scratch:
+            return self.scratch.http_socket
+        return self.tree.outside_path(self._http_socket)
 
     @property
     def last_output(self) -> str:
@@ -99,26 +111,37 @@ class EngineHandle:
         self._watch(self._witness.count_memory_kills())
 
     async def serve_lifeline(self, link: Link) -> None:
+        # An id alone proves nothing: a killed supervisor in this folder gave out the same ones.
+        if await scarcity.retry_call(is_outside, link.pid, self.tree.pid):
+            logger.warning("refused %s, which was not started as a part of %s", link, self.id)
+            return
         if self.is_dead:
             return
         self.links.add(link)
-        await link.serve(self.assignment, self._receive, functools.partial(self._died, link))
-        if not self.is_suspended:
-            self._lost(link)
+        if self.group_tether:  # a process that has joined gets a tether of its own
+            self.group_tether.spare_trackers()
+        with tasks.must_not_fail():
+            await link.serve(self.assignment, self._receive, functools.partial(self._died, link))
+            if not self.is_suspended:
+                self._lost(link)
 
     def fail(self, cause: Cause, reason: str) -> None:
         if not self.is_dead:
             self.is_dead = True
             has_hung = cause == "hang"
-            # Any of its processes can hold the others up. Listing them is too slow for a crash.
-            pids = [*self.pids, *self.tree.members()] if has_hung else self.pids
+            pids = self.pids
+            if has_hung:  # any process can hold the others up, but listing them takes time
+                with suppress(OSError):
+                    pids += self.tree.members()
             self.symptoms = self._witness.symptoms(pids, has_hung)
-            self._observer.engine_failed(self, cause, reason)
+            with tasks.must_not_fail():
+                self._observer.engine_failed(self, cause, reason)
 
     async def require(self, work: Awaitable[ResultT], what: str, timeout: float) -> ResultT | None:
         """The result of commands that the engine must not fail. If it does, it is dead."""
         try:
-            result = await asyncio.wait_for(work, timeout)
+            async with running_timeout(timeout):
+                result = await work
         except TimeoutError:
             self.fail("hang", f"it did not {what} within {timeout:g} s")
         except (RecoverError, OSError) as error:
@@ -150,8 +173,8 @@ class EngineHandle:
 
     async def destroy(self) -> int | None:
         status = await self.tree.destroy()
-        if not self.tree.sandbox:  # whose files end with it
-            shutil.rmtree(self.http_socket.parent, ignore_errors=True)
+        if self.scratch:
+            await asyncio.to_thread(self.scratch.close)
             for path in self._leftovers:
                 path.unlink(missing_ok=True)
         return status
@@ -189,6 +212,8 @@ class EngineHandle:
 
     def _become_ready(self, ready: control.Ready) -> None:
         self._start_deadline.cancel()
+        if self.scratch:
+            self.scratch.hold_http_socket()
         if self.start_seconds is None:
             self.start_seconds = asyncio.get_running_loop().time() - self._started_at
             if self.started_from != "snapshot":  # a shared GMS may have spared it the load
@@ -207,7 +232,7 @@ class EngineHandle:
         self.fail("exit", report)
 
     def _watch(self, watcher: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(watcher)
+        task = tasks.spawn(watcher)
         self._watchers.add(task)
         return task
 
@@ -223,5 +248,5 @@ class EngineHandle:
         self.fail("hang", await watch.until_hung())
 
     async def _fail_later(self, seconds: float, cause: Cause, reason: str) -> None:
-        await asyncio.sleep(seconds)
+        await running_sleep(seconds)
         self.fail(cause, reason)

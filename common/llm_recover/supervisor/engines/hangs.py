@@ -21,6 +21,7 @@ from llm_recover.contract.operations import AnswerT, Operation
 from llm_recover.supervisor.engines.link import CommandError, Link
 from llm_recover.supervisor.engines.links import Links
 from llm_recover.supervisor.engines.process_tree import ProcessTree
+from llm_recover.system import tasks
 from llm_recover.system.processes import is_stopped
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class _Question(Generic[AnswerT]):
 
     def ask_again(self, link: Link) -> None:
         if link not in self._in_flight:
-            self._in_flight[link] = asyncio.create_task(self._ask(link))
+            self._in_flight[link] = tasks.spawn(self._ask(link))
 
     def cancel(self) -> None:
         for task in self._in_flight.values():
@@ -129,7 +130,11 @@ class HangWatch:
         return signs
 
     def _stopped_processes(self) -> list[str]:
-        return [f"pid {pid} was stopped" for pid in self._engine.tree.members() if is_stopped(pid)]
+        try:
+            pids = self._engine.tree.members()
+        except OSError:  # we are out of descriptors, which is no sign against the engine
+            return []
+        return [f"pid {pid} was stopped" for pid in pids if is_stopped(pid)]
 
     def _signs_in_answers(self) -> list[str]:
         links = self._engine.links
@@ -158,7 +163,7 @@ class HangWatch:
         others = [link for link in self._engine.links if link not in silent]
         printing = [_make_print_stacks(link, turn) for turn, link in enumerate(silent)]
         printing += [_log_stacks(link) for link in others]
-        self._printers = [asyncio.create_task(work) for work in printing]
+        self._printers = [tasks.spawn(work) for work in printing]
 
 
 async def _log_stacks(link: Link) -> None:

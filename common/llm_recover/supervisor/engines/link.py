@@ -15,7 +15,7 @@ from llm_recover.contract import control
 from llm_recover.contract.operations import AnswerT, AnyOperation, Operation
 from llm_recover.contract.roles import title_of
 from llm_recover.errors import ProtocolError, RecoverError
-from llm_recover.system import unix
+from llm_recover.system import scarcity, unix
 from llm_recover.system.death_notice import wait_for_death
 from llm_recover.system.processes import peek_exit_status, tether
 from llm_recover.system.wire import AsyncChannel
@@ -103,7 +103,10 @@ class Link:
             self._settle(control.Result(command_id, error=f"{self} died"))
 
     async def _assign(self, assignment: control.Assignment) -> None:
-        theirs, self._tether = os.pipe()
+        theirs, self._tether = await scarcity.retry_call(os.pipe)
+        if not self._is_open:  # it was closed while we waited
+            os.close(theirs)
+            raise ConnectionAbortedError
         try:
             tether(theirs, self.pid)
             await self._channel.send(assignment, [theirs])

@@ -38,11 +38,14 @@ class Links:
         """`make` takes a rank's number and place. Even after an error, none is still at work."""
         holders = self._holders()
         calls = [
-            asyncio.ensure_future(holders[place].ask(make(number, place)))
-            for number, place in enumerate(sorted(holders))
+            holders[place].ask(make(number, place)) for number, place in enumerate(sorted(holders))
         ]
-        await asyncio.gather(*calls, return_exceptions=True)
-        return [call.result() for call in calls]
+        answers = []
+        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            answers.append(outcome)
+        return answers
 
     def _holders(self) -> dict[Place, Link]:
         holders: dict[Place, Link] = {}

@@ -15,8 +15,11 @@ import psutil
 
 from llm_recover.errors import UsageError
 from llm_recover.snapshot.process.sandbox import Sandbox, wrap
-from llm_recover.supervisor.engines.output import OutputRelay
-from llm_recover.system.processes import wait_for_exit
+from llm_recover.supervisor.engines.group_tether import GroupTether
+from llm_recover.system import outlet, scarcity
+from llm_recover.system.processes import open_pipes, wait_for_exit
+from llm_recover.system.relay import OutputRelay
+from llm_recover.system.waiting import running_timeout
 from llm_recover.system.wire import close_all
 
 logger = logging.getLogger(__name__)
@@ -36,29 +39,38 @@ class ProcessTree:
         self.pid = 0
         self.sandbox = sandbox
         self._leader: subprocess.Popen[Any] | None = None
-        # A sandbox ends when its input closes.
-        self.stdin, self._input = os.pipe()
-        output, self.stdout = os.pipe()
+        self._tether: GroupTether | None = None
+        # A sandbox ends when its input closes, and so needs no tether.
+        (self.stdin, self._input), (output, self.stdout) = open_pipes(2)
         self._to_close = [self.stdin, self.stdout]
-        self._relay = OutputRelay(tag, output)
+        self._relay = OutputRelay(output, outlet.of(outlet.STDOUT), f"[{tag}] ")
         self.last_output = self._relay.last_lines
         self._relay.start()
 
-    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> GroupTether | None:
+        """Returns what ties it to us, which lasts until `destroy`."""
         start = functools.partial(
             subprocess.Popen,
-            wrap(command) if self.sandbox else command,
             env=environment,
-            stdin=self.stdin if self.sandbox else subprocess.DEVNULL,
             stdout=self.stdout,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         try:
-            self._leader = self.sandbox.spawn(start) if self.sandbox else start()
+            if self.sandbox:
+                self._leader = self.sandbox.spawn(lambda: start(wrap(command), stdin=self.stdin))
+            else:
+                self._tether = self._tether or GroupTether()
+                self._leader = start(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[self._tether.reading_end],
+                    preexec_fn=self._tether.tie,
+                )
         except OSError as error:
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
         self.adopt(self._leader.pid)
+        return self._tether
 
     def adopt(self, pid: int) -> None:
         """Take our child `pid`, which has been given `stdin` and `stdout`, as the leader."""
@@ -95,14 +107,14 @@ class ProcessTree:
     async def destroy(self) -> int | None:
         """Kill and reap everything. Returns the leader's exit status, as `subprocess` does."""
         self._close_their_ends()
-        pids = await asyncio.to_thread(self.members)
+        pids = await scarcity.retry_in_thread(self.members)
         # Python's resource tracker removes the tree's files from /dev/shm once the rest is gone.
-        trackers = [pid for pid in pids if _is_resource_tracker(pid)]
+        trackers = await scarcity.retry_call(lambda: list(filter(_is_resource_tracker, pids)))
         others = [pid for pid in pids if pid not in trackers]
         self.kill(others)
         await _wait_for_all(others, _EXIT_TIMEOUT_SECONDS)
         await _wait_for_all(trackers, _TRACKER_TIMEOUT_SECONDS)
-        pids = await asyncio.to_thread(self.members)
+        pids = await scarcity.retry_in_thread(self.members)
         self.kill(pids)
         if not await _wait_for_all(pids, _TRACKER_TIMEOUT_SECONDS):
             logger.error("some of the processes %s did not end after SIGKILL", pids)
@@ -111,6 +123,8 @@ class ProcessTree:
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
         os.close(self._input)
+        if self._tether:
+            self._tether.close()
         if self.sandbox:
             await self.sandbox.close()
         await asyncio.to_thread(self._relay.join, 1)
@@ -129,7 +143,7 @@ class ProcessTree:
 
 async def _wait_for_all(pids: Sequence[int], timeout: float) -> bool:
     with suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
+        async with running_timeout(timeout):
             for pid in pids:
                 await wait_for_exit(pid)
             return True

@@ -9,7 +9,7 @@ from llm_recover.contract.control import WAKE_SOCKETS
 from llm_recover.errors import ProtocolError
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.link import CommandError
-from llm_recover.system import unix
+from llm_recover.system import scarcity, unix
 from llm_recover.system.wire import AsyncChannel
 
 # A resumed engine has only to map its weights and score the canary.
@@ -42,7 +42,8 @@ async def _suspend(engine: EngineHandle) -> set[str]:
 async def _resume(engine: EngineHandle, control_socket: Path) -> None:
     assert engine.tree.sandbox is not None
     message = control.Resume(engine.id, str(control_socket))
-    sockets = engine.http_socket.parent.glob(WAKE_SOCKETS)
+    await scarcity.until_spare()  # without one, `glob` may find nothing and not say why
+    sockets = list(engine.http_socket.parent.glob(WAKE_SOCKETS))
     await asyncio.gather(*(_wake(path, message) for path in sockets))
     await engine.tree.sandbox.connect()
     await engine.links.ask_server(operations.Prove())
@@ -50,7 +51,8 @@ async def _resume(engine: EngineHandle, control_socket: Path) -> None:
 
 async def _wake(path: Path, message: control.Resume) -> None:
     try:
-        with closing(AsyncChannel(unix.connect(path, timeout=1), control.SUPERVISOR)) as channel:
+        sock = await scarcity.retry_call(unix.connect, path, timeout=1)
+        with closing(AsyncChannel(sock, control.SUPERVISOR)) as channel:
             await channel.send(message)
             await channel.receive()
     except (OSError, ProtocolError) as error:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from llm_recover.contract import operations
+from llm_recover.contract.archive_summary import Summary
 from llm_recover.contract.pins import FOLDER_PREFIX
 from llm_recover.contract.roles import Place
 from llm_recover.errors import DeviceError, SnapshotError
@@ -127,15 +128,13 @@ class CaptureJob:
         inner_pids = [inner_pid(pid) for pid in cuda_pids]
         self._expected_bytes = sum(map(anonymous_bytes, pids))
         compress = self._tools.options.snapshot_compression
-        dump = asyncio.create_task(
-            self._tools.criu.dump(
-                leader, self._sandbox.network, directory / "images", compress, watch
-            )
+        dump = self._tools.criu.dump(
+            leader, self._sandbox.network, directory / "images", compress, watch
         )
-        await first_of(dump, self._interrupted.wait())
-        if dump.cancelled():
+        archive = await first_of(dump, self._interrupted.wait())
+        if not isinstance(archive, Summary):
             raise InterruptedCaptureError("the shadow was needed")
-        return Images(dump.result(), stdin, stdout, inner_pids, files)
+        return Images(archive, stdin, stdout, inner_pids, files)
 
     async def _restore_cuda(self, pids: list[int]) -> None:
         try:

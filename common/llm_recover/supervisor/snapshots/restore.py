@@ -20,6 +20,7 @@ from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.snapshots.tools import CUDA_TIMEOUT_SECONDS, SnapshotTools
 from llm_recover.supervisor.state.baseline import Baseline
+from llm_recover.system import scarcity
 from llm_recover.system.processes import Child, inner_pid
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,10 @@ class RestoreJob:
         for plan in manifest.plans:
             key = plan.weights.key
             device = self._moves.get(key.device, key.device)
+            server = await scarcity.retry_in_thread(server_for, self._gms.sockets, device)
             weights = msgspec.structs.replace(
                 plan.weights,
-                gms_socket=str(await asyncio.to_thread(server_for, self._gms.sockets, device)),
+                gms_socket=str(server),
                 key=SetKey(device, key.fingerprint),
                 read_from_disk=False,
             )
@@ -85,7 +87,7 @@ class RestoreJob:
         checksum = images.archive.index_checksum
         await self._tools.criu.restore(archive, checksum, tree.sandbox.network, pipes, tree.adopt)
         if images.cuda_pids:
-            pids = {inner_pid(pid): pid for pid in await asyncio.to_thread(tree.members)}
+            pids = await scarcity.retry_in_thread(_by_inner_pid, tree)
             if missing := set(images.cuda_pids) - pids.keys():
                 raise SnapshotError(f"the restored processes {sorted(missing)} have died")
             users = [pids[pid] for pid in images.cuda_pids]
@@ -97,7 +99,8 @@ class RestoreJob:
             Refill(str(self._directory / name), saved.index_checksum, p.gms_socket, p.key, p.label)
             for (name, saved), p in zip(archives, self._baseline.weights, strict=True)
         ]
-        refill = Child(helper.command("refill", msgspec.json.encode(ranks).decode(), timeout))
+        command = helper.command("refill", msgspec.json.encode(ranks).decode(), timeout)
+        refill = await scarcity.retry_call(Child, command)
         try:
             async with deadline("refilling GMS", timeout):
                 if status := await refill.wait():
@@ -112,3 +115,7 @@ class RestoreJob:
             await self._gms.hold(self._baseline.weights)
         if self._gms.layouts != [entry.layout for entry in self._manifest.weights]:
             raise UnusableSnapshotError("GMS holds its weights in another layout")
+
+
+def _by_inner_pid(tree: ProcessTree) -> dict[int, int]:
+    return {inner_pid(pid): pid for pid in tree.members()}

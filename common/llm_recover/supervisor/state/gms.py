@@ -12,73 +12,34 @@ from llm_recover.contract.plans import WeightsPlan
 from llm_recover.contract.status import GmsStatus
 from llm_recover.errors import GmsError, RecoverError
 from llm_recover.gms import client
-from llm_recover.gms.protocol import Want
+from llm_recover.options import Options
+from llm_recover.supervisor.state.hold import Hold
+from llm_recover.system import outlet, scarcity
 from llm_recover.system.processes import Child
-from llm_recover.system.wire import close_all
+from llm_recover.system.relay import OutputRelay
+from llm_recover.system.waiting import ends_within, first_of
 
 logger = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_SECONDS = 0.5
+_SOCKET_LOOK_SECONDS = 0.05
 _START_TIMEOUT_SECONDS = 60
-# Another replica may be handing the same set to a new server.
-_HANDOVER_WAIT_SECONDS = 60
-
-
-class _Hold:
-    """A read lease, so that a set is not evicted, and its descriptors, so that it outlives GMS."""
-
-    def __init__(self, plan: WeightsPlan) -> None:
-        self.plan = plan
-        self.path = Path(plan.gms_socket)
-        self._descriptors: dict[int, int] = {}
-        self._keep(client.Lease(self.path, plan.key, Want.READ, 0))
-
-    def hand_to_new_server(self) -> None:
-        old = self.lease
-        plan = self.plan
-        lease = client.Lease(self.path, plan.key, Want.EITHER, _HANDOVER_WAIT_SECONDS, plan.label)
-        try:
-            if lease.writable:
-                for allocation, memory in self._descriptors.items():
-                    _, duplicate = lease.allocate(old.sizes[allocation], allocation, memory)
-                    os.close(duplicate)
-                lease.commit(old.manifest)
-        except BaseException:
-            lease.close()
-            raise
-        self._keep(lease)
-        old.close()
-
-    def close(self) -> None:
-        self.lease.close()
-        close_all(list(self._descriptors.values()))
-
-    def _keep(self, lease: client.Lease) -> None:
-        descriptors = {}
-        try:
-            with closing(lease.descriptors()) as exported:
-                for allocation, descriptor in exported:
-                    descriptors[allocation] = os.dup(descriptor)
-        except BaseException:
-            lease.close()
-            close_all(list(descriptors.values()))
-            raise
-        close_all(list(self._descriptors.values()))
-        self.lease = lease
-        self._descriptors = descriptors
 
 
 class Gms:
     """Its operations take effect one at a time, in the order of their calls."""
 
-    def __init__(self, external: Sequence[Path], own_socket: Path, hang_timeout: float) -> None:
-        self.sockets = list(external) or [own_socket]
+    def __init__(self, options: Options, own_socket: Path) -> None:
+        self.sockets = list(options.gms_socket) or [own_socket]
         self.alert: str | None = None
-        self._is_own = not external
+        self._is_own = not options.gms_socket
         self._server: Child | None = None
-        self._hang_timeout = hang_timeout
+        self._hang_timeout = options.hang_timeout
+        self._hold_timeout = options.hold_timeout
+        # A shared server that we have known may be restarting. One that we have not is a mistake.
+        self._may_return = False
         self._pid: int | None = None
-        self._holds: list[_Hold] = []
+        self._holds: list[Hold] = []
         self._turn = asyncio.Lock()
 
     @property
@@ -94,27 +55,22 @@ class Gms:
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
             with suppress(RecoverError):  # it is in the alert
-                await self.ensure_running()
+                await self._check()
 
     async def ensure_running(self) -> None:
-        """After the death of a server, its successor has the same pages when this returns."""
-        async with self._turn:
-            try:
-                await self._reach_servers()
-                if lost := [hold for hold in self._holds if hold.lease.is_lost]:
-                    for hold in reversed(lost):  # rank 0 commits last
-                        await asyncio.to_thread(hold.hand_to_new_server)
-                    logger.warning("GMS was lost; its successor has taken over the same pages")
-            except RecoverError as error:
-                if self._holds and not self.alert:
-                    logger.error("no new engine can attach to the weights: %s", error)
-                self.alert = str(error)
-                raise
-            self.alert = None
+        """After the death of a server, its successor has the same pages when this returns.
+
+        It waits for a shared one's successor for as long as requests would, but only once.
+        """
+        if self._may_return:
+            if await ends_within(self._hold_timeout, self._until_running()):
+                return
+            self._may_return = False
+        await self._check()
 
     async def has(self, plans: Sequence[WeightsPlan]) -> bool:
         for plan in plans:
-            sets = await asyncio.to_thread(client.list_sets, Path(plan.gms_socket))
+            sets = await scarcity.retry_in_thread(client.list_sets, Path(plan.gms_socket))
             if not any(held.key == plan.key and held.state == "committed" for held in sets):
                 return False
         return True
@@ -127,7 +83,7 @@ class Gms:
             try:
                 for plan in plans:
                     # Appended by the thread, so that a cancellation loses no lease.
-                    await asyncio.to_thread(lambda p: self._holds.append(_Hold(p)), plan)
+                    await scarcity.retry_in_thread(lambda p: self._holds.append(Hold(p)), plan)
             finally:
                 for hold in old:
                     hold.close()
@@ -137,7 +93,12 @@ class Gms:
         async with self._turn:
             holds = self._holds
             self._holds = []
-            await asyncio.to_thread(self._discard, holds, corrupt_devices)
+            await asyncio.to_thread(_release, holds, bool(corrupt_devices))
+            for hold in holds:
+                await _evict(hold.path, fingerprint=hold.plan.key.fingerprint)
+            for path in self.sockets:
+                for device in corrupt_devices:
+                    await _evict(path, device=device)
 
     async def stop(self) -> None:
         async with self._turn:
@@ -146,10 +107,32 @@ class Gms:
             if self._server:  # it has nothing to save
                 await self._server.close()
 
+    async def _until_running(self) -> None:
+        while True:
+            with suppress(GmsError):
+                return await self._check()
+            await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
+
+    async def _check(self) -> None:
+        async with self._turn:
+            try:
+                await self._reach_servers()
+                if lost := [hold for hold in self._holds if hold.lease.is_lost]:
+                    for hold in reversed(lost):  # rank 0 commits last
+                        await scarcity.retry_in_thread(hold.hand_to_new_server)
+                    logger.warning("GMS was lost; its successor has taken over the same pages")
+            except RecoverError as error:
+                if self._holds and not self.alert:
+                    logger.error("no new engine can attach to the weights: %s", error)
+                self.alert = str(error)
+                raise
+            self.alert = None
+            self._may_return = not self._is_own
+
     async def _reach_servers(self) -> None:
         if self._server and self._server.status is None:
             with suppress(GmsError):
-                await self._ask_for_pids()
+                await self._ask_own_server(self._server)
                 return
             logger.error("GMS does not answer; replacing it")
         if self._is_own:
@@ -160,26 +143,50 @@ class Gms:
         if self._server:
             await self._server.close()
         command = [sys.executable, "-P", "-m", "gms_server", "--supervised"]
-        self._server = Child([*command, "--socket", str(self.sockets[0])], stderr=2)
+        command += ["--socket", str(self.sockets[0])]
+        errors, their_errors = await scarcity.retry_call(os.pipe)
+        relay = OutputRelay(errors, outlet.of(outlet.STDERR))
+        relay.start()
+        try:
+            self._server = await scarcity.retry_call(Child, command, stderr=their_errors)
+        finally:
+            os.close(their_errors)
         if not await self._server.prints("ready", _START_TIMEOUT_SECONDS):
+            await asyncio.to_thread(relay.join, 1)
             raise GmsError("gms-server did not start; its output is above")
+
+    async def _ask_own_server(self, server: Child) -> None:
+        """If its socket has been removed, it makes a new one soon after we mend the folder."""
+        try:
+            await self._ask_for_pids()
+        except GmsError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
+            await first_of(
+                _until_exists(self.sockets[0]), server.wait(), timeout=self._hang_timeout
+            )
+            await self._ask_for_pids()
 
     async def _ask_for_pids(self) -> None:
         pids = [
-            await asyncio.to_thread(client.server_pid, path, self._hang_timeout)
+            await scarcity.retry_in_thread(client.server_pid, path, self._hang_timeout)
             for path in self.sockets
         ]
         self._pid = pids[0] or None  # 0 if it runs in another PID namespace
 
-    def _discard(self, holds: list[_Hold], corrupt_devices: Sequence[str]) -> None:
-        # A server that cannot be reached has lost its sets anyway.
-        for hold in holds:
-            with suppress(GmsError), closing(hold):
-                if corrupt_devices:
-                    hold.lease.condemn()
-            with suppress(GmsError):
-                client.evict(hold.path, hold.plan.key.fingerprint)
-        for path in self.sockets:
-            for device in corrupt_devices:
-                with suppress(GmsError):
-                    client.evict(path, device=device)
+
+async def _until_exists(path: Path) -> None:
+    while not path.exists():
+        await asyncio.sleep(_SOCKET_LOOK_SECONDS)
+
+
+def _release(holds: list[Hold], are_corrupt: bool) -> None:
+    for hold in holds:
+        with suppress(GmsError), closing(hold):
+            if are_corrupt:
+                hold.lease.condemn()
+
+
+async def _evict(path: Path, fingerprint: str = "", device: str | None = None) -> None:
+    with suppress(GmsError):  # a server that cannot be reached has lost its sets anyway
+        await scarcity.retry_in_thread(client.evict, path, fingerprint, device)

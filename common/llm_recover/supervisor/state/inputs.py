@@ -12,6 +12,7 @@ from llm_recover.contract.plugin import Service
 from llm_recover.errors import RecoverError
 from llm_recover.gms.fingerprint import changed_files
 from llm_recover.inputs import copies, hub, origins, pinning
+from llm_recover.system import scarcity
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ class Inputs:
     async def locate(self, source: Input) -> Location:
         async with self._lock:
             if source not in self._pins:
-                await self._pin(source)
+                await scarcity.retry(lambda: self._pin(source))
+                await scarcity.retry_in_thread(copies.mend_all)  # which keeps the new files
         pin = self._pins[source]
         revision = pin.commit or (source.hub.revision if source.hub else None)
         if pin.path is None or source in self._downloading:
@@ -72,7 +74,7 @@ class Inputs:
         async with self._lock:
             for source in list(self._downloading):
                 try:
-                    pin = await asyncio.to_thread(pinning.take_files, self._pins[source])
+                    pin = await scarcity.retry_in_thread(pinning.take_files, self._pins[source])
                 except OSError as error:
                     logger.error("later engines must find %s on the hub: %s", source.name, error)
                     continue
@@ -84,8 +86,10 @@ class Inputs:
         async with self._lock:
             for pin in pins:
                 if pin.path:
-                    self._hold(copies.Folder.around(pin.path, self.store))
-                    await asyncio.to_thread(pinning.restore, pin)
+                    self._hold(
+                        await scarcity.retry_call(copies.Folder.around, pin.path, self.store)
+                    )
+                    await scarcity.retry_in_thread(pinning.restore, pin)
                 self._pins.setdefault(pin.input, pin)
 
     def require_weights(self, plans: Sequence[WeightsPlan]) -> None:
@@ -105,7 +109,7 @@ class Inputs:
     async def changes(self) -> list[str]:
         """How the originals differ by now. If the disk is slow, as they did at the last look."""
         if self._looking is None or self._looking.done():
-            self._looking = asyncio.ensure_future(asyncio.to_thread(self._look, self.pins))
+            self._looking = asyncio.get_running_loop().run_in_executor(None, self._look, self.pins)
         with suppress(TimeoutError):
             self._changes = await asyncio.wait_for(asyncio.shield(self._looking), _LOOK_SECONDS)
         return self._changes

@@ -12,6 +12,7 @@ import re
 import shutil
 import stat
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,6 +57,19 @@ def _make_private(path: Path) -> None:
         )
 
 
+def _make_and_lock(path: Path) -> int:
+    _make_private(path)
+    lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise UsageError(
+            f"another replica is using {path}; choose another port or --recover-dir"
+        ) from None
+    return lock
+
+
 class RunDir:
     """Locked for as long as it is open, so that two supervisors never share it."""
 
@@ -70,15 +84,9 @@ class RunDir:
         else:
             self.real = registry() / str(endpoint.port)
             self.path = self.real
-        _make_private(self.real)
-        self._lock = os.open(self.real, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise UsageError(
-                f"another replica is using {self.real}; choose another port or --recover-dir"
-            ) from None
+        self._lock = _make_and_lock(self.real)
+        self._turn = threading.Lock()
+        self._is_closed = False
         self._sweep()
         if chosen:
             self.path.symlink_to(self.real)
@@ -97,12 +105,36 @@ class RunDir:
         except OSError as error:
             logger.warning("could not keep the output of %s: %s", engine, error)
 
+    def mend(self) -> None:
+        """Make the directory and its entry again, if something has removed them. It blocks."""
+        with self._turn:
+            if self._is_closed:
+                return
+            _make_private(registry())
+            if not self._is_ours():
+                removed = self._lock
+                self._lock = _make_and_lock(self.real)
+                os.close(removed)
+                logger.warning("%s was removed, and has been made again", self.real)
+            if not os.path.lexists(self.path):
+                self.path.symlink_to(self.real)
+                logger.warning("%s was removed, and has been made again", self.path)
+
     def close(self) -> None:
-        self._sweep()
-        if self.real == self.path:
-            with suppress(OSError):  # it stays while it holds a log
-                self.real.rmdir()
+        with self._turn:
+            self._is_closed = True
+        if self._is_ours():
+            self._sweep()
+            if self.real == self.path:
+                with suppress(OSError):  # it stays while it holds a log
+                    self.real.rmdir()
         os.close(self._lock)
+
+    def _is_ours(self) -> bool:
+        try:
+            return os.path.samestat(self.real.stat(), os.fstat(self._lock))
+        except FileNotFoundError:
+            return False
 
     def _sweep(self) -> None:
         """Remove what is ours, and nothing else: the user may keep files here."""
