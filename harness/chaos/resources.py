@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 
-def at_rest(replica, workload):
+def at_rest(replica, workload, temporary):
     """With two fresh clones and no connection open, so that two counts are comparable."""
     for _ in range(2):
         workload.has_right_weights(replica)
@@ -29,6 +29,9 @@ def at_rest(replica, workload):
                 "GMS's descriptors": gms.num_fds(),
                 "the supervisor's memory, MiB": supervisor.memory_info().rss >> 20,
                 "files in the run directory": len(list(replica.run_dir.iterdir())),
+                "files in the temporary folder": len(list(temporary.glob("**/*")))
+                if temporary
+                else 0,
                 "files in /dev/shm": len(list(Path(f"/proc/{replica.pid}/root/dev/shm").iterdir())),
             }
         )

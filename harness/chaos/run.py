@@ -49,11 +49,12 @@ def unleash(replica, workload, faults, seed, surroundings=None):
     workload.learn(replica)
     run = _Run(replica, workload, surroundings, random.Random(seed))
     report = run.report
-    report.before = resources.at_rest(replica, workload)
+    temporary = surroundings.temporary if surroundings else None
+    report.before = resources.at_rest(replica, workload, temporary)
     earlier = _recoveries(replica)
     run.with_faults(faults)
     report.recoveries = _recoveries(replica) - earlier
-    report.after = resources.at_rest(replica, workload)
+    report.after = resources.at_rest(replica, workload, temporary)
     if surroundings:
         run.stop_with_two_signals()
     return report

@@ -17,12 +17,12 @@ class Surroundings:
 
     def __init__(self, directory):
         directory.mkdir(parents=True, exist_ok=True)
-        self._temporary = Path(tempfile.mkdtemp(prefix="c", dir="/tmp"))  # short, for sockets
+        self.temporary = Path(tempfile.mkdtemp(prefix="c", dir="/tmp"))  # short, for sockets
         self._log = directory / "output.log"
         self._pipe = directory / "output.fifo"
         self._stalled_until = 0
         os.mkfifo(self._pipe)
-        self.variables = {"TMPDIR": self._temporary}
+        self.variables = {"TMPDIR": self.temporary}
         self.via = *OWN_DEV_SHM, "sh", "-c", 'exec "$@" >"$0" 2>&1', self._pipe
         threading.Thread(target=self._read_log, daemon=True).start()
 
@@ -30,14 +30,14 @@ class Surroundings:
         self._stalled_until = time.monotonic() + seconds
 
     def clean_temporary_folder(self):
-        for entry in self._temporary.glob("llm-recover-*"):
+        for entry in self.temporary.glob("llm-recover-*"):
             shutil.rmtree(entry, ignore_errors=True)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        shutil.rmtree(self._temporary, ignore_errors=True)
+        shutil.rmtree(self.temporary, ignore_errors=True)
 
     def _read_log(self):
         with self._pipe.open("rb", buffering=0) as pipe, self._log.open("ab", buffering=0) as log:

@@ -5,30 +5,27 @@ import logging
 from collections.abc import Coroutine
 from typing import Any
 
+from llm_recover.system import tasks
 from llm_recover.system.tracebacks import without_message
 
 logger = logging.getLogger(__name__)
 
 
 class Background:
-    """Keeps its tasks alive, and logs any that fails."""
+    """Its tasks are short, and the gateway can do without one that fails. That is logged."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def __len__(self) -> int:
-        return len(self._tasks)
-
     def start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        task = tasks.spawn(work, _log)
         self._tasks.add(task)
-        task.add_done_callback(self._done)
+        task.add_done_callback(self._tasks.remove)
 
     def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    def _done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        if not task.cancelled() and (error := task.exception()):
-            logger.error("a task of the gateway failed with %s", without_message(error))
+
+def _log(error: BaseException) -> None:
+    logger.error("a task of the gateway failed with %s", without_message(error))

@@ -4,7 +4,6 @@ An engine checks the key before it reads a body. So a caller without one can mak
 than fits the sockets' buffers.
 """
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 
@@ -13,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from llm_recover.gateway.replies import RefusalError, unavailable
 from llm_recover.system.units import GIB, KIB, MIB, format_bytes
+from llm_recover.system.waiting import running_timeout
 
 SMALL_BODY_BYTES = 64 * KIB
 MAX_BODY_BYTES = 512 * MIB
@@ -88,7 +88,7 @@ class Body:
             if content.is_eof():
                 return content.read_nowait()
             self._ask_for_it()
-            async with asyncio.timeout(BODY_STALL_SECONDS):
+            async with running_timeout(BODY_STALL_SECONDS):
                 return await content.readany()
         except TimeoutError:
             raise RefusalError(HTTPStatus.REQUEST_TIMEOUT, "the body stopped coming") from None

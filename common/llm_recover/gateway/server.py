@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 
 from aiohttp import web
@@ -22,6 +21,7 @@ from llm_recover.gateway.switch import Switch
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.options import Options
 from llm_recover.policy.poison.origin import Failure
+from llm_recover.system.waiting import ends_within
 
 # For this long a replica whose shadow is taking over counts as ready: it holds what it is sent.
 READY_GRACE_SECONDS = 10
@@ -72,8 +72,7 @@ class Gateway:
     async def drain(self, timeout: float) -> None:
         """Take no new connection, and give the open ones until `timeout` to finish."""
         self._is_draining = True
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._port.drain(), timeout)
+        await ends_within(timeout, self._port.drain())
 
     async def until_open_requests_end(self) -> None:
         """Wait for the requests that are open now, and not for those that come meanwhile."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from llm_recover.gateway.replies import unavailable
 from llm_recover.gateway.upstream import Upstream
+from llm_recover.system.waiting import running_timeout
 
 
 class Switch:
@@ -108,7 +109,7 @@ class Switch:
         self.held += 1
         self.ever_held += 1
         try:
-            async with asyncio.timeout(self._hold_timeout):
+            async with running_timeout(self._hold_timeout):
                 await self.until_open()
         except TimeoutError:
             raise unavailable(

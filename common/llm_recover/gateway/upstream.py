@@ -14,6 +14,7 @@ import aiohttp
 from llm_recover.gateway.poison.entrance import Entrance
 from llm_recover.gateway.replies import RefusalError, unavailable
 from llm_recover.policy.poison.suspicion import Scene
+from llm_recover.system import tasks
 from llm_recover.system.units import MIB
 
 MAX_HEADER_BYTES = MIB
@@ -83,7 +84,7 @@ class Upstream:
     def cut_off(self) -> Awaitable[None]:
         """Break every connection now; a dead engine's sockets close only after its memory."""
         if self._closing is None:
-            self._closing = asyncio.ensure_future(self.session.close())
+            self._closing = tasks.spawn(self.session.close())
             self.on_cut_off(self.entrance.close())
         for answer in self._answers:
             _interrupt(answer)

@@ -1,12 +1,11 @@
 """Replaces a healthy primary without failing a request."""
 
-import asyncio
 import logging
-from contextlib import suppress
 
 from llm_recover.errors import RecoverError
 from llm_recover.policy import Phase
 from llm_recover.supervisor.replica import Replica
+from llm_recover.system.waiting import ends_within
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +23,7 @@ async def hand_over(replica: Replica, timeout: float) -> None:
     with switch.paused() as upstream:
         awaited = upstream.dependants
         logger.info("handing over from %s once %d request(s) have ended", primary, awaited)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await upstream.until_no_dependant()
+        await ends_within(timeout, upstream.until_no_dependant())
         if upstream.dependants and not upstream.is_cut_off:
             raise RecoverError(
                 f"{upstream.dependants} request(s) were still open after {timeout:g} s, "

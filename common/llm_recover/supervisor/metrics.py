@@ -18,7 +18,7 @@ from llm_recover.system import outlet
 
 _PREFIX = "llm_recover_"
 # Series start at zero, or `increase` would miss their first event.
-_STATUS_CODES = (403, 408, 413, 422, 502, 503)
+_STATUS_CODES = (400, 403, 408, 413, 422, 502, 503)
 
 
 def _labelled(
@@ -101,10 +101,12 @@ class Metrics(Collector):
     def _requests(self) -> Iterator[Metric]:
         switch = self._replica.gateway.switch
         counts = self._replica.gateway.counts
-        yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.held)
+        yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.waiting)
         yield _counter("requests_held", "Waits for an engine.", switch.ever_held)
         yield _counter("requests_resent", "Requests sent again from their start.", counts.resent)
-        yield _counter("requests_resumed", "Streams sent again in mid-answer.", counts.resumed)
+        yield _counter(
+            "requests_resumed", "Requests that went on from their last token.", counts.resumed
+        )
         name = _PREFIX + "requests_failed"
         about = "Requests that the gateway ended with an error."
         yield _labelled(

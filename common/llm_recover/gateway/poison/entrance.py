@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from llm_recover.gateway.background import Background
 from llm_recover.gateway.poison.inquiry import Case
 from llm_recover.policy.poison import turns
 from llm_recover.policy.poison.suspicion import Record, Run, Scene
+from llm_recover.system.waiting import ends_within
 
 _IDLE_POLL_SECONDS = 0.01
 _IDLE_POLLS = 3000
@@ -150,15 +150,16 @@ class Entrance:
         self._unproven = set(group)
         self._is_alone = is_idle and len(group) == 1
         self._announce()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(turns.longest_turn(group)):
-                while self._unproven:
-                    self._proved.clear()
-                    await self._proved.wait()
+        await ends_within(turns.longest_turn(group), self._until_all_are_proven())
         self._unproven = set()
         self._passed.update(self._group)
         for record in self._group:
             record.pass_turn()
+
+    async def _until_all_are_proven(self) -> None:
+        while self._unproven:
+            self._proved.clear()
+            await self._proved.wait()
 
     def _end_solitude(self) -> None:
         if not self._is_closed:  # or they are evidence
