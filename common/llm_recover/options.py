@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from llm_recover.errors import UsageError
 from llm_recover.gms.protocol import MAX_WAIT_SECONDS
+from llm_recover.system.units import MIB
 
 ENABLE_VARIABLE = "LLM_RECOVER"
 CPU_VARIABLE = "LLM_RECOVER_CPU"
@@ -22,6 +23,9 @@ _DESTINATION = "recover_"
 _ON_WORDS = ("1", "true", "yes", "on")
 _OFF_WORDS = ("0", "false", "no", "off")
 _SWITCH_WORDS = _ON_WORDS + _OFF_WORDS
+_NO_PATH_WORDS = (*_OFF_WORDS, "none", "null", "")
+# Whoever writes a smaller number alone means gigabytes, megabytes or a share.
+_SMALLEST_SIZE_WITHOUT_UNIT = 16 * MIB
 
 _Value = TypeVar("_Value")
 
@@ -57,13 +61,19 @@ def _size(text: str) -> int:
     if not match or not float(match[1]):
         raise ValueError("a size above 0, such as 4GiB or 512MiB")
     number, prefix, suffix = match.groups("")
+    if not prefix and float(number) < _SMALLEST_SIZE_WITHOUT_UNIT:
+        raise ValueError("a size with its unit, such as 4GiB or 512MiB")
     is_binary = suffix.lower().startswith("i") or (prefix.isupper() and not suffix)
     base = 1024 if is_binary else 1000
     exponent = "KMGT".index(prefix.upper()) + 1 if prefix else 0
     return int(float(number) * base**exponent)
 
 
-def _path(text: str) -> Path:
+def _path(text: str) -> Path | None:
+    if text.lower() in _NO_PATH_WORDS:
+        return None
+    if text.lower() in _ON_WORDS:
+        raise ValueError("a path, or `off`")
     try:
         return Path(text).expanduser().absolute()
     except RuntimeError:
@@ -71,7 +81,8 @@ def _path(text: str) -> Path:
 
 
 def _paths(text: str) -> tuple[Path, ...]:
-    return tuple(_path(part.strip()) for part in text.split(",") if part.strip())
+    paths = [_path(part.strip()) for part in text.split(",")]
+    return tuple(path for path in paths if path)
 
 
 def _option(default: object, parse: Callable[[str], object], metavar: str, about: str) -> Any:
@@ -183,13 +194,13 @@ def as_words(flags: Mapping[str, str]) -> list[str]:
 
 
 def resolve(flags: Mapping[str, str], environment: Mapping[str, str]) -> Options:
-    """A flag beats a variable. An empty value counts as unset."""
+    """A flag beats a variable. An empty value counts as unset, but turns a path off."""
     values = {}
     for option in fields(Options):
         name = option.name
         variable = variable_of(name)
         parse = option.metadata["parse"]
-        if flags.get(name, "").strip():
+        if name in flags and (flags[name].strip() or parse in (_path, _paths)):
             values[name] = _parse(parse, flags[name], _flag(name))
         elif environment.get(variable, "").strip():
             values[name] = _parse(parse, environment[variable], variable)

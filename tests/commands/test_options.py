@@ -28,7 +28,11 @@ from vllm_recover.command import PLUGIN
         ("shadow_memory", "4GiB", 4 << 30),
         ("shadow_memory", "4G", 4 << 30),
         ("shadow_memory", "1.5 gb", 1_500_000_000),
-        ("shadow_memory", "1024", 1024),
+        ("shadow_memory", "16777216", 16 << 20),
+        ("snapshot_dir", "False", None),
+        ("snapshot_dir", "./off", Path("off").absolute()),
+        ("criu", "none", None),
+        ("gms_socket", "off", ()),
     ],
 )
 def test_a_flag_and_its_variable_mean_the_same(name, text, value):
@@ -39,6 +43,8 @@ def test_a_flag_and_its_variable_mean_the_same(name, text, value):
 
 def test_a_flag_beats_a_variable():
     assert resolve({"shadows": "2"}, {"LLM_RECOVER_SHADOWS": "3"}).shadows == 2
+    for off in ("no", ""):
+        assert resolve({"snapshot_dir": off}, {"LLM_RECOVER_SNAPSHOT_DIR": "/s"}) == Options()
 
 
 @pytest.mark.parametrize(
@@ -48,6 +54,9 @@ def test_a_flag_beats_a_variable():
         ({"hang_timeout": "nan"}, "--recover-hang-timeout must be a number of seconds"),
         ({"hang_timeout": "0"}, "above 0"),
         ({"shadow_memory": "lots"}, "such as 4GiB"),
+        ({"shadow_memory": "4"}, "--recover-shadow-memory must be a size with its unit"),
+        ({"shadow_memory": "0.1"}, "with its unit"),
+        ({"snapshot_dir": "true"}, "--recover-snapshot-dir must be a path, or `off`"),
         ({"dir": "~no-such-user/x"}, "names a user"),
         ({"shadows": "0", "wait_for_shadow": "1"}, "wait for ever"),
     ],
@@ -107,16 +116,39 @@ def test_the_address_and_our_flags_come_from_the_command_and_its_config(tmp_path
         ("recover-dir: ~/a b", Options(dir=Path.home() / "a b")),
         ("recover-gms-socket: [/a]", Options(gms_socket=(Path("/a"),))),
         ("recover-shadows: no", "must be a whole number"),
+        ("recover-snapshot-dir: off", Options()),
+        ("recover-hang: 30", Options(hang_timeout=30)),
+        ("no-recover-snapshot-compression: true", Options(snapshot_compression=False)),
+        ("recover-gms-socket: [/a, /b]", "`recover-gms-socket` in .* takes one value"),
+        ("recover: {shadows: 2}", "--recover is ambiguous"),
+        ("host:", "`host` in .* has no value"),
     ],
 )
 def test_yaml_as_people_write_it(tmp_path, line, expected):
     (config := tmp_path / "config.yaml").write_text(f"\ufeff# ours\r\n{line}\r\n")
-    flags = PLUGIN.describe(["vllm", "serve", "m", f"--config={config}"]).flags
+    command = ["vllm", "serve", "m", "--config", str(config)]
     if isinstance(expected, Options):
-        assert resolve(flags, {}) == expected
+        assert resolve(PLUGIN.describe(command).flags, {}) == expected
     else:
         with pytest.raises(UsageError, match=expected):
-            resolve(flags, {})
+            resolve(PLUGIN.describe(command).flags, {})
+
+
+def test_abbreviations_are_read_as_the_engine_reads_them():
+    words = "vllm serve m --por 1 --recover-snapshot-d=/s --recover_wait --hf-tok t"
+    service = PLUGIN.describe(words.split())
+    assert (service.endpoint.port, service.hub_token) == (1, "t")
+    assert resolve(service.flags, {}) == Options(snapshot_dir=Path("/s"), wait_for_shadow=True)
+
+
+def test_a_config_that_the_engine_would_not_read_is_refused():
+    with pytest.raises(UsageError, match="write --config FILE"):
+        PLUGIN.describe(["vllm", "serve", "m", "--config=c.yaml"])
+
+
+def test_the_other_commands_know_the_words_for_off():
+    result = run(BIN / "llm-recover", "snapshot", "list", "--snapshot-dir", "off")
+    assert (result.returncode, "turns snapshots off" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import typer
 
 from llm_recover import options
 from llm_recover.cli import engine_command
+from llm_recover.errors import UsageError
 from llm_recover.system.console import exit_on_error
 
 app = typer.Typer(
@@ -106,7 +107,9 @@ def doctor(
 
     from llm_recover.doctor.report import examine, print_report
 
-    report = asyncio.run(examine(criu.expanduser().absolute() if criu else None))
+    with exit_on_error("llm-recover"):
+        program = _as_option("criu", criu).criu
+    report = asyncio.run(examine(program))
     if as_json:
         print(msgspec.json.encode(report).decode())
     else:
@@ -146,7 +149,7 @@ def list_snapshots(directory: _SnapshotDir, as_json: _Json = False) -> None:
     from llm_recover.cli import snapshots
 
     with exit_on_error("llm-recover"):
-        snapshots.print_list(directory.expanduser(), as_json)
+        snapshots.print_list(_store(directory), as_json)
 
 
 @snapshot.command()
@@ -155,7 +158,7 @@ def inspect(directory: _SnapshotDir, name: _Name = "", as_json: _Json = False) -
     from llm_recover.cli import snapshots
 
     with exit_on_error("llm-recover"):
-        snapshots.inspect(directory.expanduser(), name, as_json)
+        snapshots.inspect(_store(directory), name, as_json)
 
 
 @snapshot.command()
@@ -164,7 +167,7 @@ def verify(directory: _SnapshotDir, name: _Name = "") -> None:
     from llm_recover.cli import snapshots
 
     with exit_on_error("llm-recover"):
-        snapshots.verify(directory.expanduser(), name)
+        snapshots.verify(_store(directory), name)
 
 
 @snapshot.command()
@@ -177,7 +180,7 @@ def prune(
     from llm_recover.cli import snapshots
 
     with exit_on_error("llm-recover"):
-        snapshots.prune(directory.expanduser(), name, everything)
+        snapshots.prune(_store(directory), name, everything)
 
 
 @app.command()
@@ -195,4 +198,16 @@ def demo(
 def _replica_directory(chosen: Path | None) -> Path:
     from llm_recover.supervisor.client import only_replica
 
-    return chosen.expanduser() if chosen else only_replica()
+    return _as_option("dir", chosen).dir or only_replica()
+
+
+def _store(chosen: Path) -> Path:
+    directory = _as_option("snapshot_dir", chosen).snapshot_dir
+    if directory is None:
+        raise UsageError(f"--snapshot-dir is {str(chosen)!r}, which turns snapshots off")
+    return directory
+
+
+def _as_option(name: str, typed: Path | None) -> options.Options:
+    """So that a word such as `off` means what it does to a replica."""
+    return options.resolve({name: str(typed or "")}, {})

@@ -8,9 +8,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
-
-import yaml
 
 from llm_recover import options
 from llm_recover.contract.control import Assignment
@@ -20,10 +17,13 @@ from llm_recover.coupling import Coupling, review
 from llm_recover.coupling.check import SourceCheck
 from llm_recover.coupling.declaration import package_directory, release_of
 from llm_recover.engine import lifeline
+from llm_recover.engine.spellings import Spellings
 from llm_recover.engine.supervision import hand_over_to_supervisor, is_supervised
 from llm_recover.errors import UsageError
 
 logger = logging.getLogger(__name__)
+
+_YAML_NULL = "None"  # what an engine makes of a key without a value
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,22 @@ class ServeCommand:
         self._require_allowed()
         parser.add_argument("--config")
         options.add_flags(parser)
-        arguments = self.server_arguments(command) or []
+        spellings = Spellings(parser, self._engine_flags())
+        arguments = spellings.in_full(self.server_arguments(command) or [])
         parsed = _parse(parser, arguments)
         if parsed.config:
-            parsed = _parse(parser, _from_yaml(parsed.config) + arguments)
+            parsed = _parse(parser, spellings.from_yaml(parsed.config) + arguments)
         if parsed.ssl_keyfile and not parsed.ssl_certfile:
             raise UsageError("--ssl-keyfile needs --ssl-certfile")
         self._check_against_engine(parsed.engine_arguments)
         return parsed
+
+    def _engine_flags(self) -> set[str]:
+        try:
+            releases = [release_of(self._supported_version())]
+        except (metadata.PackageNotFoundError, UsageError):  # it may be another environment's
+            releases = list(self.coupling.releases)
+        return {flag for r in releases for flag in review.recorded(self.coupling, r).flags}
 
     def _check_against_engine(self, engine_arguments: Sequence[str]) -> None:
         try:
@@ -139,7 +147,7 @@ class ServeCommand:
         if options.is_on(options.STOCK_VARIABLE, os.environ) and not is_supervised():
             return None
         if not (is_supervised() or switched_on or _variable_is_on()):
-            if options.given_flags(args):
+            if set(options.given_flags(args).values()) - {_YAML_NULL}:
                 raise UsageError(f"the --recover-* flags need {self.switch}")
             return None
         check(args)
@@ -185,35 +193,8 @@ def _variable_is_on() -> bool:
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     try:
-        parsed, rest = parser.parse_known_args([_with_dashes(word) for word in arguments])
+        parsed, rest = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UsageError(str(error)) from error
     parsed.engine_arguments = tuple(rest)
     return parsed
-
-
-def _with_dashes(word: str) -> str:
-    if not word.startswith("--"):
-        return word
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value
-
-
-def _from_yaml(path: str) -> list[str]:
-    try:
-        config = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise UsageError(f"cannot read --config {path}: {error}") from error
-    if not isinstance(config, dict):
-        raise UsageError(f"--config {path} must hold a mapping of flag names to values")
-    arguments = []
-    for name, value in config.items():
-        if value is None:
-            continue
-        if isinstance(value, bool) and not str(name).startswith("recover"):
-            arguments.append(f"--{name}" if value else f"--no-{name}")
-        elif isinstance(value, list):
-            arguments.append(f"--{name}={','.join(map(str, value))}")
-        else:
-            arguments.append(f"--{name}={value}")
-    return arguments
