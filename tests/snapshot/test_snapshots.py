@@ -4,6 +4,7 @@ import http.server
 import json
 import os
 import resource
+import shutil
 import socket
 import sys
 import threading
@@ -17,6 +18,7 @@ from harness.snapshots import flip_bit, snapshot_variables
 from llm_recover.errors import UsageError
 from llm_recover.snapshot.process.criu import Criu
 from llm_recover.system import unix
+from tests.support.shortage import without_descriptors
 
 pytestmark = pytest.mark.slow
 
@@ -270,3 +272,17 @@ def test_a_short_chaos(start):
     )
     assert (report.problems(), report.faults.total()) == ([], 15)
     assert report.recoveries
+
+
+def test_a_restore_outlasts_a_lack_of_descriptors_and_a_removed_directory(start):
+    replica = start("--shadows", "0")
+    replica.wait_for_snapshot()
+    replica.wait_until(lambda: [engine.id for engine in replica.status().engines] == ["e1"])
+    primary = replica.wait_for("serving")
+    with without_descriptors(replica):
+        shutil.rmtree(replica.run_dir)
+        kill_engine(primary)
+        replica.wait_until(lambda: "e1 failed" in replica.log)
+    replica.wait_until(replica.status)
+    assert replica.wait_for_recovery().path == "snapshot"
+    assert replica.answering_engine() == "e3"

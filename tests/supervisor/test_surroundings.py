@@ -1,13 +1,16 @@
 """What happens around a healthy replica does it no harm, with the scriptable engine."""
 
+import asyncio
+import fnmatch
 import os
 import resource
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
@@ -19,28 +22,23 @@ from llm_recover.contract import control
 from llm_recover.contract.roles import Place, Role
 from llm_recover.servers.background import kill_all
 from llm_recover.system import unix
-from llm_recover.system.wire import Channel
+from llm_recover.system.wire import AsyncChannel, Channel
 from tests.support.metrics import scrape
+from tests.support.shortage import without_descriptors
 
 pytestmark = pytest.mark.slow
 
-SHORTAGE = "out of file descriptors"
 
-
-@contextmanager
-def without_descriptors(replica):
-    limits = resource.prlimit(replica.pid, resource.RLIMIT_NOFILE)
-    shortages = replica.log.count(SHORTAGE)
-    resource.prlimit(replica.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-    try:
-        replica.wait_until(lambda: replica.log.count(SHORTAGE) > shortages)
-        yield
-    finally:
-        resource.prlimit(replica.pid, resource.RLIMIT_NOFILE, limits)
+def open_files(pid):
+    names = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # closed meanwhile
+            names.append(str(link.readlink()))
+    return names
 
 
 def has_socket(pid):
-    return any("socket:" in str(link.resolve()) for link in Path(f"/proc/{pid}/fd").iterdir())
+    return any(name.startswith("socket:") for name in open_files(pid))
 
 
 def test_without_descriptors_it_fails_over_and_loses_neither_gms_nor_a_rung(scripted):
@@ -67,6 +65,23 @@ def test_a_process_may_join_while_there_is_no_descriptor(scripted):
         replica.unscript("e1.slow-import")
         replica.wait_until(lambda: any(map(has_socket, children_of(server))))
     assert replica.wait_for("serving").id == "e1"
+
+
+async def test_a_message_waits_until_there_is_room_for_its_descriptor(caplog):
+    ours, theirs = socket.socketpair()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with theirs, closing(AsyncChannel(ours, control.SUPERVISOR)) as channel:
+        Channel(theirs, control.CLIENT).send(control.GetStatus(), [theirs.fileno()])
+        receiving = asyncio.create_task(channel.receive())
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            while not (caplog.records or receiving.done()):
+                await asyncio.wait([receiving], timeout=0.01)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert await receiving == control.GetStatus()
+        (descriptor,) = channel.take_descriptors()
+        os.close(descriptor)
 
 
 def children_of(pid):
@@ -136,20 +151,23 @@ def test_the_temporary_folder_may_be_emptied(own_tmp, scripted, tmp_path, is_dir
         (tmp_path / "model").mkdir(exist_ok=True)
         (tmp_path / "model" / name).write_text("pinned")
     env = {"TMPDIR": own_tmp} | ({} if is_dir_chosen else {"LLM_RECOVER_DIR": ""})
-    replica = scripted(arguments=["--model", tmp_path / "model"], env=env)
+    replica = scripted(arguments=["--model", tmp_path / "model"], env=env, script=["e2.slow-start"])
     registry = own_tmp / f"llm-recover-{os.geteuid()}"
     if not is_dir_chosen:
         replica.run_dir = registry / str(replica.port)
-    replica.wait_for("parked")
+    replica.wait_for("serving")
     replica.http.get("/adapters", params={"name": "a", "path": str(tmp_path / "model")})
-    replica.wait_until(lambda: any("adapters.run" in f.path for f in open_files(replica)))
+    for kept in ("*/adapters.run/*/adapter_model", "*/e2.run/http.sock"):
+        replica.wait_until(lambda kept=kept: fnmatch.filter(open_files(replica.pid), kept))
     gms = replica.status().gms.pid
     shutil.rmtree(tmp_path / "model")
 
     registry.rename(own_tmp / "removed")  # at once, so that nothing is mended halfway
     shutil.rmtree(own_tmp / "removed")
     assert httpx.get(replica.url, trust_env=False).json()["engine"] == "e1"
-    for successor in ("e2", "e3"):  # the second starts afterwards
+    replica.wait_until(lambda: list(registry.glob("*/control.sock")))
+    replica.unscript("e2.slow-start")
+    for successor in ("e2", "e3"):  # one began to start before, and the other afterwards
         replica.wait_for("parked")
         replica.kill_primary()
         assert replica.answering_engine() == successor
@@ -160,10 +178,6 @@ def test_the_temporary_folder_may_be_emptied(own_tmp, scripted, tmp_path, is_dir
     assert run(BIN / "llm-recover", "status", env=environment(TMPDIR=own_tmp)).returncode == 0
     assert replica.stop() == 0
     assert [path.name for path in registry.iterdir()] in ([], [str(replica.port)])
-
-
-def open_files(replica):
-    return psutil.Process(replica.pid).open_files()
 
 
 def test_a_shared_gms_makes_its_socket_again(gms):

@@ -71,8 +71,10 @@ class Spellings:
                     f"{entry} takes one value, not a list; where it takes several, "
                     "write them as one text with commas"
                 )
-            case bool() if not is_ours:
+            case bool() if self._read[flag].nargs == 0:
                 return [flag] if value else []
+            case bool() if not is_ours:  # one engine would leave it out, and another take the word
+                raise UsageError(f"{entry} takes a value, and is no switch; give one or remove it")
         return [f"{flag}={value}"]
 
 
