@@ -37,6 +37,7 @@ class EngineKind:
     lora_flags: tuple[str, ...]
     lora_routes: str  # their prefix
     lora_model: str  # how a request names an adapter
+    abort_flags: tuple[str, ...] = ()  # turn on its route for aborting a request
 
     @property
     def supervisor(self):
@@ -75,6 +76,7 @@ VLLM = EngineKind(
     lora_flags=("--enable-lora", "--max-lora-rank", "8"),
     lora_routes="/v1",
     lora_model="{}",
+    abort_flags=("--enable-scale-out",),
 )
 SGLANG = EngineKind(
     "sglang",

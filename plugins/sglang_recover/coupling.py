@@ -213,7 +213,7 @@ _ASSIGNED = [
 _USED_IN_THE_API_SERVER = [
     f"{_MANAGER}.rpc_communicator",
     *_members(_RESPONSES, "background_tasks enable_response_store tool_server"),
-    *_members(f"{_PROTOCOL}.ResponsesRequest", "previous_response_id stream tools"),
+    *_members(f"{_PROTOCOL}.ResponsesRequest", "previous_response_id store stream tools"),
     *_members(f"{_HTTP_SERVER}._GlobalState", "template_manager tokenizer_manager"),
     *_members(f"{_FIELDS}.serving.Serving", "admin_api_key api_key served_model_name"),
     *_members("sglang.srt.configs.model_config.ModelConfig", "dtype hf_config vocab_size"),

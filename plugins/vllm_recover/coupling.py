@@ -179,7 +179,7 @@ COUPLING = Coupling(
         *_members(_RESPONSES, "background_tasks", "tool_server"),
         *_members(
             "vllm.entrypoints.openai.responses.protocol.ResponsesRequest",
-            *("previous_response_id", "stream", "tools"),
+            *("previous_response_id", "store", "stream", "tools"),
         ),
         "vllm.config.aux_output.AuxOutputConfig.enable_return_routed_experts",
         "vllm.config.CompilationConfig.static_forward_context",

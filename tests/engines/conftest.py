@@ -30,7 +30,8 @@ def stock(kind, tmp_path_factory):
 def observe_stock(kind, directory):
     adapter = write_adapter(directory / "adapter")
     env = cpu_environment(**kind.forking)
-    with Stock(kind, directory, *kind.cpu_flags, *kind.lora_flags, env=env) as server:
+    flags = *kind.cpu_flags, *kind.lora_flags, *kind.abort_flags
+    with Stock(kind, directory, *flags, env=env) as server:
         server.wait_until_up().change_adapter(kind, "load", "pirate", adapter)
         return SimpleNamespace(
             answers=answers(server),

@@ -105,8 +105,10 @@ CASES = {
         response_format=JSON_FORMAT,
         max_tokens=40,
     ),
+    # A stored one keeps its id, so that its cuts could not run side by side.
     "responses": Case(
-        "/v1/responses", GREEDY | {"input": COUNTING + "one", "max_output_tokens": 8}
+        "/v1/responses",
+        GREEDY | {"input": COUNTING + "one", "max_output_tokens": 8, "store": False},
     ),
     "messages": Case("/v1/messages", GREEDY | {"messages": user(COUNTING), "max_tokens": 8}),
     "generate": Case(

@@ -18,6 +18,7 @@ class Request(BaseModel):
     input: str = "Hello"
     previous_response_id: str | None = None
     background: bool = False
+    store: bool = True
     stream: bool = False
     tools: list[str] = []
 

@@ -39,7 +39,7 @@ def assert_same_answer(found, expected, path=""):
     """In all but ids and times. Log-probabilities may differ by rounding."""
     assert type(found) is type(expected), path
     if isinstance(expected, dict):
-        assert found.keys() == expected.keys(), path
+        assert found.keys() == expected.keys(), (path, found.keys() ^ expected.keys())
         for key in expected:
             if key not in streams.IDS and not streams.VOLATILE.search(key):
                 assert_same_answer(found[key], expected[key], f"{path}.{key}")

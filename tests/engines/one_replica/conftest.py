@@ -13,7 +13,7 @@ def start(kind, criu, tmp_path_factory):
     """Starts replicas that have the same snapshot."""
     snapshots = snapshot_variables(tmp_path_factory.mktemp("snapshots"))
     env = cpu_environment(**snapshots, **kind.forking, VLLM_ENABLE_RESPONSES_API_STORE=1)
-    flags = *kind.cpu_flags, *kind.fault_flags, *stream_cases.FLAGS[kind.name]
+    flags = *kind.cpu_flags, *kind.fault_flags, *kind.abort_flags, *stream_cases.FLAGS[kind.name]
     flags += "--recover-hang-timeout", SHARED_HANG_TIMEOUT
 
     def start(*more, via=()):

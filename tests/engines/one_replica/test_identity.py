@@ -73,24 +73,28 @@ def test_a_stream_is_aborted_by_the_id_that_its_first_engine_gave_it(kind, repli
 
 
 def test_stored_responses_outlast_their_engine(replica):
-    longer = {"max_output_tokens": 40}
+    longer = {"max_output_tokens": 24}
+    to_stream = QUESTION | longer | {"stream": True}
     unbroken = create(replica, **longer)
     after_unbroken = follow_up(replica, unbroken)
     assert after_unbroken[1] > gist(unbroken)[1]
+    *_, unbroken_end = events(replica.http.post(RESPONSES, json=to_stream))
+    after_unbroken_stream = follow_up(replica, unbroken_end["response"])
+
     replica.wait_for("parked")
-    with replica.http.stream("POST", RESPONSES, json=QUESTION | longer | {"stream": True}) as sent:
-        stream = events(sent)
+    with replica.http.stream("POST", RESPONSES, json=to_stream) as response:
+        stream = events(response)
         streamed = next(stream)["response"]
         next(event for event in stream if event["type"].endswith(".delta"))
         polled, cancelled = (create(replica, **longer, background=True) for _ in range(2))
         fail_over(replica)
-        *_, last = stream
+        *_, end = stream
 
     assert retrieve(replica, unbroken) == unbroken
     assert follow_up(replica, unbroken) == after_unbroken
-    assert last["response"]["id"] == streamed["id"]
-    assert gist(retrieve(replica, streamed)) == gist(last["response"])
-    assert follow_up(replica, streamed) == after_unbroken
+    assert end["response"]["id"] == streamed["id"]
+    assert gist(retrieve(replica, streamed)) == gist(unbroken_end["response"])
+    assert follow_up(replica, streamed) == after_unbroken_stream
     finished = once_over(replica, polled)
     assert (gist(finished), finished["created_at"]) == (gist(unbroken), polled["created_at"])
     replica.http.post(f"{RESPONSES}/{cancelled['id']}/cancel").raise_for_status()

@@ -60,7 +60,8 @@ class SharedResponses:
             setattr(serving, name, Part(self._records, name))
 
     async def create(self, request: Any, raw_request: Request) -> object:
-        if journal := current_journal.get():
+        journal = current_journal.get()
+        if journal and request.store:
             request.request_id = journal.settle("the response's id", request.request_id)
         record = await self._records.get(request.request_id)
         previous = await self._previous_of(request)
