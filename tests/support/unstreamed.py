@@ -39,9 +39,11 @@ def assert_same_answer(found, expected, path=""):
     """In all but ids and times. Log-probabilities may differ by rounding."""
     assert type(found) is type(expected), path
     if isinstance(expected, dict):
-        assert found.keys() == expected.keys(), (path, found.keys() ^ expected.keys())
-        for key in expected:
-            if key not in streams.IDS and not streams.VOLATILE.search(key):
+        # Even stock SGLang reports some of its times only now and then.
+        keys = [key for key in found | expected if not streams.VOLATILE.search(key)]
+        for key in keys:
+            assert key in found.keys() & expected.keys(), f"{path}.{key}"
+            if key not in streams.IDS:
                 assert_same_answer(found[key], expected[key], f"{path}.{key}")
     elif isinstance(expected, list):
         assert len(found) == len(expected), path

@@ -13,7 +13,7 @@ from tests.support.unstreamed import assert_same_answer
 pytestmark = pytest.mark.engine
 
 MOST_CUTS = int(os.environ.get("MOST_CUTS", 4))
-QUICK_CASES = "echo", "a stop string", "equal choices in the prefix cache", "a grammar"
+QUICK_CASES = "echo", "a stop string", "chat with log-probabilities"
 SAMPLED = {"model": NAME, "prompt": [1000, 2000], "temperature": 1.0, "ignore_eos": True}
 
 
