@@ -14,10 +14,11 @@ from llm_recover.policy.events import Cause
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.state.recoveries import BUCKET_SECONDS
 from llm_recover.supervisor.status import status_of
+from llm_recover.system import outlet
 
 _PREFIX = "llm_recover_"
 # Series start at zero, or `increase` would miss their first event.
-_STATUS_CODES = (403, 408, 413, 422, 502, 503)
+_STATUS_CODES = (400, 403, 408, 413, 422, 502, 503)
 
 
 def _labelled(
@@ -53,6 +54,8 @@ class Metrics(Collector):
         yield from self._state()
         yield from self._recoveries()
         yield from self._requests()
+        about = "Lines of output that were dropped, because their reader had stalled or gone."
+        yield _counter("log_lines_dropped", about, outlet.dropped_lines())
 
     def _state(self) -> Iterator[Metric]:
         status = status_of(self._replica)
@@ -98,10 +101,12 @@ class Metrics(Collector):
     def _requests(self) -> Iterator[Metric]:
         switch = self._replica.gateway.switch
         counts = self._replica.gateway.counts
-        yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.held)
+        yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.waiting)
         yield _counter("requests_held", "Waits for an engine.", switch.ever_held)
         yield _counter("requests_resent", "Requests sent again from their start.", counts.resent)
-        yield _counter("requests_resumed", "Streams sent again in mid-answer.", counts.resumed)
+        yield _counter(
+            "requests_resumed", "Requests that went on from their last token.", counts.resumed
+        )
         name = _PREFIX + "requests_failed"
         about = "Requests that the gateway ended with an error."
         yield _labelled(
