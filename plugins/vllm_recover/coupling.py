@@ -171,6 +171,7 @@ COUPLING = Coupling(
         "vllm.platforms.interface.Platform.simple_compile_backend",
         "vllm.utils.mem_utils.MemorySnapshot.free_memory",
         "vllm.v1.engine.detokenizer.BaseIncrementalDetokenizer._last_output_text_offset",
+        "vllm.v1.engine.logprobs.LogprobsProcessor.cumulative_logprob",
         "vllm.v1.worker.gpu.block_table.BlockTables.redirect_writes_to_null_block",
     ],
     # A missing one raises by itself, but these would do so only in a shadow or in a failover.

@@ -10,6 +10,7 @@ from aiohttp.test_utils import make_mocked_request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llm_recover.gateway import body as bodies
 from llm_recover.gateway import exchange
 from llm_recover.gateway.replies import RefusalError
 from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
@@ -96,16 +97,19 @@ def test_what_cannot_be_replayed_is_given_up():
 
 async def test_the_gateway_keeps_no_more_than_its_limits(monkeypatch, caplog):
     monkeypatch.setattr(exchange, "MAX_JOURNAL_BYTES", 10)
-    monkeypatch.setattr(exchange, "MAX_TOTAL_BYTES", 15)
-    kept = exchange.KeptBytes()
+    monkeypatch.setattr(bodies, "MAX_TOTAL_BYTES", 15)
+    kept = bodies.KeptBytes()
     request = make_mocked_request("POST", "/v1/completions", {"Content-Length": "6"})
-    first, long, late, new = (exchange.Exchange(request, kept) for _ in range(4))
-    long.keep(bytes(11), b"")
-    first.keep(bytes(10), b"")
-    late.keep(bytes(6), b"")
+    exchanges = [exchange.Exchange(request, request.path, kept, lambda _: None) for _ in range(4)]
+    first, long, late, new = exchanges
+    for each in exchanges:
+        each.ensure_journal()
+    long.keep(bytes(11))
+    first.keep(bytes(10))
+    late.keep(bytes(6))
     assert (first.journal, long.journal, late.journal) == (bytes(10), None, None)
     assert caplog.text.count("goes on unprotected") == 2
     with pytest.raises(RefusalError, match="of requests are open"):
-        await new.read_body()
+        await new.body.read_if_small()
     first.forget()
     assert kept.total == 0

@@ -155,7 +155,7 @@ def test_each_patch_names_code_of_ours(installed):
 
 def attributes_set_by(node):
     match node:
-        case ast.Attribute(value=ast.Name("self" | "args" | "step" | "collector" | "module")):
+        case ast.Attribute(value=ast.Name("self" | "args" | "step" | "generation" | "module")):
             return []  # objects of our own, and parsed flags
         case ast.Attribute(ctx=ast.Store(), attr=name):
             return [name]
