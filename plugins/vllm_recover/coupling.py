@@ -171,6 +171,7 @@ COUPLING = Coupling(
         "vllm.platforms.interface.Platform.simple_compile_backend",
         "vllm.utils.mem_utils.MemorySnapshot.free_memory",
         "vllm.v1.engine.detokenizer.BaseIncrementalDetokenizer._last_output_text_offset",
+        "vllm.v1.engine.logprobs.LogprobsProcessor.cumulative_logprob",
         "vllm.v1.worker.gpu.block_table.BlockTables.redirect_writes_to_null_block",
     ],
     # A missing one raises by itself, but these would do so only in a shadow or in a failover.
@@ -179,7 +180,7 @@ COUPLING = Coupling(
         *_members(_RESPONSES, "background_tasks", "tool_server"),
         *_members(
             "vllm.entrypoints.openai.responses.protocol.ResponsesRequest",
-            *("previous_response_id", "stream", "tools"),
+            *("previous_response_id", "store", "stream", "tools"),
         ),
         "vllm.config.aux_output.AuxOutputConfig.enable_return_routed_experts",
         "vllm.config.CompilationConfig.static_forward_context",
