@@ -104,9 +104,7 @@ class Metrics(Collector):
         yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.waiting)
         yield _counter("requests_held", "Waits for an engine.", switch.ever_held)
         yield _counter("requests_resent", "Requests sent again from their start.", counts.resent)
-        yield _counter(
-            "requests_resumed", "Requests that went on from their last token.", counts.resumed
-        )
+        yield _counter("requests_resumed", "Requests that went on in mid-answer.", counts.resumed)
         name = _PREFIX + "requests_failed"
         about = "Requests that the gateway ended with an error."
         yield _labelled(

@@ -1,6 +1,7 @@
 """`llm-recover drill` with the real engines, on a CPU and on the simulated GPU."""
 
 import socket
+import tempfile
 
 import pytest
 import trustme
@@ -91,8 +92,10 @@ def test_a_shadow_with_a_wrong_weight_fails(kind, tiny_model, taken_port):
 @LONG
 def test_it_passes_on_the_simulated_gpu(kind, tiny_model, taken_port, tmp_path):
     gpu = SimulatedGpu(tmp_path / "gpu", 6 * GIB, computes=kind.name == "sglang")
-    env = gpu_environment(kind.name, gpu)
-    report = run_drill(kind, tiny_model, taken_port, *GPU_FLAGS[kind.name], env=env)
+    # All simulated GPUs have one UUID, so another test's replica must not be found.
+    with tempfile.TemporaryDirectory(dir="/tmp") as own_folder:
+        env = gpu_environment(kind.name, gpu, TMPDIR=own_folder)
+        report = run_drill(kind, tiny_model, taken_port, *GPU_FLAGS[kind.name], env=env)
     assert_passed(report)
     assert gpu.context_bytes < report.shadow_device_bytes < GIB
     assert 0 < report.kv_tokens_given_up < report.stock_kv_tokens / 2
