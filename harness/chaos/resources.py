@@ -22,6 +22,7 @@ def at_rest(replica, workload, temporary):
         time.sleep(0.1)
         gms = psutil.Process(replica.wait_until(lambda: replica.status().gms.pid))
         clients = [c for c in supervisor.net_connections("tcp") if c.raddr]
+        temporary_files = list(temporary.glob("**/*")) if temporary else []
         samples.append(
             {
                 "processes": len(replica.processes()),
@@ -29,9 +30,7 @@ def at_rest(replica, workload, temporary):
                 "GMS's descriptors": gms.num_fds(),
                 "the supervisor's memory, MiB": supervisor.memory_info().rss >> 20,
                 "files in the run directory": len(list(replica.run_dir.iterdir())),
-                "files in the temporary folder": len(list(temporary.glob("**/*")))
-                if temporary
-                else 0,
+                "files in the temporary folder": len(temporary_files),
                 "files in /dev/shm": len(list(Path(f"/proc/{replica.pid}/root/dev/shm").iterdir())),
             }
         )

@@ -40,6 +40,7 @@ def origin_after(tell, *told):
         ("hang", Symptoms(), Origin.OWN),
         ("exit", KILLED, Origin.OUTSIDE),
         ("exit", Symptoms(exit_status=-signal.SIGTERM), Origin.OUTSIDE),
+        ("exit", Symptoms("ConnectionError", exit_status=-signal.SIGKILL), Origin.OUTSIDE),
         ("hang", Symptoms(was_stopped=True), Origin.OUTSIDE),
         ("planned", Symptoms(), Origin.OUTSIDE),
         ("exit", Symptoms(), Origin.UNKNOWN),

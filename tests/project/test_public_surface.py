@@ -89,6 +89,7 @@ METRICS = {
     "recovery_seconds": ("histogram", ["le", "path"]),
     "last_recovery_phase_seconds": ("gauge", ["phase"]),
     "requests_waiting": ("gauge", []),
+    "log_lines_dropped": ("counter", []),
     "requests_held": ("counter", []),
     "requests_resent": ("counter", []),
     "requests_resumed": ("counter", []),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from llm_recover.errors import OutOfMemoryError
 from llm_recover.memory.backend import Access, Backend, Handle, map_and_release
 from llm_recover.system.units import MIB, round_up
+from llm_recover.system.waiting import TICKS
 
 # The driver has no event for "a dead process's memory is free again".
 _RECLAIM_RETRY_SECONDS = 0.005
@@ -15,19 +16,21 @@ _LARGEST_FILLER_PIECE = 16 * MIB
 
 def retry_while_reclaiming(attempt: Callable[[], None], timeout: float) -> None:
     """Repeat `attempt`, which must undo itself when it fails, until there is room for it."""
-    deadline = time.monotonic() + timeout
+    waited = 0.0
     while True:
+        began = time.monotonic()
         try:
             attempt()
             return
         except OutOfMemoryError as error:
             if not timeout:
                 raise
-            if time.monotonic() >= deadline:
+            if waited >= timeout:
                 raise OutOfMemoryError(
                     f"no room for the KV cache after waiting {timeout:g} s: {error}"
                 ) from error
         time.sleep(_RECLAIM_RETRY_SECONDS)
+        waited += min(time.monotonic() - began, timeout / TICKS)  # we may have been paused
 
 
 class Filler:

@@ -4,10 +4,14 @@ import asyncio
 import errno
 import logging
 import os
+import shutil
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import ParamSpec, TypeVar
+
+from llm_recover.system import tasks
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +78,18 @@ def retry_blocking(call: Callable[[], _Result]) -> _Result:
         while not _has_spare():
             time.sleep(_LOOK_SECONDS)
     return call()
+
+
+def remove_tree(path: Path) -> None:
+    """Now, or else in the background once there are descriptors. Any other error is ignored."""
+
+    async def remove_later() -> None:
+        with suppress(OSError):
+            await retry_call(shutil.rmtree, path)
+
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        tasks.spawn(remove_later())
 
 
 def _has_spare() -> bool:

@@ -8,7 +8,7 @@ from llm_recover.gateway.switch import Switch
 from llm_recover.options import Options
 from llm_recover.policy import Phase
 from llm_recover.supervisor import launcher
-from llm_recover.supervisor.engines import hangs
+from llm_recover.supervisor.engines import hangs, witness
 from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.snapshots.tools import SnapshotTools
 from tests.policy.world import snapshots
@@ -121,6 +121,8 @@ class World:
         patch.setattr(hangs, "_INTERVAL_SECONDS", _HANG_TIMEOUT / 2)
         patch.setattr(hangs, "_LONGEST_ROUND_SECONDS", _HANG_TIMEOUT)
         patch.setattr(hangs.HangWatch, "_print_stacks", lambda *_: None)
+        patch.setattr(witness, "_INTERVAL_SECONDS", 1000)
+        patch.setattr(witness.out_of_memory, "count_kills", lambda: 0)
         snapshots.install(patch, self)
 
     def _launcher(self):

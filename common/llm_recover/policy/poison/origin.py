@@ -33,16 +33,17 @@ def explain(failed: Failed, faults: Collection[Fault]) -> Failure:
     symptoms = failed.symptoms
     if failed.cause == "planned" or symptoms.was_stopped:
         return Failure(Origin.OUTSIDE)
-    if symptoms.exception:
-        return Failure(Origin.OWN, symptoms.exception, symptoms.message)
     if symptoms.is_out_of_memory:
         return Failure(Origin.OWN, "out of memory")
+    status = symptoms.exit_status
+    has_kernel_fault = any(fault.xid in APPLICATION_XIDS for fault in faults)
+    # Before any exception, which may be another process's complaint about that death.
+    if status and -status in _SENT_FROM_OUTSIDE and not has_kernel_fault:
+        return Failure(Origin.OUTSIDE)
+    if symptoms.exception:
+        return Failure(Origin.OWN, symptoms.exception, symptoms.message)
     if failed.cause == "hang":
         return Failure(Origin.OWN, "a hang")
-    if any(fault.xid in APPLICATION_XIDS for fault in faults):
-        return Failure(Origin.OWN, "a fault in a kernel")
-    if symptoms.exit_status is None:
-        return Failure(Origin.UNKNOWN)
-    if -symptoms.exit_status in _SENT_FROM_OUTSIDE:
-        return Failure(Origin.OUTSIDE)
-    return Failure(Origin.OWN, f"exit status {symptoms.exit_status}")
+    if status is not None:
+        return Failure(Origin.OWN, f"exit status {status}")
+    return Failure(Origin.OWN if has_kernel_fault else Origin.UNKNOWN)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -110,11 +110,10 @@ class Criu:
     ) -> AsyncIterator["_CriuRun"]:
         """`setting` is for the streamer; see `stream.main`."""
         mode = "capture" if action == "dump" else "serve"  # CRIU looks for a socket of that name
-        # What cannot be removed for want of descriptors goes with the replica's folder.
-        with tempfile.TemporaryDirectory(
-            ".run", "criu-", self.work_dir, ignore_cleanup_errors=True
-        ) as name:
-            directory = Path(name)
+        name = tempfile.mkdtemp(".run", "criu-", self.work_dir)
+        directory = Path(name)
+        with ExitStack() as cleanup:
+            cleanup.callback(scarcity.remove_tree, directory)
             address = directory / f"streamer-{mode}.sock"
             with await scarcity.retry_call(unix.listen_privately, address) as listener:
                 listener.setblocking(True)
