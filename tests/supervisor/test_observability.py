@@ -37,7 +37,7 @@ def test_a_failover_shows_in_the_metrics_and_in_one_line_and_ejects_nothing(scri
     assert in_flight[1].result().status_code == 200
     replica.wait_until(lambda: ours(replica, "requests_waiting") == [1])
     assert codes(replica) == [200, 200]
-    assert "scripted" not in scrape(replica)
+    assert scrape(replica)["scripted"] == 2  # the last engine's 1, and the request that is held
     assert ours(replica, "serving", "recovering", "shadows_ready") == [0, 1, 0]
 
     replica.unscript("e2.slow-promotion")

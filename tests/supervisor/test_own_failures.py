@@ -76,11 +76,16 @@ def test_even_stopped_engines_end_with_a_killed_supervisor(scripted):
     wait_until(lambda: not any(map(is_alive, pids)))
 
 
-def test_a_replica_whose_engines_never_answer_exits(scripted):
-    replica = scripted(script=["all.exit-on-request"])
-    replica.wait_for("parked")
-    statuses = [replica.http.post("/", timeout=60).status_code for _ in range(3)]
-    assert (statuses, replica.process.wait(20)) == ([422, 422, 503], 1)
+def test_a_replica_whose_engines_never_answer_exits(scripted, background):
+    replica = scripted("--shadows", "7", script=["all.slow-answer"])
+    replica.timeout = 60
+    replica.wait_for("parked", count=7)
+    asking = background(replica.http.post, "/", timeout=60)
+    for _ in range(8):
+        replica.wait_for_count("started")
+        killed = replica.kill_primary()
+        wait_until(lambda killed=killed: f"{killed.id} failed" in replica.log)
+    assert (asking.result().status_code, replica.process.wait(20)) == (503, 1)
     assert "engines keep failing" in replica.log
     assert "8 engines in a row failed" in replica.log
 

@@ -215,7 +215,7 @@ def test_sigterm_drains_and_leaves_nothing(short_tmp, scripted, background):
     answer = background(replica.answering_engine)
     replica.wait_for_count("started")
     replica.process.terminate()
-    replica.wait_until(lambda: replica.http.get("/counts").status_code == 503)
+    replica.wait_until(lambda: replica.status().state == "stopping")
     replica.unscript("e1.slow-answer")
     assert answer.result() == "e1"
     assert replica.process.wait(20) == 0
