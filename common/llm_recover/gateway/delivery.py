@@ -103,7 +103,7 @@ class Delivery:
             except EngineFailedError as failure:
                 if failure.was_reached:
                     self._require_repeatable(exchange)
-                    self._count(exchange, is_probe)
+                self._count(exchange, is_probe)
             except EngineBusyError:
                 await asyncio.sleep(_BUSY_PAUSE_SECONDS)
             except SendAgainError:
