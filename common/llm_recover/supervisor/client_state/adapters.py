@@ -12,6 +12,7 @@ from llm_recover.errors import RecoverError
 from llm_recover.inputs import copies, pinning
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.state.alerts import Alerts
+from llm_recover.system import tasks
 
 # An engine reports a load before it answers the request, but on another socket.
 _REPORT_SECONDS = 2
@@ -59,6 +60,7 @@ class WantedAdapters:
         if path is None:
             return Location(source.name)
         self._copies[path] = folder
+        await asyncio.to_thread(folder.mend)  # which also opens its files, to restore them from
         self._remove_if_unused(path)  # the load may fail
         return Location(path)
 
@@ -94,7 +96,7 @@ class WantedAdapters:
         if path in self._removals:
             self._removals[path].cancel()
         if path in self._copies:
-            self._removals[path] = asyncio.create_task(self._remove_later(path))
+            self._removals[path] = tasks.spawn(self._remove_later(path))
 
     async def _remove_later(self, path: str) -> None:
         """An engine reads an evicted adapter again for a request that began with it."""
