@@ -9,6 +9,8 @@ import sglang_recover.routes
 import vllm_recover.routes
 from harness.servers import ROOT
 from llm_recover.contract.client_state import Call
+from llm_recover.contract.plugin import plugin_for
+from llm_recover.errors import UsageError
 
 _DECLARES = re.compile(r"\b(app|router)\.(api_route|add_api_route|get|post|put|delete|websocket)\(")
 _VERBS = {"api_route", "add_api_route", "get", "post", "put", "delete", "websocket"}
@@ -70,3 +72,40 @@ class Extension:
 def test_only_the_users_own_worker_methods_can_be_called(extension, body, is_allowed):
     route = vllm_recover.routes.classes(extension)["/collective_rpc"]
     assert route.unless(Call("POST", "/collective_rpc", b"", body)) == is_allowed
+
+
+def service_of(engine, *flags):
+    command = [engine, "serve", "model", *flags]
+    return plugin_for(command).describe(command)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_only_an_engines_own_harmless_routes_are_sent_again(engine):
+    service = service_of(engine)
+    for route in ("/v1/embeddings", "/v1/responses/resp_1/cancel"):
+        assert route in service.repeatable_routes
+    for route in ("/mine", "/mine/v1/embeddings", "/collective_rpc"):
+        assert route not in service.repeatable_routes
+    assert "/v1/responses/resp_1/cancel" in service.steering_routes
+    assert not service.runs_tools
+    assert service_of(engine, "--tool-server", "demo").runs_tools
+
+
+@pytest.mark.parametrize(
+    "flags", ["--root-path /llm", "--root-path=/llm", "--root_path /llm", "--root-p /llm"]
+)
+def test_vllms_root_path_is_read_however_it_is_spelt(flags):
+    assert service_of("vllm", *flags.split()).root_path == "/llm"
+
+
+@pytest.mark.parametrize(
+    ("engine", "variable"),
+    [("vllm", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"), ("sglang", "SGLANG_TIMEOUT_KEEP_ALIVE")],
+)
+def test_idle_connections_last_as_long_as_with_stock(engine, variable, monkeypatch):
+    assert service_of(engine).idle_seconds == 5
+    monkeypatch.setenv(variable, " 75 ")
+    assert service_of(engine).idle_seconds == 75
+    monkeypatch.setenv(variable, "1m")
+    with pytest.raises(UsageError, match=variable):
+        service_of(engine)

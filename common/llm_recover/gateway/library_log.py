@@ -3,6 +3,7 @@
 import logging
 
 from aiohttp.http import HttpProcessingError
+from aiohttp.web import RequestPayloadError
 
 from llm_recover.system.tracebacks import without_message
 
@@ -17,7 +18,7 @@ def keep_requests_out() -> None:
 def _without_values(record: logging.LogRecord) -> bool:
     """Only the library's own wording stays, and of an exception its type and frames."""
     error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, HttpProcessingError):
+    if isinstance(error, HttpProcessingError | RequestPayloadError):
         record.msg = f"a request was not valid HTTP ({type(error).__name__})"
         record.levelno = logging.WARNING
         record.levelname = "WARNING"

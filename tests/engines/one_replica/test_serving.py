@@ -1,12 +1,14 @@
 """While nothing fails, a protected engine is the stock one, and its weights exist once."""
 
 import re
+import socket
 
 import httpx
 import pytest
 
 from harness import engines
 from harness.engines import SGLANG, model_path
+from llm_recover.contract.plugin import plugin_for
 from llm_recover.engine.refusals import OWN_MEMORY
 from sglang_recover import routes as sglang_routes
 from tests.engines.answers import PROMPTS, assert_transformers_agrees
@@ -32,6 +34,22 @@ def test_the_api_key_protects_the_port_and_no_route_is_added(kind, replica, stoc
     classes = sglang_routes.CLASSES if kind is SGLANG else vllm_routes.classes()
     assert stock.routes <= {path.replace(":path", "") for path in classes}
     assert replica.http.post("/checkpoint/prepare").status_code in (403, 404)
+
+
+def test_the_key_is_checked_before_a_large_body_has_come(replica):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Length: 100000000\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", replica.port), timeout=60) as caller:
+        caller.sendall(head + bytes(1000))
+        assert caller.recv(12).endswith(b" 401")
+
+
+def test_the_engine_has_the_gauge_and_the_routes_that_its_plugin_names(kind, replica):
+    replica.complete("SGLang makes its gauges with a request", 2)
+    command = [kind.name, "serve", "model"]
+    service = plugin_for(command).describe(command)
+    replica.wait_until(lambda: f"\n{service.queue_gauge}{{" in replica.http.get("/metrics").text)
+    for route in service.describing_routes:
+        assert replica.http.get(route).status_code == 200
 
 
 def test_the_engines_own_routes_pass_and_those_that_write_weights_say_why_not(kind, replica, stock):
