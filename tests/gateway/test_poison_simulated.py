@@ -165,3 +165,15 @@ def test_a_poison_whose_client_gives_up_in_each_recovery_is_still_found(simulate
         others = replica.answer(Ask(100), Ask(100, has_journal=False))
         assert await asyncio.gather(others, impatient()) == [[200, 200], [422]]
         assert replica.failures == 3
+
+
+def test_equal_requests_that_are_aborted_do_not_add_up_their_strikes(simulate):
+    @simulate
+    async def _(replica):
+        for _ in range(2 * MAX_STRIKES):
+            ask = Ask(100, text="same")
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(
+                    asyncio.gather(replica.fail_at(OWN, 0.5), replica.answer(ask)), 0.9
+                )
+            assert ask.status is None

@@ -58,8 +58,9 @@ def cli(store, *arguments):
     )
 
 
-def test_each_used_shadow_is_replaced_by_a_clone_with_an_identity_of_its_own(start):
-    replica = start(script=["all.semaphore"])
+def test_each_used_shadow_is_replaced_by_a_clone_with_an_identity_of_its_own(start, tmp_path):
+    too_long_for_a_socket = tmp_path / ("long" * 30)
+    replica = start(script=["all.semaphore"], directory=too_long_for_a_socket)
     snapshot = replica.wait_for_snapshot()
     answer, identities = replica.http.post("/generate").text, []
     for number in range(1, 4):

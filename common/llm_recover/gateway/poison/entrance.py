@@ -75,6 +75,7 @@ class Entrance:
 
     def saw_output(self, stay: Stay) -> None:
         stay.outputs += 1
+        stay.case.has_new_output = True
         if stay.in_turn and turns.has_passed_early(stay):
             self._excuse(stay.case)
 

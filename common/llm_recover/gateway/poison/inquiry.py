@@ -1,6 +1,7 @@
 """Keeps the requests' records from one engine to the next, and remembers the convicted."""
 
 import asyncio
+import logging
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -8,8 +9,10 @@ from http import HTTPStatus
 from cachetools import TTLCache
 
 from llm_recover.gateway.replies import RefusalError, unavailable
-from llm_recover.policy.poison.origin import Failure
+from llm_recover.policy.poison.origin import Failure, Origin
 from llm_recover.policy.poison.suspicion import Record, Scene, Verdict, judge
+
+logger = logging.getLogger(__name__)
 
 REMEMBERED_REQUESTS = 10_000
 REMEMBERED_SECONDS = 3600
@@ -20,6 +23,7 @@ class Case(Record):
     digest: bytes | None = None  # once its whole body has come
     caller: str = ""  # for the log
     is_open: bool = True  # its client waits for the answer
+    has_new_output: bool = False  # since an engine last failed under it
 
 
 class Inquiry:
@@ -65,7 +69,10 @@ class Inquiry:
     def secure(self, scene: Scene) -> None:
         """An engine has failed. Why it did is known only when the next one is ready."""
         self._scene = scene
-        self._involved.update(run.record for run in scene.runs if isinstance(run.record, Case))
+        for run in scene.runs:
+            assert isinstance(run.record, Case)
+            run.record.has_new_output = False
+            self._involved.add(run.record)
 
     def conclude(self, failure: Failure) -> list[Case]:
         """Returns the cases that this failure has brought to a verdict."""
@@ -74,6 +81,9 @@ class Inquiry:
         cases = [*self._involved, *self._departed.values()]
         undecided = [case for case in cases if case.verdict is None]
         judge(failure, self._scene, undecided)
+        if self._scene.runs and failure.origin in (Origin.OWN, Origin.UNKNOWN):
+            how = failure.signature or "an end that could not be seen"
+            logger.info("a strike against %d request(s), for %s", len(self._scene.runs), how)
         self._scene = None
         self._involved = {case for case in self._involved if case.strikes}
         decided = [case for case in undecided if case.verdict]
@@ -88,7 +98,9 @@ class Inquiry:
         if case not in self._involved:
             return
         self._involved.remove(case)
-        if case.digest and not was_answered and case.verdict is not Verdict.CONVICTED:
+        # Strikes must not pass on and on among equal requests that their clients abort.
+        has_done_well = was_answered or case.has_new_output
+        if case.digest and not has_done_well and case.verdict is not Verdict.CONVICTED:
             self._departed[case.digest] = case
             self._has_memories = True
 

@@ -49,7 +49,7 @@ class SnapshotKeeper:
     ) -> "SnapshotKeeper":
         """Raises `UsageError`, with the remedy, unless snapshots can work here."""
         assert options.snapshot_dir is not None
-        criu = await Criu.find(options.criu, run_dir.path)
+        criu = await Criu.find(options.criu, run_dir.real)  # its link may be removed at any time
         gpus = await cuda.describe_gpus()
         cuda.require_checkpoint_support(gpus)
         environment = inputs.environment
