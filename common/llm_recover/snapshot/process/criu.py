@@ -110,10 +110,12 @@ class Criu:
     ) -> AsyncIterator["_CriuRun"]:
         """`setting` is for the streamer; see `stream.main`."""
         mode = "capture" if action == "dump" else "serve"  # CRIU looks for a socket of that name
-        name = tempfile.mkdtemp(".run", "criu-", self.work_dir)
-        directory = Path(name)
+        directory = Path(tempfile.mkdtemp(".run", "criu-", self.work_dir))
         with ExitStack() as cleanup:
             cleanup.callback(scarcity.remove_tree, directory)
+            held = await scarcity.retry_call(os.open, directory, os.O_PATH)
+            cleanup.callback(os.close, held)
+            name = f"/proc/{os.getpid()}/fd/{held}"  # short enough for the address of a socket
             address = directory / f"streamer-{mode}.sock"
             with await scarcity.retry_call(unix.listen_privately, address) as listener:
                 listener.setblocking(True)
