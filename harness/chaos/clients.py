@@ -9,9 +9,14 @@ RIGHT = "right"
 TIMEOUT_SECONDS = 400
 
 
-def _stream(replica, workload, question, read, is_large=False):
-    body = workload.request(replica, question, is_stream=True, is_large=is_large)
-    with replica.http.stream("POST", "/v1/completions", json=body, timeout=TIMEOUT_SECONDS) as got:
+def _stream(replica, workload, question, read, is_slow=False):
+    body = workload.request(replica, question, is_stream=True, is_large=is_slow)
+    # A slow reader cannot tell for how long its connection has been idle. As with a stock server,
+    # it might use it again just when that is closed.
+    headers = {"Connection": "close"} if is_slow else {}
+    with replica.http.stream(
+        "POST", "/v1/completions", json=body, headers=headers, timeout=TIMEOUT_SECONDS
+    ) as got:
         if got.status_code != 200:
             return f"failed: {got.status_code} {got.read()[:200]}"
         return read(events_in(got.iter_lines()))
@@ -35,7 +40,7 @@ def slow_stream(replica, workload, question):
             time.sleep(workload.longest_pause / 8)
         return _judge(workload, question, got)
 
-    return _stream(replica, workload, question, read, is_large=True)
+    return _stream(replica, workload, question, read, is_slow=True)
 
 
 def aborted_stream(replica, workload, question):

@@ -6,15 +6,18 @@ from pathlib import Path
 import psutil
 
 
+def _fail_over(replica):
+    killed = replica.kill_primary()
+    replica.wait_until(lambda: replica.wait_for("serving").id != killed.id, replica.timeout)
+
+
 def at_rest(replica, workload, temporary):
     """With two fresh clones and no connection open, so that two counts are comparable."""
     for _ in range(2):
         workload.has_right_weights(replica)
         replica.wait_for_snapshot()
         replica.wait_for("parked")
-        count = len(replica.status().recoveries)
-        replica.kill_primary()
-        replica.wait_for_recovery(count + 1)
+        _fail_over(replica)
     replica.wait_for("parked")
     supervisor = psutil.Process(replica.pid)
     samples = []

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from harness.servers import Server, environment, free_port
+from llm_recover.system.processes import is_stopped
 from llm_recover.system.units import MIB
 
 pytestmark = pytest.mark.slow
@@ -99,6 +101,24 @@ def test_idle_connections_are_closed_and_ours_is_closed_after_a_503(scripted):
         used.sendall(b"GET /recover/live HTTP/1.1\r\nHost: h\r\n\r\n")
         assert b" 200 " in used.recv(1000)
         assert [sock.recv(1) for sock in (silent, halfway, used)] == [b""] * 3
+
+
+def test_a_request_that_comes_while_we_are_paused_is_not_taken_for_idleness(scripted):
+    replica = scripted("--shadows", "0", arguments=["--idle-seconds", 1])
+    replica.wait_for("serving")
+    request = b"GET /recover/live HTTP/1.1\r\nHost: h\r\n\r\n"
+    with connect(replica) as client:
+        client.sendall(request)
+        assert b" 200 " in client.recv(1000)
+        replica.status()  # by now it has begun to count the connection as idle
+        os.kill(replica.pid, signal.SIGSTOP)
+        try:
+            replica.wait_until(lambda: is_stopped(replica.pid))
+            client.sendall(request)
+            time.sleep(2.5)  # the pause itself
+        finally:
+            os.kill(replica.pid, signal.SIGCONT)
+        assert b" 200 " in client.recv(1000)
 
 
 async def burst(replica, count, while_they_wait):

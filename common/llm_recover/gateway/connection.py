@@ -5,6 +5,7 @@ aiohttp has no option for any of this, so it uses the library's inner parts.
 
 import asyncio
 import logging
+import select
 from collections.abc import Callable
 from typing import cast
 
@@ -19,6 +20,7 @@ from llm_recover.gateway.upstream import MAX_HEADER_BYTES, MAX_HEADERS
 
 # Two of one of these could make us and the engine see different requests.
 _SINGLE_HEADERS = ("content-length", "host", "transfer-encoding")
+_NEVER = 10**8  # seconds. aiohttp's own timer would close a connection with an unread request
 _serialize_utf8_headers = http_writer._serialize_headers
 
 
@@ -45,12 +47,10 @@ class _HeadersParser(http_parser.HeadersParser):
 
 
 class Connection(web.RequestHandler):
-    def __init__(
-        self, server: web.Server, idle_seconds: float, on_lost: Callable[["Connection"], None]
-    ) -> None:
+    def __init__(self, server: web.Server, on_lost: Callable[["Connection"], None]) -> None:
         loop = asyncio.get_running_loop()
         no_log = cast(logging.Logger, None)  # the engine keeps its own
-        super().__init__(server, loop=loop, keepalive_timeout=idle_seconds, access_log=no_log)
+        super().__init__(server, loop=loop, keepalive_timeout=_NEVER, access_log=no_log)
         # The parser in Python, since the one in C cannot be changed.
         parser = http_parser.HttpRequestParserPy(
             self,
@@ -69,9 +69,18 @@ class Connection(web.RequestHandler):
         self._answered_at = loop.time()
         self.is_last_request = False
 
-    @property
-    def idle_seconds(self) -> float:
-        return 0 if self._request_in_progress else self._loop.time() - self._answered_at
+    def close_if_idle_for(self, seconds: float) -> None:
+        """After a pause of this process, a request may be there that we have not yet read."""
+        if self.transport is None or self.transport.is_closing():
+            return
+        if self._request_in_progress or self._messages:
+            return
+        if self._loop.time() - self._answered_at < seconds:
+            return
+        unread = select.poll()
+        unread.register(self.transport.get_extra_info("socket"), select.POLLIN)
+        if not unread.poll(0):
+            self.force_close()
 
     async def finish_response(
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None

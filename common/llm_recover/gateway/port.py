@@ -62,6 +62,10 @@ class Port:
         self._listener.setblocking(False)
         self._listen()
 
+    def close_idle_connections(self) -> None:
+        for client in self._connections:
+            client.close_if_idle_for(self._idle_seconds)
+
     async def drain(self) -> None:
         """Refuse new connections, which balancers take elsewhere, and wait for the open ones."""
         self._accept()  # closing the listener would reset those in its queue
@@ -69,8 +73,7 @@ class Port:
         while self._connections:
             for client in self._connections:
                 client.is_last_request = True
-                if client.idle_seconds > _DRAINING_IDLE_SECONDS:
-                    client.force_close()
+                client.close_if_idle_for(_DRAINING_IDLE_SECONDS)
             await asyncio.sleep(_DRAINING_POLL_SECONDS)
 
     async def close(self) -> None:
@@ -107,7 +110,7 @@ class Port:
             self._loop.call_later(_FULL_PAUSE_SECONDS, self._listen)
 
     def _take(self, sock: socket.socket) -> None:
-        client = Connection(self._server, self._idle_seconds, self._connections.discard)
+        client = Connection(self._server, self._connections.discard)
         self._connections.add(client)
         self._handshakes.start(self._connect(sock, client))
 

@@ -132,6 +132,7 @@ class Gateway:
 
     def _tick(self) -> None:
         self._next_tick = asyncio.get_running_loop().call_later(1, self._tick)
+        self._port.close_idle_connections()
         self._background.start(self._keep_streams_alive())
 
     async def _keep_streams_alive(self) -> None:
