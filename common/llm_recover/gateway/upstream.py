@@ -50,6 +50,8 @@ class Engine(Protocol):
 
 def _interrupt(answer: aiohttp.ClientResponse) -> None:
     if not answer.content.is_eof():  # a whole answer is still good, however slow its client
+        # aiohttp would raise one shared exception, whose traceback then keeps every such request.
+        answer.content.set_exception(aiohttp.ClientConnectionError("the engine was cut off"))
         answer.close()
 
 
