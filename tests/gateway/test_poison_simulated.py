@@ -154,6 +154,7 @@ def test_a_poison_whose_client_gives_up_in_each_recovery_is_still_found(simulate
     @simulate
     async def _(replica):
         async def impatient():
+            await asyncio.sleep(0.001)  # among suspects that came together, the order is by chance
             for _ in range(10):
                 try:
                     async with asyncio.timeout(0.18):
