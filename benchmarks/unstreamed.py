@@ -4,7 +4,6 @@ Runs on the CPU. Exits with status 1 if the target is missed. Run nothing else m
 """
 
 import argparse
-import random
 import sys
 import tempfile
 import threading
@@ -13,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measures.timing import say, settle
+from benchmarks.pause import uncached_prompt
 from harness import engines
 from harness.engines import Protected
 from llm_recover.servers.background import kill_engine
@@ -21,10 +21,6 @@ PROMPT_TOKENS = 10
 TOKENS = 400
 TOKENS_BEFORE_KILL = 350
 MAX_RATIO = 1.2
-
-
-def uncached_prompt(length: int) -> list[int]:
-    return [random.randrange(1000, 9000) for _ in range(length)]
 
 
 def timed(replica: Protected, prompt: list[int], tokens: int) -> tuple[float, str]:

@@ -16,7 +16,7 @@ from starlette.routing import compile_path
 
 from llm_recover.contract import operations
 from llm_recover.contract.client_state import Call
-from llm_recover.contract.http import error_body
+from llm_recover.contract.http import error_body, route_of
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.server.routes import RefusedRoute, Remember, ReplayedRoute, RouteClass
 from llm_recover.resume.asgi import App, AsgiMessage, Receive, Send, starting_with
@@ -41,7 +41,7 @@ class RouteKeeper:
         line.offer_on_loop(operations.Replay, self._replay)
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
-        path = _route_path(scope)
+        path = route_of(scope.get("path", ""), scope.get("root_path", ""))
         route = self._class_of(path) if scope["type"] == "http" else None
         remember = route.remember if isinstance(route, ReplayedRoute) else None
         if not (remember or isinstance(route, RefusedRoute)):
@@ -97,12 +97,6 @@ class RouteKeeper:
         except (HTTPException, RequestValidationError):
             return False
         return bool(sent[0]["status"] == HTTPStatus.OK)
-
-
-def _route_path(scope: AsgiMessage) -> str:
-    path: str = scope.get("path", "")
-    root = scope.get("root_path", "")
-    return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 def _refusal(route: RouteClass | None, call: Call) -> _Refusal | None:
