@@ -100,6 +100,9 @@ class Options:
     shadow_memory: int | None = _option(
         None, _size, "SIZE", "Memory that each shadow may use on each GPU, instead of an estimate."
     )
+    keep_kv: bool = _option(
+        True, _switch, "", "Keep the KV cache across a failover, as by default."
+    )
     hang_timeout: float = _option(
         120.0, _seconds, "SECONDS", "Replace an engine that makes no progress for this long."
     )

@@ -57,6 +57,7 @@ class Assignment(Message):
     reload_weights: bool  # the weights in GMS are gone or in doubt
     run_loader: bool  # instead of rebuilding the model on the meta device
     beside_primary: bool
+    keep_kv: bool
     seed: int  # for a clone's random state; the ranks of one engine must share theirs
     canary: Canary | None = None  # the one to reproduce; None for the first engine
 
@@ -153,6 +154,35 @@ class FoundResponse(Message):
     record: bytes | None
 
 
+class BorrowKvPages(Message):
+    """Gets a `KvLoan` of the allocations that the last engine had under this name, or new ones."""
+
+    engine: str
+    name: str
+    device: str
+    sizes: list[int]
+
+
+class BorrowKvTable(Message):
+    """The same for one piece of host memory. A new one holds zeros."""
+
+    engine: str
+    name: str
+    size: int
+
+
+class KvLoan(Message):
+    """`Descriptors` follow until each allocation has one. It has none if GMS cannot be reached."""
+
+    id: str = ""
+    allocations: int = 0
+    shortage: str | None = None  # the device has no room now
+
+
+class Descriptors(Message):
+    pass
+
+
 class Command(Message):
     id: int
     operation: AnyOperation
@@ -186,9 +216,10 @@ class GetStatus(Message):
 # What an engine says that concerns the whole replica.
 News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice | RunsLoader
 _OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News
-_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse
+_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse | BorrowKvPages | BorrowKvTable
 ToSupervisor = Join | GetStatus | FailOver | _FromEngine | _OnLifeline
-FromSupervisor = Assignment | Command | Resume | Pinned | Saved | FoundResponse | Status | Refused
+_ToEngine = Pinned | Saved | FoundResponse | KvLoan | Descriptors
+FromSupervisor = Assignment | Command | Resume | Status | Refused | _ToEngine
 
 SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)
 CLIENT: Codec[FromSupervisor] = Codec(VERSION, FromSupervisor)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from llm_recover.contract.archive_summary import Summary
 from llm_recover.contract.client_state import Adapter, Call
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.roles import Place
 
 AnswerT = TypeVar("AnswerT")
@@ -33,10 +34,11 @@ class Ping(Operation[bool]):
     """Waits for the scheduler's loop, and answers whether that has work."""
 
 
-class Promote(Operation[dict[str, float]]):
-    """Backs the KV cache and resumes. Answers with the seconds that each phase took."""
+class Promote(Operation[Promotion]):
+    """Takes over the KV cache, which no earlier engine can write any more, and resumes."""
 
     timeout: float
+    verdict: KvVerdict
 
 
 class SetAdapters(Operation[dict[str, str]]):

@@ -35,6 +35,8 @@ class Recovery(Struct):
     phases: dict[str, float]
     reason: str
     ended_at: float = 0  # Unix time
+    kept_tokens: int = 0  # of the KV cache
+    why_none_kept: str | None = None
 
 
 class Status(Message):

@@ -1,7 +1,7 @@
 """A region whose pages come and go while its addresses stay."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from llm_recover.errors import OutOfMemoryError
 from llm_recover.memory.backend import Access, Backend, Handle, map_and_release
@@ -74,12 +74,14 @@ class Filler:
 
 
 class KvRegion:
-    """Unbacked at first: any access faults. Backing is all or nothing, and comes zeroed."""
+    """Unbacked at first: any access faults. Backing is all or nothing."""
 
-    def __init__(self, backend: Backend, size: int) -> None:
+    def __init__(self, backend: Backend, size: int, address: int | None = None) -> None:
+        """`address` lies in a reservation that an engine has made. Do not `close` such a region."""
         self._backend = backend
+        self.device = backend.device
         self.size = round_up(size, backend.granularity)
-        self.address = backend.reserve(self.size)
+        self.address = address or backend.reserve(self.size)
         self._backed: list[range] = []
         self._filled: list[range] = []
 
@@ -88,10 +90,36 @@ class KvRegion:
         return sum(len(span) for span in self._backed)
 
     def back(self, spans: Iterable[range] | None = None, timeout: float = 0) -> None:
-        """Replace the pages with fresh ones: everywhere, or under the byte offsets `spans`."""
-        wanted = self._granules([range(self.size)] if spans is None else spans)
+        """Replace the pages with zeroed ones: everywhere, or under the byte offsets `spans`."""
+        wanted = self.granules([range(self.size)] if spans is None else spans)
         self.drop()
-        retry_while_reclaiming(lambda: self._map(wanted), timeout)
+        retry_while_reclaiming(lambda: self.put(wanted), timeout)
+        try:
+            self.zero()
+        except BaseException:
+            self.drop()
+            raise
+
+    def put(self, granules: list[range], descriptors: Iterator[int] | None = None) -> None:
+        """Map pages into an unbacked region as they are: the next descriptors', or new ones."""
+        try:
+            for span in granules:
+                size = len(span)
+                if descriptors is None:
+                    handle = self._backend.create(size)
+                else:
+                    handle = self._backend.import_fd(next(descriptors))
+                address = self.address + span.start
+                map_and_release(self._backend, address, size, handle, Access.READ_WRITE)
+                self._backed.append(span)
+        except BaseException:
+            self.drop()
+            raise
+
+    def zero(self) -> None:
+        for span in self._backed:
+            self._backend.zero(self.address + span.start, len(span))
+        self._backend.synchronize()
 
     def fill_gaps(self, filler: Filler) -> None:
         """Map `filler` wherever `back` has put no pages. Then call `set_gap_access`."""
@@ -118,20 +146,6 @@ class KvRegion:
         self.drop()
         self._backend.unreserve(self.address, self.size)
 
-    def _map(self, spans: list[range]) -> None:
-        try:
-            for span in spans:
-                address = self.address + span.start
-                size = len(span)
-                handle = self._backend.create(size)
-                map_and_release(self._backend, address, size, handle, Access.READ_WRITE)
-                self._backed.append(span)
-                self._backend.zero(address, size)
-            self._backend.synchronize()
-        except BaseException:
-            self.drop()
-            raise
-
     def _gaps(self) -> list[range]:
         starts = [0, *(span.stop for span in self._backed)]
         stops = [*(span.start for span in self._backed), self.size]
@@ -139,7 +153,7 @@ class KvRegion:
             range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop
         ]
 
-    def _granules(self, spans: Iterable[range]) -> list[range]:
+    def granules(self, spans: Iterable[range]) -> list[range]:
         """The fewest aligned spans that cover `spans`."""
         granularity = self._backend.granularity
         merged: list[range] = []

@@ -114,6 +114,7 @@ class Launcher:
             reload_weights=start.source == "cold" and not start.is_first,
             run_loader=start.run_loader,
             beside_primary=start.beside_primary,
+            keep_kv=self.options.keep_kv,
             seed=secrets.randbits(32),
             canary=baseline.canary,
         )

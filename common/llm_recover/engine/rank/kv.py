@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import torch
 
+from llm_recover.engine.kv.pages import KvPages
+from llm_recover.engine.lifeline import Lifeline
 from llm_recover.errors import RecoverError
-from llm_recover.memory.kv import retry_while_reclaiming
 from llm_recover.pytorch import ParkableBuffer
 from llm_recover.system.units import round_up
 
@@ -46,17 +47,10 @@ class ParkableKv:
         for buffer in self._buffers.values():
             buffer.park()
 
-    def back(self, timeout: float = 0) -> None:
-        """All or nothing."""
-        retry_while_reclaiming(self._back_all, timeout)
-
-    def _back_all(self) -> None:
-        try:
-            for buffer in self._buffers.values():
-                buffer.back()
-        except BaseException:
-            self.park()
-            raise
+    def serving_pages(self, lifeline: Lifeline) -> KvPages:
+        """For the whole cache. They are not yet mapped."""
+        regions = [buffer._region for buffer in self._buffers.values()]
+        return KvPages(lifeline, {region: [range(region.size)] for region in regions})
 
 
 def _extent_bytes(view: torch.Tensor) -> int:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from llm_recover.contract import control, loaded, operations
 from llm_recover.contract.canary import SCORINGS, Canary, summarise
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.plans import RankPlan
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.server.adapters import AdapterHost, LoadedAdapters
@@ -30,8 +31,8 @@ class Engine(Protocol):
     async def park(self) -> None:
         """Pause the scheduler, reset the caches and drop the KV pages."""
 
-    async def promote(self, timeout: float) -> dict[str, float]:
-        """Back all KV pages and resume. Returns the seconds that each phase took."""
+    async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
+        """Map all KV pages, keep what the verdict allows, and resume."""
 
     def check(self) -> None:
         """Raise if the engine knows that it has failed."""
@@ -87,9 +88,9 @@ class Agent:
         self._engine.check()
         return await self._engine.ping()
 
-    async def _promote(self, promote: operations.Promote) -> dict[str, float]:
+    async def _promote(self, promote: operations.Promote) -> Promotion:
         self._engine.check()
-        return await self._engine.promote(promote.timeout)
+        return await self._engine.promote(promote.timeout, promote.verdict)
 
     async def _prove(self, _: operations.Prove) -> None:
         await self._engine.enter_warm_up()
