@@ -92,6 +92,12 @@ class Server:
         except TimeoutError as error:
             raise TimeoutError(f"{error}\n{self.log[-8000:]}") from None
 
+    def wait_for_log(self, text):
+        """The log, once it has the text. A supervisor writes it a moment after the deed."""
+        if text not in self.log:
+            self.wait_until(lambda: text in self.log)
+        return self.log
+
     def stop(self):
         if self.process.poll() is None:
             family = self.processes()

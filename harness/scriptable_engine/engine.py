@@ -5,10 +5,12 @@ import random
 from pathlib import Path
 
 from harness.scriptable_engine.adapters import ScriptedAdapters
+from harness.scriptable_engine.cache import ScriptedCache
 from harness.scriptable_engine.rank import Rank
 from harness.scriptable_engine.settings import ScriptedSettings
 from llm_recover.contract.canary import Canary
 from llm_recover.contract.control import RunsLoader
+from llm_recover.contract.kv import KvVerdict
 from llm_recover.contract.pins import Hub
 from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.engine.rank.devices import claim_device
@@ -29,6 +31,7 @@ class Engine:
         self.adapter_host = ScriptedAdapters()
         self.settings = ScriptedSettings(self)
         self.texts = {}
+        self.cache = ScriptedCache(self)
 
     @property
     def id(self):
@@ -69,6 +72,8 @@ class Engine:
         asyncio.run(self.while_scripted("slow-load"))
         model = self.script / "model.bin"
         self.ranks = [Rank(self, n, device, model) for n, device in enumerate(devices)]
+        if not self.line.assignment.is_shadow:
+            self.cache.take_over(KvVerdict.EMPTY)
 
     async def warm_up(self):
         await self.while_scripted("slow-start")
@@ -97,12 +102,12 @@ class Engine:
     async def park(self):
         self.parked = True
 
-    async def promote(self, timeout):
+    async def promote(self, timeout, verdict):
         await self.while_scripted("slow-promotion")
         if self.scripted("fail-promotion"):
             raise MemoryError("scripted")
         self.parked = False
-        return {"back_kv": 0.0}
+        return self.cache.take_over(verdict, timeout)
 
     def check(self):
         if self.failing:

@@ -26,7 +26,7 @@ def assert_sound(seeds, directory):
         broken_rules, happened = live_through(seed, replica.Replica, directory)
         assert not broken_rules, f"seed {seed}"
         seen |= happened
-    assert seen >= {*RUNGS, "exit", "hang", "device", "planned", "serving"}
+    assert seen >= {*RUNGS, "exit", "hang", "device", "planned", "serving", "kept"}
     assert any("no engine can serve" in word for word in seen)
     assert any("needs a reset" in word for word in seen)
 
@@ -85,6 +85,18 @@ def test_a_hundred_thousand_in_all(tmp_path):
             "(events.VerificationBegan(engine), events.Verified(engine, None))])",
             "corrupt weights serve on",
             id="a verification is reported and not made",
+        ),
+        pytest.param(
+            "await self.kv.fence.wait()",
+            "True",
+            "two engines may write to one KV cache",
+            id="nothing is fenced",
+        ),
+        pytest.param(
+            "_SECONDS, promote.kv_verdict)",
+            "_SECONDS, KvVerdict.KEEP)",
+            "a KV cache was kept unverified after a fault",
+            id="the KV cache is always kept",
         ),
     ],
 )

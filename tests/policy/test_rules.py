@@ -4,7 +4,7 @@ import pytest
 
 from llm_recover.errors import RecoverError
 from llm_recover.policy import Phase, Policy, SnapshotRules, actions, events
-from llm_recover.policy.actions import Capture, Discard, Promote, Route, Verify
+from llm_recover.policy.actions import Capture, Discard, DropKv, Promote, Route, Verify
 from llm_recover.policy.device_faults import Fault, Verdict
 from llm_recover.policy.events import CaptureOutcome, Timer
 from llm_recover.policy.parts import back_off, snapshot
@@ -17,8 +17,8 @@ SNAPSHOTS = SnapshotRules(is_enabled=True)
 class Told:
     """A policy whose answers leave out notices, and give the commonest actions in short words."""
 
-    def __init__(self, shadows, snapshots=None):
-        self.policy = Policy(shadows, snapshots or SnapshotRules())
+    def __init__(self, shadows, snapshots=None, keep_kv=False):
+        self.policy = Policy(shadows, snapshots or SnapshotRules(), keep_kv)
         self.timers = {}
         self.last_start = None
         self(events.Begun())
@@ -39,6 +39,9 @@ class Told:
                     case Route(engine, rung, failure):
                         self.last_failure = failure
                         said.append(Route(engine, rung))
+                    case Promote(engine):
+                        self.last_promotion = action
+                        said.append(f"promote {engine}")
                     case actions.Hold():
                         said.append("hold")
                     case actions.GiveUp(reason):
@@ -67,8 +70,8 @@ def wrong_canary(engine, has_checksums=True):
     return events.CanaryFailed(engine, "it is wrong", True, has_checksums)
 
 
-def serving(shadows, with_snapshot=False):
-    tell = Told(shadows, SNAPSHOTS if with_snapshot else None)
+def serving(shadows, with_snapshot=False, keep_kv=False):
+    tell = Told(shadows, SNAPSHOTS if with_snapshot else None, keep_kv)
     tell(*(events.Ready(f"e{number + 1}") for number in range(shadows + 1)))
     if with_snapshot:
         tell(events.Ready("e2"), events.CaptureEnded("e2", CaptureOutcome.SAVED))
@@ -84,7 +87,7 @@ def test_every_phase_is_in_the_table_and_every_living_one_can_fail():
 
 def test_a_failover_and_the_reason_for_each_wait():
     tell = serving(shadows=1)
-    assert tell(failed("e1")) == ["hold", "kill e1", Promote("e2")]
+    assert tell(failed("e1")) == ["hold", "kill e1", "promote e2"]
     assert tell.policy.waiting_for == "e2 is being promoted"
     assert tell(failed("e1")) == []
     assert tell(events.Promoted("e2")) == [Route("e2", "shadow")]
@@ -102,7 +105,7 @@ def test_each_rung_is_tried_once():
     assert tell(failed("e3")) == ["kill e3", "start e4 from gms"]
     assert tell(failed("e4")) == ["kill e4"]
     assert tell(events.Gone("e1"), events.Gone("e2"), events.Gone("e3")) == []
-    assert tell(events.Gone("e4")) == ["start e5 from cold"]
+    assert tell(events.Gone("e4")) == [DropKv(), "start e5 from cold"]
     assert tell(failed("e5")) == ["kill e5", "no engine can serve; the cause is above"]
 
 
@@ -178,7 +181,7 @@ def test_only_evidence_that_comes_after_a_verification_began_needs_another():
 def test_invalid_weights_take_every_engine_and_come_back_from_the_snapshot():
     tell = serving(shadows=1, with_snapshot=True)
     assert tell(fault(Verdict.INVALID), events.Gone("e1")) == ["hold", "kill e1", "kill e2"]
-    assert tell(events.Gone("e2")) == [Discard([GPU]), "start e3 from snapshot"]
+    assert tell(events.Gone("e2")) == [DropKv(), Discard([GPU]), "start e3 from snapshot"]
     assert tell(fault(Verdict.INVALID)) == []  # a late report of the same error
 
 
@@ -195,7 +198,7 @@ def test_a_degraded_gpu_casts_doubt_only_on_weights_that_have_served():
     assert tell(degraded, events.Ready("e1")) == [Route("e1", None)]
     assert tell(degraded) == [Verify("e1")]
     tell(fault(Verdict.INVALID), events.Gone("e1"))
-    assert tell(degraded, events.Ready("e2")) == [Promote("e2")]
+    assert tell(degraded, events.Ready("e2")) == ["promote e2"]
 
 
 def test_a_wrong_canary_blames_the_engine_or_the_weights_as_their_checksums_say():

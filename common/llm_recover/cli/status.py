@@ -63,7 +63,9 @@ def print_tables(status: Status) -> None:
     if status.recoveries:
         print()
         latest = [_recovery_row(recovery) for recovery in status.recoveries[-_SHOWN_RECOVERIES:]]
-        print_table(["ended at", "cause", "path", "took", "reason"], latest)
+        print_table(["ended at", "cause", "path", "took", "kept tokens", "reason"], latest)
+        if why := status.recoveries[-1].why_none_kept:
+            print(f"The last one kept none of the KV cache: {printable(why)}")
     for alert in status.alerts:
         print(f"\nALERT: {printable(alert)}")
 
@@ -84,4 +86,6 @@ def _engine_row(engine: EngineStatus) -> list[str]:
 
 def _recovery_row(recovery: Recovery) -> list[str]:
     ended_at = time.strftime("%m-%d %H:%M:%S", time.localtime(recovery.ended_at))
-    return [ended_at, recovery.cause, recovery.path, f"{recovery.seconds:.3f} s", recovery.reason]
+    took = f"{recovery.seconds:.3f} s"
+    kept = str(recovery.kept_tokens)
+    return [ended_at, recovery.cause, recovery.path, took, kept, recovery.reason]

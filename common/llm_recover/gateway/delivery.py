@@ -64,6 +64,9 @@ class Delivery:
         upstream.on_cut_off = self._inquiry.secure
         if self._inquiry.has_suspects:
             upstream.entrance.begin_turns()
+        else:
+            away = [exchange for exchange in self._open_exchanges if exchange.is_interrupted]
+            upstream.head_start.begin(exchange for exchange in away if exchange.journal)
 
     def recognise(self, exchange: Exchange) -> None:
         """Once its whole body has come."""
@@ -86,6 +89,7 @@ class Delivery:
             self._inquiry.leave(exchange.case, was_answered)
             if upstream := self._switch.serving:
                 upstream.entrance.request_ended(exchange.case, was_answered)
+                upstream.head_start.has_had_its_turn(exchange)
 
     async def _try_engines(self, exchange: Exchange) -> web.StreamResponse:
         is_probe = exchange.route in self._service.readiness_routes
@@ -114,6 +118,8 @@ class Delivery:
     async def _wait_for_engine(self, exchange: Exchange, resent: bool) -> Upstream:
         upstream = await self._switch.upstream(resent)
         self._inquiry.require_no_verdict(exchange.case)
+        if exchange.request.method == "POST":  # no other takes KV blocks
+            await upstream.head_start.wait(exchange)
         await upstream.entrance.wait(exchange.case)
         if exchange.route in self._service.steering_routes:
             await self._until_the_others_are_back()

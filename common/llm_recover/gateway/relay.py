@@ -165,6 +165,7 @@ class Relay:
         if entries:  # a keep-alive has none
             self._exchange.keep(entries)
             self._upstream.entrance.saw_output(self._stay)
+            self._upstream.head_start.has_had_its_turn(self._exchange)
             self._upstream.note_work()
 
     async def _note_status(self, status: int) -> None:

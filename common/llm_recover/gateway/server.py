@@ -48,6 +48,11 @@ class Gateway:
         self._background = Background()
         self._next_tick: asyncio.TimerHandle | None = None
 
+    @property
+    def has_struck_requests(self) -> bool:
+        """Whether an engine has failed by itself under a request that is still open."""
+        return any(exchange.case.strikes for exchange in self._open)
+
     async def start(self) -> None:
         self._port.open()
         self._tick()

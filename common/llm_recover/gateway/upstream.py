@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 import aiohttp
 
+from llm_recover.gateway.head_start import HeadStart
 from llm_recover.gateway.poison.entrance import Entrance
 from llm_recover.gateway.replies import RefusalError, unavailable
 from llm_recover.policy.poison.suspicion import Scene
@@ -62,6 +63,7 @@ class Upstream:
         self._engine = engine
         self._on_work: Callable[[], None] | None = on_work
         self.entrance = Entrance(engine.has_work)
+        self.head_start = HeadStart()
         self.on_cut_off: Callable[[Scene], None] = lambda _: None
         self.dependants = 0  # the open requests that no other engine could finish
         self._dependant_ended = asyncio.Event()
@@ -88,6 +90,7 @@ class Upstream:
         if self._closing is None:
             self._closing = tasks.spawn(self.session.close())
             self.on_cut_off(self.entrance.close())
+            self.head_start.end()
         for answer in self._answers:
             _interrupt(answer)
         return self._closing

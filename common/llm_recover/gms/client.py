@@ -67,9 +67,15 @@ class Lease:
     """Access to one allocation set. It lasts as long as the connection: `close`, or death."""
 
     def __init__(
-        self, path: Path, key: SetKey, want: Want, timeout: float, label: str = ""
+        self,
+        path: Path,
+        key: SetKey,
+        want: Want,
+        timeout: float,
+        label: str = "",
+        reply_timeout: float = _REPLY_TIMEOUT_SECONDS,
     ) -> None:
-        self._connection = _Connection(path)
+        self._connection = _Connection(path, reply_timeout)
         try:
             request = protocol.Acquire(key, want, timeout, label[-protocol.MAX_LABEL_LENGTH :])
             granted = self._connection.call(request, protocol.Granted, wait=timeout)
@@ -143,10 +149,10 @@ def server_pid(path: Path, timeout: float = _REPLY_TIMEOUT_SECONDS) -> int:
         return connection.server_pid
 
 
-def server_for(paths: Iterable[Path], device: str) -> Path:
+def server_for(paths: Iterable[Path], device: str, timeout: float = _REPLY_TIMEOUT_SECONDS) -> Path:
     """The first of these servers that is not confined to another device."""
     for path in paths:
-        with closing(_Connection(path)) as connection:
+        with closing(_Connection(path, timeout)) as connection:
             if connection.call(protocol.ListSets(), protocol.Sets).only_device in (None, device):
                 return path
     raise GmsError(f"none of the GMS servers in --recover-gms-socket serves {device}")

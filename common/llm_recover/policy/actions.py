@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llm_recover.contract.kv import KvVerdict
 from llm_recover.contract.plans import Rung, Source
 from llm_recover.policy.events import Cause, Timer
 from llm_recover.policy.poison.origin import Failure
@@ -32,6 +33,20 @@ class Promote:
     """Report `Promoted`."""
 
     engine: str
+    kv_verdict: KvVerdict
+    why_none_kept: str  # for the operator, if the engine keeps nothing
+
+
+@dataclass(frozen=True)
+class Fence:
+    """Report `Fenced` when the killed engine cannot write to the KV cache, or at a deadline."""
+
+    engine: str
+
+
+@dataclass(frozen=True)
+class DropKv:
+    """Give up the KV cache's pages. The next engine gets fresh ones."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +153,8 @@ Action = (
     Start
     | AdoptWeights
     | Promote
+    | Fence
+    | DropKv
     | Route
     | Hold
     | Kill

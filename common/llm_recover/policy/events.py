@@ -14,6 +14,7 @@ class Timer(Enum):
     RETRY = auto()  # ends a back-off
     CALM = auto()  # nothing has failed for a good while
     CAPTURE = auto()  # another capture may be tried
+    KV_SETTLED = auto()  # no more reports are to be expected from before the last promotion
 
 
 # About one engine. The table in `rules` says what each does in each phase.
@@ -37,6 +38,7 @@ class CanaryFailed:
 @dataclass(frozen=True)
 class Promoted:
     engine: str
+    kept_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Failed:
     by_rebuild: bool = False  # it had rebuilt its model, which can explain this
     is_unwatched: bool = False  # we would not have heard of an error of its GPU
     snapshot_is_unusable: bool = False  # no clone of that snapshot can ever start
+    held_struck_request: bool = False  # an earlier engine has failed under one of its requests
     symptoms: Symptoms = field(default_factory=Symptoms)
 
 
@@ -73,6 +76,12 @@ class Answered:
 @dataclass(frozen=True)
 class TimerExpired:
     timer: Timer
+
+
+@dataclass(frozen=True)
+class Fenced:
+    engine: str
+    is_proved: bool  # or else it may write on
 
 
 @dataclass(frozen=True)
@@ -124,6 +133,7 @@ ReplicaEvent = (
     Begun
     | Answered
     | TimerExpired
+    | Fenced
     | DeviceUsed
     | DeviceFaulted
     | VerificationBegan

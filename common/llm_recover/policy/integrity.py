@@ -1,4 +1,4 @@
-"""What a device's fault or a verification means for the weights."""
+"""What a device's fault or a verification means for the weights and the KV cache."""
 
 from llm_recover.policy.actions import Action, GiveUp, RaiseAlert, Warn
 from llm_recover.policy.device_faults import Fault, Verdict
@@ -44,8 +44,10 @@ def _judge(state: State, fault: Fault) -> list[Action]:
             actions.append(RaiseAlert(fault.device, f"{text}; {_DEGRADED_ADVICE}"))
             if _has_served_these_weights(state):  # any that are loaded since are sound
                 state.doubt.add_evidence()
+                state.kv.doubt(fault.reason)
         case Verdict.DOUBTED:
             state.doubt.add_evidence()
+            state.kv.doubt(fault.reason)
         case Verdict.INVALID | Verdict.NEEDS_RESET:
             state.devices.mark_corrupt(fault.device)
             actions += state.invalidate_weights(fault.reason)

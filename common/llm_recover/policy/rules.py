@@ -20,7 +20,10 @@ While no engine serves, the first rung that is available is taken:
     cold      start one that loads the weights anew
 
 If the last fails too, the replica gives up. While the weights are in doubt, no engine is given
-traffic until one has verified them. `protection` has the steps for a replica that serves.
+traffic until one has verified them. No engine is promoted while the last may still write to the KV
+cache, of which `parts.kv_cache` decides how much is kept.
+
+`protection` has the steps for a replica that serves.
 """
 
 from llm_recover.contract.plans import Rung
@@ -33,15 +36,15 @@ from llm_recover.policy.actions import (
     Discard,
     GiveUp,
     Hold,
-    Promote,
     ReportFailure,
     Route,
     SetTimer,
     Step,
     Wait,
+    Warn,
 )
 from llm_recover.policy.events import CanaryFailed, Failed, Gone, Promoted, Ready, Timer
-from llm_recover.policy.parts import back_off
+from llm_recover.policy.parts import back_off, kv_cache
 from llm_recover.policy.parts.autopsy import Autopsy
 from llm_recover.policy.parts.snapshot import SnapshotRules
 from llm_recover.policy.roster import Phase
@@ -62,11 +65,12 @@ TRANSITIONS: dict[Phase, dict[type[events.EngineEvent], Phase]] = {
 
 _STARTING_PHASES = (Phase.LOADING, Phase.STARTING)
 _RESTART_CALM = SetTimer(Timer.CALM, back_off.CALM_SECONDS)
+_LET_KV_SETTLE = SetTimer(Timer.KV_SETTLED, kv_cache.SETTLING_SECONDS)
 
 
 class Policy:
-    def __init__(self, shadows: int, snapshots: SnapshotRules) -> None:
-        self.state = State(shadows, snapshots)
+    def __init__(self, shadows: int, snapshots: SnapshotRules, keep_kv: bool) -> None:
+        self.state = State(shadows, snapshots, keep_kv)
         self.waiting_for: str | None = None
 
     def handle(self, event: events.Event) -> list[Action]:
@@ -104,6 +108,9 @@ def _on_engine_event(state: State, event: events.EngineEvent) -> list[Action]:
         return _on_canary_failure(state, event, was)
     if isinstance(event, Ready) and was in _STARTING_PHASES:
         return _on_start(state, event.engine)
+    if isinstance(event, Promoted):
+        state.kv.promoted(event.kept_tokens)
+        return [_LET_KV_SETTLE]
     return []
 
 
@@ -121,6 +128,7 @@ def _on_start(state: State, engine: str) -> list[Action]:
 
 def _on_failure(state: State, failure: Failed, was: Phase) -> list[Action]:
     engine = failure.engine
+    state.kv.engine_failed(failure)
     if failure.cause == "planned":
         _calm_down(state)  # a handover is no crash
         notes: list[Action] = []
@@ -168,11 +176,18 @@ def _on_replica_event(state: State, event: events.ReplicaEvent) -> list[Action]:
             state.back_off.end()
         case events.TimerExpired(Timer.CAPTURE):
             state.snapshot.want_if_missing()
+        case events.TimerExpired(Timer.KV_SETTLED):
+            state.kv.settle()
         case events.TimerExpired(Timer.CALM) if state.outage is None:
             _calm_down(state)
             state.autopsy.forget_faults()
+            state.kv.end_trial()
             if state.shadows_wanted == 0:  # otherwise the next shadow to park clears it
                 return [ClearAlert(back_off.ALERT)]
+        case events.Fenced(engine, is_proved):
+            state.kv.fence_ended(engine)
+            if not is_proved:
+                return [Warn(kv_cache.NOT_FENCED), state.kv.drop(kv_cache.NOT_FENCED)]
         case events.DeviceUsed(device):
             return integrity.device_used(state, device)
         case events.DeviceFaulted(fault):
@@ -198,6 +213,10 @@ def _calm_down(state: State) -> None:
 def _next_step(state: State) -> Step:
     if state.has_stopped:
         return Wait("the replica is stopping")
+    if doubt := state.kv.late_doubt:
+        return state.replace_kv_holder(doubt)
+    if fence := state.kv.next_fence():
+        return [fence]
     if verification := state.doubt.next_verification(state.roster):
         return [verification]
     if state.outage:
@@ -214,8 +233,10 @@ def _recover(state: State, outage: Outage) -> Step:
     if promoting := roster.in_phase(Phase.PROMOTING):
         return Wait(roster.describe(promoting[0]))
     if parked := roster.in_phase(Phase.PARKED):
+        if state.kv.reason_to_wait:
+            return Wait(state.kv.reason_to_wait)
         roster.move(parked[0], Phase.PROMOTING)
-        return [Promote(parked[0])]
+        return [state.kv.promote(parked[0], state.autopsy.faults)]
     if coming := roster.in_phase(*_STARTING_PHASES, Phase.CAPTURING, Phase.REJECTED):
         return Wait(roster.describe(coming[0]))
     return _take_next_rung(state, outage)
@@ -240,7 +261,7 @@ def _take_next_rung(state: State, outage: Outage) -> Step:
         state.must_discard = False
         state.doubt.weights_replaced()
         state.devices.vacate()
-        return [Discard(state.devices.take_corrupt())]
+        return [state.kv.drop(kv_cache.NEW_WEIGHTS), Discard(state.devices.take_corrupt())]
     rungs = [rung for rung in outage.untried if rung != "snapshot" or state.snapshot.is_usable]
     if state.ending or not rungs:
         state.has_stopped = True
@@ -250,4 +271,6 @@ def _take_next_rung(state: State, outage: Outage) -> Step:
     if rungs[0] == "cold" and dying:  # there is no room for the weights twice
         return Wait(state.roster.describe(dying[0]))
     outage.untried = rungs[1:]
+    if rungs[0] == "cold":
+        return [state.kv.drop(kv_cache.NEW_WEIGHTS), state.start("cold")]
     return [state.start(rungs[0])]

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 
 from llm_recover.contract.plans import Source
-from llm_recover.policy.actions import Action, BlameDevice, GiveUp, Hold, Kill, Start
+from llm_recover.policy.actions import Action, BlameDevice, GiveUp, Hold, Kill, Start, Warn
 from llm_recover.policy.parts.attaching import Attaching
 from llm_recover.policy.parts.autopsy import Autopsy
 from llm_recover.policy.parts.back_off import MAX_CRASHES, BackOff
 from llm_recover.policy.parts.devices import Devices
 from llm_recover.policy.parts.doubt import Doubt
+from llm_recover.policy.parts.kv_cache import KvCache
 from llm_recover.policy.parts.snapshot import SnapshotRules, SnapshotState
 from llm_recover.policy.roster import Phase, Roster
 
@@ -25,7 +26,7 @@ class Outage:
 
 
 class State:
-    def __init__(self, shadows_wanted: int, snapshots: SnapshotRules) -> None:
+    def __init__(self, shadows_wanted: int, snapshots: SnapshotRules, keep_kv: bool) -> None:
         self.shadows_wanted = shadows_wanted
         self.roster = Roster()
         self.attaching = Attaching()
@@ -33,6 +34,7 @@ class State:
         self.back_off = BackOff()
         self.devices = Devices()
         self.doubt = Doubt()
+        self.kv = KvCache(keep_kv)
         self.snapshot = SnapshotState(snapshots, self.devices)
         self.outage: Outage | None = Outage(["snapshot", "cold"])
         self.has_served = False
@@ -45,8 +47,11 @@ class State:
         if source == "cold":
             self.devices.vacate()
             self.doubt.weights_replaced()
+        engine = self.roster.add(source, Phase.LOADING if is_first else Phase.STARTING)
+        if is_first:
+            self.kv.give_to_first(engine)
         return Start(
-            self.roster.add(source, Phase.LOADING if is_first else Phase.STARTING),
+            engine,
             source,
             is_first,
             beside_primary=self.outage is None,
@@ -58,6 +63,7 @@ class State:
         kill = Kill(engine, was=self.roster.phase_of(engine))
         self.roster.move(engine, Phase.DYING)
         self.doubt.engine_killed(engine)
+        self.kv.engine_killed(engine)
         return kill
 
     def kill_failed_shadow(self, engine: str) -> list[Action]:
@@ -80,10 +86,20 @@ class State:
             actions += self.kill_all()
         return actions
 
+    def replace_kv_holder(self, reason: str) -> list[Action]:
+        """It has adopted blocks that have come into doubt since."""
+        holder = self.kv.holder
+        assert holder is not None
+        self.autopsy.memory_blamed()
+        warning = Warn(f"{holder} is replaced, since its KV cache is in doubt: {reason}")
+        if self.outage:
+            return [warning, self.kill(holder)]
+        return [warning, Hold("device", reason), self.kill(holder), *self.begin_outage()]
+
     def invalidate_weights(self, reason: str) -> list[Action]:
         """They take every engine with them."""
         self.back_off.last_failure = reason
-        self.autopsy.weights_invalidated()
+        self.autopsy.memory_blamed()
         actions: list[Action] = []
         for primary in self.roster.in_phase(Phase.SERVING):
             actions += [Hold("device", reason), self.kill(primary), *self.begin_outage()]

@@ -82,6 +82,8 @@ class Metrics(Collector):
             CounterMetricFamily(_PREFIX + "recoveries", "Recoveries.", labels=["cause", "path"]),
             {pair: recoveries.counts[pair] for pair in product(get_args(Cause), RUNGS)},
         )
+        about = "Tokens in the KV cache that recoveries have kept."
+        yield _counter("kv_kept_tokens", about, recoveries.kept_tokens)
         durations = HistogramMetricFamily(
             _PREFIX + "recovery_seconds", "From a failure's detection to serving.", labels=["path"]
         )

@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from llm_recover.contract import control
+from llm_recover.contract.kv import KvVerdict
 from llm_recover.contract.plans import Rung
 from llm_recover.errors import RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
@@ -14,6 +15,7 @@ from llm_recover.supervisor import notices
 from llm_recover.supervisor.client_state.sharing import ClientState
 from llm_recover.supervisor.devices.integrity import Integrity
 from llm_recover.supervisor.engines.handle import EngineHandle
+from llm_recover.supervisor.kv.lender import KvLender
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.state.alerts import Alerts
 from llm_recover.supervisor.state.baseline import Baseline
@@ -40,12 +42,13 @@ class Replica:
         self.ending = "the supervisor failed"
         self._snapshots = launcher.snapshots
         snapshot_rules = self._snapshots.rules if self._snapshots else SnapshotRules()
-        self.policy = Policy(launcher.options.shadows, snapshot_rules)
+        self.policy = Policy(launcher.options.shadows, snapshot_rules, launcher.options.keep_kv)
         self.roster = self.policy.state.roster
         self.alerts = Alerts()
         self.baseline = Baseline()
         self.recoveries = Recoveries()
         self.integrity = Integrity(self.baseline, self.report)
+        self.kv = KvLender(launcher.gms, lambda: self.policy.state.kv.holder)
         self._tasks = Tasks(on_error=lambda: self._end(1))
         self.client_state = ClientState(
             self.alerts,
@@ -63,6 +66,7 @@ class Replica:
     async def stop(self) -> None:
         self.report(events.Stopped())
         await self._tasks.finish()
+        self.kv.fence.close()
 
     def engine_ready(self, engine: EngineHandle, ready: control.Ready) -> None:
         if difference := self.baseline.difference_in_inputs(ready):
@@ -82,6 +86,7 @@ class Replica:
             cause,
             engine.failed_by_rebuild,
             is_unwatched=bool(self.integrity.unwatched),
+            held_struck_request=self.gateway.has_struck_requests,
             symptoms=engine.symptoms,
         )
         self.report(failed)
@@ -112,7 +117,11 @@ class Replica:
             case actions.Kill(engine, was):
                 self._kill(engine, was)
             case actions.Promote(engine):
-                spawn(self._promote(self.engines[engine]), engine)
+                spawn(self._promote(action), engine)
+            case actions.Fence(engine):
+                spawn(self._fence(engine))
+            case actions.DropKv():
+                spawn(self.kv.drop())
             case actions.Route(engine, rung, failure):
                 self._route(self.engines[engine], rung, failure)
             case actions.Start(engine):
@@ -149,15 +158,25 @@ class Replica:
         elif was is Phase.PROMOTING:
             self.recoveries.mark("failed_promotion")
 
-    async def _promote(self, engine: EngineHandle) -> None:
+    async def _fence(self, engine: str) -> None:
+        is_proved = await self.kv.fence.wait()
+        self.recoveries.mark("fence")
+        self.report(events.Fenced(engine, is_proved))
+
+    async def _promote(self, promote: actions.Promote) -> None:
+        engine = self.engines[promote.engine]
         self.recoveries.mark("wait_for_engine")
         await self.client_state.adapters.give_to(engine)
-        phases = await engine.promote(_PROMOTION_TIMEOUT_SECONDS)
+        promotion = await engine.promote(_PROMOTION_TIMEOUT_SECONDS, promote.kv_verdict)
         if not engine.is_dead:
             await self.client_state.settings.give_to_promoted(engine)
-        if not engine.is_dead:
-            self.recoveries.mark("signal_engine", phases)
-            self.report(events.Promoted(engine.id))
+        if promotion and not engine.is_dead:
+            self.recoveries.mark("signal_engine", promotion.phases)
+            engines_reason = promote.kv_verdict is not KvVerdict.EMPTY and promotion.why_none_kept
+            self.recoveries.note_kept(
+                promotion.kept_tokens, engines_reason or promote.why_none_kept
+            )
+            self.report(events.Promoted(engine.id, promotion.kept_tokens))
 
     def _route(self, engine: EngineHandle, rung: Rung | None, failure: Failure | None) -> None:
         engine.has_served = True

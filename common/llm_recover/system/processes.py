@@ -75,7 +75,7 @@ def open_pipes(count: int) -> list[tuple[int, int]]:
 def peek_exit_status(pid: int) -> int | None:
     """Negative for a signal. Known from when the process begins to die until it is reaped."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = _stat_fields(f"/proc/{pid}")
     except OSError:
         return None
     if fields[_STATE_FIELD] in b"Tt":  # the field then holds the signal that stopped it
@@ -84,6 +84,23 @@ def peek_exit_status(pid: int) -> int | None:
     if not code and not int(fields[_FLAGS_FIELD]) & _PF_EXITING:
         return None
     return os.WEXITSTATUS(code) if os.WIFEXITED(code) else -os.WTERMSIG(code)
+
+
+def has_halted(pid: int) -> bool:
+    """Whether each of its threads has begun to exit, and so runs none of the program any more."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    for thread in threads:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if not int(_stat_fields(f"/proc/{pid}/task/{thread}")[_FLAGS_FIELD]) & _PF_EXITING:
+                return False
+    return True
+
+
+def _stat_fields(folder: str) -> list[bytes]:
+    return Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _status_field(pid: int, field: str) -> list[str]:

@@ -5,6 +5,7 @@ import itertools
 
 from llm_recover.contract import control, operations
 from llm_recover.contract.archive_summary import Summary
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.roles import Place, Role
 from llm_recover.supervisor.engines.link import CommandError
 from tests.policy.world.memory import CANARY, GPU, WRONG_CANARY, plans
@@ -119,8 +120,8 @@ class FakeEngine:
                 return operations.Progress(0, None)
             case operations.Ping():
                 return False
-            case operations.Promote():
-                return await self._promote()
+            case operations.Promote(_, verdict):
+                return await self._promote(verdict)
             case operations.Checksum():
                 return await self._checksum()
             case operations.SetAdapters(wanted):
@@ -189,16 +190,19 @@ class FakeEngine:
         may_show = self.weights.is_corrupt or self._world.is_restless
         self.has_wrong_canary = not is_first and may_show and self._world.happens(0.15)
         self.state = "promoted" if is_first else "parked"
+        if is_first:
+            self._world.cache.take_over(self, KvVerdict.EMPTY)
         canary = WRONG_CANARY if self.has_wrong_canary else CANARY
         self.say(control.Ready(canary, plans(read_from_disk), {}, {}))
 
-    async def _promote(self):
+    async def _promote(self, verdict):
         rivals = [e for e in self._world.engines if e.state == "promoted" and not e.is_dead]
         self._world.require(not rivals, "an engine was promoted beside a living primary")
         self._world.require(self.state == "parked", f"an engine was promoted while {self.state}")
+        kept_tokens = self._world.cache.take_over(self, verdict)
         await self._world.moment()
         self.state = "promoted"
-        return {}
+        return Promotion({}, kept_tokens)
 
     async def _checksum(self):
         evidence = self.weights.evidence

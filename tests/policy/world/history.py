@@ -50,6 +50,7 @@ async def _history(chance, replica_class, directory, patch):
     await _settle(world)
     happened = {recovery.path for recovery in replica.recoveries.finished}
     happened |= {recovery.cause for recovery in replica.recoveries.finished}
+    happened |= {"kept" for recovery in replica.recoveries.finished if recovery.kept_tokens}
     happened.add(replica.ending if replica.ended.is_set() else "serving")
     await world.close()
     left = [engine.name for engine in world.engines if engine.holds_memory]
@@ -108,7 +109,10 @@ def _hang(world):
 
 def _raise_exception(world):
     if joined := [engine for engine in _living(world) if engine.links]:
-        world.chance.choice(joined).say(control.Fatal("it raised", world.happens(0.5)))
+        engine = world.chance.choice(joined)
+        if not engine.is_hung and not engine.handle.is_dead and engine.links[0].send:
+            world.cache.scribble(engine)
+        engine.say(control.Fatal("it raised Error", world.happens(0.5)))
 
 
 def _fault(world, verdict):
@@ -125,6 +129,7 @@ def _cast_doubt(world):
     if weights := _in_use(world):
         weights.evidence += 1
         weights.is_corrupt |= world.happens(0.3)
+        world.cache.cast_doubt()
     _fault(world, Verdict.DOUBTED)
 
 

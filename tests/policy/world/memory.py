@@ -54,6 +54,7 @@ class FakeGms:
 
     def fill(self):
         self._world.require(self.weights is None, "the weights are in memory twice")
+        self._world.require(self._world.cache.pages is None, "the KV cache was in a load's way")
         self.weights = Weights()
         return self.weights
 

@@ -12,6 +12,7 @@ from llm_recover.supervisor.engines import hangs, witness
 from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.snapshots.tools import SnapshotTools
 from tests.policy.world import snapshots
+from tests.policy.world.cache import FakeCache
 from tests.policy.world.engines import FakeEngine
 from tests.policy.world.memory import FakeGms
 
@@ -45,8 +46,12 @@ class World:
         self.adapters = {}
         self.settings = set()
         self.gms = FakeGms(self)
+        self.cache = FakeCache(self)
         self.options = Options(
-            shadows=chance.choice([0, 1, 1, 3]), hang_timeout=_HANG_TIMEOUT, start_timeout=100
+            shadows=chance.choice([0, 1, 1, 3]),
+            keep_kv=self.happens(0.85),
+            hang_timeout=_HANG_TIMEOUT,
+            start_timeout=100,
         )
         self._upstream = None
         self._tasks = set()
@@ -55,10 +60,12 @@ class World:
         gateway = SimpleNamespace(
             switch=self.switch,
             route_to=lambda upstream, _failure: self.switch.route_to(upstream),
+            has_struck_requests=False,
             renew_descriptions=lambda: None,
             until_open_requests_end=_nothing,
         )
         self.replica = replica_class(self._launcher(), gateway)
+        self.replica.kv = self.cache
         self.replica.integrity.watch.watches = lambda _device: self.is_watched
 
     def require(self, holds, rule):
@@ -92,6 +99,7 @@ class World:
         self.require(engine.weights.may_serve, "traffic went to suspect weights")
         self.require(engine.adapters == self.adapters, "an adapter was lost")
         self.require(engine.settings == self.settings, "a setting was lost")
+        self.require(not self.cache.misleads(engine), "traffic went to a doubted KV cache")
         self._upstream = upstream
         self.primary = engine
 

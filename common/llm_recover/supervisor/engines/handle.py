@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from llm_recover.contract import control, operations
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.plans import RankPlan, Source
 from llm_recover.contract.roles import Role
 from llm_recover.errors import RecoverError
@@ -148,14 +149,13 @@ class EngineHandle:
             self._fail_with_report(str(error))
         return None if self.is_dead else result
 
-    async def promote(self, timeout: float) -> dict[str, float] | None:
-        """The seconds that each phase took."""
+    async def promote(self, timeout: float, kv_verdict: KvVerdict) -> Promotion | None:
         # A little less, so that the engine's reason for giving up arrives before the deadline.
-        promotion = self.links.ask_server(operations.Promote(0.9 * timeout))
+        command = self.links.ask_server(operations.Promote(0.9 * timeout, kv_verdict))
         self.is_promoting = True
-        phases = await self.require(promotion, "take over", timeout)
+        promotion = await self.require(command, "take over", timeout)
         self.is_promoting = False
-        return phases
+        return promotion
 
     async def is_healthy(self) -> bool:
         await self.require(self.links.ask_server(operations.Check()), "answer", self._hang_timeout)

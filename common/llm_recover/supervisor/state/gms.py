@@ -1,4 +1,4 @@
-"""The replica's side of GMS: its own server if it needs one, and its hold on the weights."""
+"""The replica's side of GMS: its own server if it needs one, and its holds on sets there."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ from llm_recover.errors import GmsError, RecoverError
 from llm_recover.gms import client
 from llm_recover.options import Options
 from llm_recover.supervisor.state.hold import Hold
+from llm_recover.supervisor.state.kv_hold import KvHold
 from llm_recover.system import outlet, scarcity
 from llm_recover.system.processes import Child
 from llm_recover.system.relay import OutputRelay
@@ -40,11 +41,16 @@ class Gms:
         self._may_return = False
         self._pid: int | None = None
         self._holds: list[Hold] = []
+        self._kv_holds: list[KvHold] = []
         self._turn = asyncio.Lock()
 
     @property
     def layouts(self) -> list[str]:
         return [hold.lease.layout for hold in self._holds]
+
+    @property
+    def _all_holds(self) -> list[Hold | KvHold]:
+        return [*self._holds, *self._kv_holds]
 
     def status(self) -> GmsStatus:
         is_dead = self.alert or (self._server and self._server.status is not None)
@@ -100,10 +106,24 @@ class Gms:
                 for device in corrupt_devices:
                     await _evict(path, device=device)
 
+    async def allocate_kv(self, device: str, sizes: Sequence[int], label: str) -> KvHold:
+        """Out of turn: a promotion must not wait for a server to be replaced."""
+        hold = await scarcity.retry_in_thread(KvHold, self.sockets, device, sizes, label)
+        self._kv_holds.append(hold)
+        return hold
+
+    async def free_kv(self, holds: Sequence[KvHold]) -> None:
+        async with self._turn:
+            for hold in holds:
+                hold.close()
+            self._kv_holds = [hold for hold in self._kv_holds if hold not in holds]
+
     async def stop(self) -> None:
         async with self._turn:
-            while self._holds:
-                self._holds.pop().close()
+            for hold in self._all_holds:
+                hold.close()
+            self._holds = []
+            self._kv_holds = []
             if self._server:  # it has nothing to save
                 await self._server.close()
 
@@ -117,7 +137,7 @@ class Gms:
         async with self._turn:
             try:
                 await self._reach_servers()
-                if lost := [hold for hold in self._holds if hold.lease.is_lost]:
+                if lost := [hold for hold in self._all_holds if hold.lease.is_lost]:
                     for hold in reversed(lost):  # rank 0 commits last
                         await scarcity.retry_in_thread(hold.hand_to_new_server)
                     logger.warning("GMS was lost; its successor has taken over the same pages")

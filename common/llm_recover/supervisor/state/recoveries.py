@@ -40,6 +40,7 @@ class Recoveries:
         self.counts: Counter[tuple[str, str]] = Counter()  # by cause and path
         self.within: Counter[tuple[str, float]] = Counter()  # by path and bucket
         self.seconds: defaultdict[str, float] = defaultdict(float)  # by path
+        self.kept_tokens = 0
         self._unprotected_before = 0.0
         self._unprotected_since: float | None = None
 
@@ -62,6 +63,10 @@ class Recoveries:
         self._current.cause = cause
         self._current.reason = reason
 
+    def note_kept(self, tokens: int, why_none: str) -> None:
+        self._current.kept_tokens = tokens
+        self._current.why_none_kept = None if tokens else why_none
+
     def mark(self, phase: str, parts: Mapping[str, float] | None = None) -> None:
         """Book the time since the last mark: to `parts` as given, and the rest to `phase`."""
         now = time.monotonic()
@@ -77,18 +82,27 @@ class Recoveries:
         recovery.seconds = sum(recovery.phases.values())
         recovery.ended_at = time.time()
         self.finished.append(recovery)
+        self._current = Recovery("", "", 0, {}, "")  # so that no late mark changes it
         self.counts[recovery.cause, path] += 1
         self.within.update((path, bound) for bound in BUCKET_SECONDS if recovery.seconds <= bound)
         self.seconds[path] += recovery.seconds
+        self.kept_tokens += recovery.kept_tokens
         logger.info(
-            "recovered by %s in %.1f ms; %s is serving (%s); %s: %s",
+            "recovered by %s in %.1f ms; %s is serving (%s); %s; %s: %s",
             path,
             recovery.seconds * 1000,
             engine,
             format_phases(recovery.phases),
+            describe_kept(recovery),
             recovery.cause,
             printable(recovery.reason),
         )
+
+
+def describe_kept(recovery: Recovery) -> str:
+    if recovery.kept_tokens:
+        return f"{recovery.kept_tokens} tokens of the KV cache were kept"
+    return f"none of the KV cache was kept ({recovery.why_none_kept})"
 
 
 def format_phases(phases: Mapping[str, float]) -> str:
