@@ -21,6 +21,7 @@ from small_engine.recover.plugin import PLUGIN
 from small_engine.recover.streams import generate_resumably
 from small_engine.scheduler import Scheduler
 from small_engine.settings import Parser, SettingsError, parse_size, read_settings
+from small_engine.slots import Slots
 from small_engine.step import ROWS, WINDOW, Step
 
 pytestmark = pytest.mark.slow
@@ -55,8 +56,7 @@ async def start():
     tasks = []
 
     def start(step, slots=16):
-        scheduler = Scheduler(step)
-        scheduler.add_slots(range(1, slots + 1))
+        scheduler = Scheduler(step, Slots(range(1, slots + 1)))
         tasks.append(asyncio.create_task(scheduler.run()))
         return scheduler
 
@@ -84,7 +84,9 @@ async def test_it_computes_what_transformers_does(start, architecture):
     model.set_attn_implementation(IMPLEMENTATION)
     scheduler = start(Step(model, torch.zeros(2, 2, 2, 48, 2, 16)), slots=1)
     for ends in [1, 2, 3, WINDOW, WINDOW + 1], [2 * WINDOW + 4, 2 * WINDOW + 5]:
-        async with scheduler.slot() as slot:  # the second time with the first's keys still in it
+        async with (
+            scheduler.slots.take() as slot
+        ):  # the second time with the first's keys still in it
             for end in ends:
                 found = await scheduler.predict(slot, tokens[:end])
                 torch.testing.assert_close(found, expected[end - 1], atol=1e-4, rtol=0)

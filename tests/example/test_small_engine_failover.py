@@ -74,12 +74,15 @@ def test_a_shadow_on_a_gpu_is_small_and_resumes_streams_from_its_graph(tmp_path,
         expected = stock_answers(tmp_path, background)  # on the CPU
         shadow = replica.wait_for("parked")
         assert 60 * GIB < gpu.used_bytes() < 62 * GIB
-        gpu.set_reclaim_delay(0.2)  # there is no room for two such caches
+        gpu.set_reclaim_delay(0.2)  # the fence waits for that
         before = gpu.calls(shadow.pids[0])
         assert answers(replica, background, replica.kill_primary) == expected
-        assert replica.wait_for_recovery().path == "shadow"
+        recovery = replica.wait_for_recovery()
+        assert (recovery.path, recovery.why_none_kept) == ("shadow", None)
         assert resumed_streams(replica) > 0
         after = gpu.calls(shadow.pids[0])
+        assert after["cuMemCreate"] == before["cuMemCreate"]
+        assert gpu.peak_bytes() < 62 * GIB
         assert after["cudaGraphLaunch"] > before["cudaGraphLaunch"]
         assert after["cudaStreamBeginCapture"] == 1
 
@@ -108,7 +111,8 @@ def test_streams_resume_after_a_restore_from_a_snapshot(tmp_path, background, cr
         replica.wait_for_snapshot()
         replica.wait_for("parked")
         assert answers(replica, background, replica.kill_all_engines) == expected
-        assert replica.wait_for_recovery().path == "snapshot"
+        recovery = replica.wait_for_recovery()
+        assert (recovery.path, recovery.why_none_kept) == ("snapshot", None)
 
 
 @pytest.mark.long

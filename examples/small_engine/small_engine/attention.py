@@ -50,7 +50,9 @@ def attend(
 def _extend(cache: torch.Tensor, new: torch.Tensor, batch: Batch) -> torch.Tensor:
     """Store `new`, and return all that the rows' slots hold. Both have the heads first."""
     cache[batch.slots[:, None], batch.positions] = new.transpose(1, 2)
-    return cache[batch.slots].transpose(1, 2)
+    # What lies after a row's tokens may be anything, and a NaN would pass attention's mask.
+    is_stale = torch.arange(cache.shape[1], device=cache.device) > batch.positions[:, -1:]
+    return cache[batch.slots].masked_fill_(is_stale[:, :, None, None], 0).transpose(1, 2)
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

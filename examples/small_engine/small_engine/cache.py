@@ -12,6 +12,7 @@ from small_engine.settings import SettingsError
 IDLE_SLOT = 0
 FEWEST_SLOTS = 2  # the idle slot, and one for a request
 _DEFAULT_SLOTS = 1 + 16
+BLOCK = 16  # a slot's tokens are used again in pieces of this length
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,20 @@ class CacheLayout:
     def nbytes(self) -> int:
         return self.slots * self.slot_bytes
 
+    @property
+    def blocks(self) -> int:
+        return self.slots * self.slot_shape[0] // BLOCK
+
     def view(self, memory: torch.Tensor) -> torch.Tensor:
-        """`nbytes` of zeroed memory as the cache."""
+        """`nbytes` of memory as the cache."""
         return memory.view(self.dtype).view(self.layers, 2, self.slots, *self.slot_shape)
 
 
 def plan_cache(recipe: Recipe, size: int | None) -> CacheLayout:
     config = recipe.config.to_dict()
     head_width = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    shape = (recipe.context, config["num_key_value_heads"], head_width)
+    positions = math.ceil(recipe.context / BLOCK) * BLOCK
+    shape = (positions, config["num_key_value_heads"], head_width)
     default = CacheLayout(config["num_hidden_layers"], _DEFAULT_SLOTS, shape, recipe.dtype)
     if size is None:
         return default

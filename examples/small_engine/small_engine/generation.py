@@ -36,7 +36,7 @@ async def generate(
 ) -> AsyncGenerator[OutputToken, None]:
     """The tokens that follow the prompt and the output `so_far`."""
     tokens = job.prompt + [token.id for token in so_far]
-    async with scheduler.slot() as slot:
+    async with scheduler.slots.take(tokens) as slot:
         for count in range(len(so_far) + 1, job.max_tokens + 1):
             logprobs = await scheduler.predict(slot, tokens)
             chosen = _choose(logprobs, job, count)

@@ -1,30 +1,23 @@
-"""Gives each request a slot of the cache, and puts the requests' rows together into steps."""
+"""Puts the requests' rows together into steps."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
+from small_engine.slots import Slot, Slots
 from small_engine.step import ROWS, WINDOW, Row
 
 _Result = TypeVar("_Result")
 
 
-@dataclass
-class Slot:
-    index: int
-    cached_tokens: int = 0
-
-
 class Scheduler:
-    def __init__(self, step: Callable[[Sequence[Row]], torch.Tensor]) -> None:
+    def __init__(self, step: Callable[[Sequence[Row]], torch.Tensor], slots: Slots) -> None:
+        self.slots = slots
         self._step = step
         self._device_thread = ThreadPoolExecutor(1)
-        self._free_slots: asyncio.Queue[int] = asyncio.Queue()
         self._waiting: asyncio.Queue[tuple[Row, asyncio.Future[torch.Tensor]]] = asyncio.Queue()
         self._is_stepping = False
 
@@ -32,27 +25,15 @@ class Scheduler:
     def has_work(self) -> bool:
         return self._is_stepping or not self._waiting.empty()
 
-    def add_slots(self, indices: Iterable[int]) -> None:
-        for index in indices:
-            self._free_slots.put_nowait(index)
-
-    @asynccontextmanager
-    async def slot(self) -> AsyncIterator[Slot]:
-        index = await self._free_slots.get()
-        try:
-            yield Slot(index)
-        finally:
-            self._free_slots.put_nowait(index)
-
     async def predict(self, slot: Slot, tokens: Sequence[int]) -> torch.Tensor:
         """The log-probabilities of the token after `tokens`, which extend those in the slot."""
         while True:
-            slot.cached_tokens = min(slot.cached_tokens + WINDOW, len(tokens))
+            end = min(len(slot.tokens) + WINDOW, len(tokens))
             result: asyncio.Future[torch.Tensor] = asyncio.Future()
-            row = Row.ending_at(slot.cached_tokens, tokens, slot.index)
-            self._waiting.put_nowait((row, result))
+            self._waiting.put_nowait((Row.ending_at(end, tokens, slot.index), result))
             logprobs = await result
-            if slot.cached_tokens == len(tokens):
+            slot.tokens = tokens[:end]
+            if end == len(tokens):
                 return logprobs
 
     async def between_steps(self, work: Callable[[], _Result]) -> _Result:

@@ -12,6 +12,7 @@ from small_engine.generation import generate
 from small_engine.models import recipe_for
 from small_engine.scheduler import Scheduler
 from small_engine.settings import Settings
+from small_engine.slots import Slots
 from small_engine.step import Step
 
 
@@ -20,8 +21,7 @@ def serve(settings: Settings) -> None:
     layout = plan_cache(recipe, settings.kv_cache_size)
     model = recipe.load()
     cache = layout.view(torch.zeros(layout.nbytes, dtype=torch.uint8, device=recipe.device))
-    scheduler = Scheduler(Step(model, cache))
-    scheduler.add_slots(range(IDLE_SLOT + 1, layout.slots))
+    scheduler = Scheduler(Step(model, cache), Slots(range(IDLE_SLOT + 1, layout.slots)))
     api = Api(recipe, layout, functools.partial(generate, scheduler))
     config = uvicorn.Config(api.app, settings.host, settings.port, access_log=False)
     asyncio.run(run_server(config, scheduler))

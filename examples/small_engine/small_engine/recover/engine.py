@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_recover.contract.canary import Canary, canary_tokens
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.engine.rank.weights import RankWeights
@@ -13,6 +14,7 @@ from llm_recover.engine.server.adapters import AdapterHost, LoadedAdapters
 from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
+from small_engine.cache import IDLE_SLOT
 from small_engine.models import Recipe
 from small_engine.recover.memory import WARM_UP_SLOTS, CacheMemory
 from small_engine.scheduler import Scheduler
@@ -54,13 +56,13 @@ class SmallEngine(Engine):
     async def warm_up(self) -> None:
         await send_warm_up_requests(self.lifeline.assignment.http_socket, api_key=None, extra={})
         if not self.lifeline.assignment.is_shadow:  # the first engine serves without a promotion
-            await self.promote(timeout=0)
+            await self.promote(timeout=0, verdict=KvVerdict.EMPTY)
 
     async def score_canary(self) -> Canary:
         """Prefill and decode are the same step, so one token after another proves both."""
         tokens = canary_tokens(self.recipe.config.vocab_size, self.recipe.context)
         scores = []
-        async with self.scheduler.slot() as slot:
+        async with self.scheduler.slots.take() as slot:
             for end in range(1, len(tokens)):
                 logprobs = await self.scheduler.predict(slot, tokens[:end])
                 scores.append(logprobs[tokens[end]].item())
@@ -70,15 +72,25 @@ class SmallEngine(Engine):
         return [RankPlan(self.weights.plan, self.kv_plan)]
 
     async def park(self) -> None:
-        """There is no prefix cache to reset, and the scheduler rests when it has no request."""
+        """The scheduler rests when it has no request."""
+        self.scheduler.slots.reset(WARM_UP_SLOTS, holding={})
         await self.scheduler.between_steps(self.memory.kv.park)
 
-    async def promote(self, timeout: float) -> dict[str, float]:
+    async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
+        memory = self.memory
         began = time.perf_counter()
-        await self.scheduler.between_steps(lambda: self.memory.back_all(timeout))
-        backed = time.perf_counter()
-        self.scheduler.add_slots(range(WARM_UP_SLOTS, self.memory.layout.slots))
-        return {"back_kv": backed - began, "resume": time.perf_counter() - backed}
+        await self.scheduler.between_steps(lambda: memory.map_all(timeout))
+        mapped = time.perf_counter()
+        why_none_kept = await self.scheduler.between_steps(lambda: memory.adopt(verdict))
+        holding = memory.kept.holding() if memory.kept else {}
+        adopted = time.perf_counter()
+        self.scheduler.slots.reset(range(IDLE_SLOT + 1, memory.layout.slots), holding)
+        phases = {
+            "back_kv": mapped - began,
+            "adopt_kv": adopted - mapped,
+            "resume": time.perf_counter() - adopted,
+        }
+        return Promotion(phases, sum(map(len, holding.values())), why_none_kept)
 
     def check(self) -> None:
         """A failed step is reported at once and ends the process, so there is nothing to find."""
