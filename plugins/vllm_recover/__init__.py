@@ -2,7 +2,7 @@
 
 The supervisor uses `command.PLUGIN`, and vLLM calls `register`. `coupling` lists every patch. The
 code for vLLM's three kinds of process is in `server`, `core` and `rank`.
-`cpu` runs it without a GPU.
+`kv` is how the core keeps the KV cache, and `cpu` runs it all without a GPU.
 """
 
 import sys

@@ -11,6 +11,7 @@ from llm_recover.errors import UsageError
 from llm_recover.options import CPU_VARIABLE
 from llm_recover.system.console import exit_on_error
 from vllm_recover import cpu, refusals
+from vllm_recover.server import cache_keys
 
 if TYPE_CHECKING:
     from vllm.config import CacheConfig, VllmConfig
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 def create_engine_config(
     original: Callable[..., VllmConfig], engine_args: EngineArgs, *args: object, **kwargs: object
 ) -> VllmConfig:
-    config = original(engine_args, *args, **kwargs)
+    config = cache_keys.configure(lambda chosen: original(chosen, *args, **kwargs), engine_args)
     with exit_on_error("llm-recover"):
         refusals.check_model(config.model_config)
         platform = f"{type(current_platform).__module__}.{type(current_platform).__name__}"

@@ -5,19 +5,27 @@ mode, /checkpoint/*) cannot serve: it excludes other features, releases the comm
 routes that we would have to hide, and does not run on a CPU.
 """
 
+import functools
 import math
 import time
 from collections.abc import Callable
 from typing import cast
 
+import msgspec
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.request import Request, RequestStatus
 
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
+from llm_recover.engine.kv.table import borrow_table
+from vllm_recover.kv.pools import Pools
+from vllm_recover.kv.recorder import Recorder
+from vllm_recover.kv.takeover import Takeover
+from vllm_recover.patching import wrap
 from vllm_recover.rank.calls import WorkerCalls
 from vllm_recover.rank.warm_up_blocks import WarmUpLimit
 
@@ -26,6 +34,8 @@ SEED_KEY = "llm-recover-output"
 
 # Only a call shows that an idle worker's main thread lives, and after each it spins for a second.
 _IDLE_WORKER_CHECK_SECONDS = 300
+# The first engine gives its own KV pages back, and waits this long for GMS to get as many.
+_FIRST_POOL_SECONDS = 60
 
 _warm_up_limit: WarmUpLimit | None = None
 _workers_asked_at = -math.inf
@@ -36,12 +46,13 @@ def add_utility_methods() -> None:
         setattr(EngineCoreProc, method.__name__, method)
 
 
-def recover_promote(core: EngineCoreProc, timeout: float) -> dict[str, float]:
+def recover_promote(core: EngineCoreProc, timeout: float, verdict: int) -> object:
+    """Answers with a `Promotion`, as plain data."""
+    promotion = _take_over_kv(core, timeout, KvVerdict(verdict))
     began = time.perf_counter()
-    core.collective_rpc(WorkerCalls.recover_back_kv.__name__, args=(timeout,))
-    backed = time.perf_counter()
     core.resume_scheduler()
-    return {"back_kv": backed - began, "resume": time.perf_counter() - backed}
+    promotion.phases["resume"] = time.perf_counter() - began
+    return msgspec.to_builtins(promotion)
 
 
 def recover_park(core: EngineCoreProc) -> None:
@@ -77,6 +88,8 @@ def run_busy_loop(original: Callable[[EngineCoreProc], None], core: EngineCorePr
     with line.failures_reported():
         if line.assignment.is_shadow:
             _limit_to_warm_up_blocks(core)
+        else:
+            _take_over_kv(core, _FIRST_POOL_SECONDS, KvVerdict.EMPTY)
         original(core)
 
 
@@ -113,10 +126,31 @@ def seed_grammar(
     return False
 
 
+def _take_over_kv(core: EngineCoreProc, timeout: float, verdict: KvVerdict) -> Promotion:
+    assignment = lifeline.join(Role.CORE).assignment
+    takeover = Takeover(_scheduler_of(core), Pools(core.model_executor))
+    if not assignment.keep_kv:
+        return takeover.without_keeping(timeout)
+    borrow = functools.partial(borrow_table, assignment.engine, "blocks")
+    promotion = takeover.keeping(timeout, verdict, borrow)
+    if takeover.recorder:
+        wrap(core, "_notify_idle_state_callbacks", functools.partial(_when_idle, takeover.recorder))
+    return promotion
+
+
+def _when_idle(recorder: Recorder, original: Callable[[], None]) -> None:
+    recorder.catch_up()
+    original()
+
+
 def _add_output(request: Request, tokens: list[int]) -> None:
     request.append_output_token_ids(tokens)
     # Only a pre-empted request may find its own output in the prefix cache.
     request.num_preemptions = 1
+    params = request.sampling_params
+    if params and params.prompt_logprobs is not None:  # its journal has them
+        params.prompt_logprobs = None
+        request.prefix_cache_hit_limit = None
 
 
 def _awaits_grammar(request: Request) -> bool:

@@ -14,6 +14,7 @@ def _members(owner: str, *names: str) -> list[str]:
 _ENGINE_ARGS = "vllm.engine.arg_utils.EngineArgs"
 _CORE = "vllm.v1.engine.core.EngineCoreProc"
 _SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
+_BLOCK_POOL = "vllm.v1.core.block_pool.BlockPool"
 _WORKER = "vllm.v1.worker.gpu_worker.Worker"
 _SERVED_MODELS = "vllm.entrypoints.openai.models.serving.OpenAIServingModels"
 _RESPONSES = "vllm.entrypoints.openai.responses.serving.OpenAIServingResponses"
@@ -63,6 +64,11 @@ IN_API_SERVER = [
         "vllm.v1.engine.output_processor.RequestState.make_request_output",
         "server.unstreamed.make_request_output",
         "Nothing else sees the steps of a request that is not streamed.",
+    ),
+    Patch(
+        "vllm.v1.engine.output_processor.RequestState.observe_prefill",
+        "server.cache_keys.observe_prefill",
+        "Usage must not tell of a prefix cache that the user has turned off.",
     ),
     Patch(
         "vllm.multimodal.media.connector.MediaConnector.load_from_url_async",
@@ -118,6 +124,19 @@ APPLIED_LOCALLY = [
         "The scheduler would let a request wait for blocks that nobody is going to free.",
     ),
     *(
+        Patch(target, "kv.recorder.Recorder", "KV events come too late, and name no block.")
+        for target in (
+            *_members("vllm.v1.core.block_pool.BlockHashToBlockMap", "insert", "pop", "clear"),
+            *_members(_BLOCK_POOL, "touch", "free_blocks"),
+            *_members(_SCHEDULER, "schedule", "update_from_output"),
+        )
+    ),
+    Patch(
+        f"{_CORE}._notify_idle_state_callbacks",
+        "core._take_over_kv",
+        "vLLM's callbacks for an idle engine run only once.",
+    ),
+    *(
         Patch(
             f"vllm.v1.worker.gpu.warmup.{name}",
             "rank.same_start.full_size_warm_up",
@@ -170,6 +189,10 @@ COUPLING = Coupling(
         "vllm.outputs.WeightVersionSpan.start",
         "vllm.platforms.interface.Platform.simple_compile_backend",
         "vllm.utils.mem_utils.MemorySnapshot.free_memory",
+        *_members("vllm.v1.core.kv_cache_utils.KVCacheBlock", "block_hash", "block_hash_num_tokens"),
+        "vllm.v1.core.kv_cache_utils.NONE_HASH",
+        "vllm.v1.metrics.stats.PrefillStats.num_cache_creation_tokens",
+        *_members("vllm.sampling_params.SamplingParams", "prompt_logprobs", "skip_reading_prefix_cache"),
         "vllm.v1.engine.detokenizer.BaseIncrementalDetokenizer._last_output_text_offset",
         "vllm.v1.engine.logprobs.LogprobsProcessor.cumulative_logprob",
         "vllm.v1.worker.gpu.block_table.BlockTables.redirect_writes_to_null_block",
@@ -191,7 +214,12 @@ COUPLING = Coupling(
         "vllm.v1.structured_output.StructuredOutputManager.accept_tokens",
         "vllm.v1.worker.gpu.model_runner.GPUModelRunner.profile_run",
     ],
-    mirrored=["vllm.model_executor.model_loader.utils.build_model_from_processed_weights"],
+    mirrored=[
+        "vllm.model_executor.model_loader.utils.build_model_from_processed_weights",
+        f"{_BLOCK_POOL}._insert_block_hash",
+        "vllm.v1.core.kv_cache_utils.make_block_hash_with_group_id",
+        "vllm.v1.worker.extensible_kv_cache.ExtensibleKVCache._segments",
+    ],
     only_in={
         "0.35": ["vllm.renderers.online_renderer.OnlineRenderer.chat_template"],
         "0.36": ["vllm.renderers.base.BaseRenderer.chat_template_config"],

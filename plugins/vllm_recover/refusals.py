@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from vllm import envs
@@ -23,6 +24,7 @@ from llm_recover.engine.refusals import (
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
+    from vllm.v1.kv_cache_interface import KVCacheGroup
 
 
 def check_arguments(args: argparse.Namespace) -> None:
@@ -71,5 +73,17 @@ def check_model(model_config: ModelConfig) -> None:
             model_config.runner_type != "generate" or model_config.is_encoder_decoder,
             f"the model {model_config.model}",
             NEEDS_DECODER,
+        ),
+    )
+
+
+def check_kv_cache(groups: Iterable[KVCacheGroup]) -> None:
+    from vllm.v1.core.single_type_kv_cache_manager import SinkFullAttentionManager
+
+    refuse(
+        (
+            any(issubclass(group.manager_cls, SinkFullAttentionManager) for group in groups),
+            "a model with static attention sinks",
+            "it writes them into the KV cache once, and an engine changes its pages after that",
         ),
     )

@@ -11,6 +11,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from llm_recover.contract.plans import KvPlan
 from llm_recover.engine.rank.kv import ParkableKv
+from vllm_recover.rank.block_bytes import BlockBytes, segments_of
 from vllm_recover.rank.worker import RecoverableWorker
 
 
@@ -32,8 +33,9 @@ class CpuWorker(RecoverableWorker, CPUWorker):
             super().initialize_from_config(kv_cache_config)
         self._kv.add_warm_up_pages(self.model_runner.kv_caches, self.warm_up_count, of=self._blocks)
         self.recover_warm_up()
-        if not self.inherited:
-            self._kv.back()
+        layout = self.cache_config.get_resolved_kv_cache_layout()
+        self._segments = segments_of(kv_cache_config, layout)
+        self.block_bytes = BlockBytes(self._pool, self._segments, self._blocks)
 
     @override
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -43,7 +45,8 @@ class CpuWorker(RecoverableWorker, CPUWorker):
             return super().compile_or_warm_up_model()
 
     def _allocate_kv(self, nbytes: int, device: torch.device) -> torch.Tensor:
-        return self._kv.allocate(nbytes).view(torch.int8)
+        self._pool = self._kv.allocate(nbytes)
+        return self._pool.view(torch.int8)
 
     def kv_plan(self) -> KvPlan:
         return KvPlan(self._available_bytes, self._blocks)
@@ -54,5 +57,7 @@ class CpuWorker(RecoverableWorker, CPUWorker):
     def recover_warm_up(self) -> None:
         self._kv.back_warm_up_pages()
 
-    def recover_back_kv(self, timeout: float) -> None:
-        self._kv.back(timeout)
+    def recover_map_kv(self, timeout: float) -> object:
+        self.pages = self._kv.serving_pages(self.lifeline)
+        self.pages.map(timeout)
+        return [self.pages.id, [(segment.offset, segment.stride) for segment in self._segments]]

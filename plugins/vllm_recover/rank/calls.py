@@ -8,8 +8,18 @@ from abc import ABC, abstractmethod
 
 class WorkerCalls(ABC):
     @abstractmethod
-    def recover_back_kv(self, timeout: float) -> None:
-        """Give the whole KV cache its pages. Wait up to `timeout` for the memory."""
+    def recover_map_kv(self, timeout: float) -> object:
+        """Map the whole KV pool as it is, and describe it. Wait up to `timeout` for the memory."""
+
+    @abstractmethod
+    def recover_zero_kv(self) -> None: ...
+
+    @abstractmethod
+    def recover_zero_blocks(self, blocks: list[int]) -> None: ...
+
+    @abstractmethod
+    def recover_checksums(self, blocks: list[int]) -> object:
+        """The executor makes a list of it, with one number for each block."""
 
     @abstractmethod
     def recover_park(self) -> None:

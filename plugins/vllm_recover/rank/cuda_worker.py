@@ -1,5 +1,6 @@
 """The worker on a GPU. Its KV cache is vLLM's extensible one, whose addresses never move.
 
+It has pages of its own only to warm up, and serves from `KvPages` at the same addresses.
 The first engine measures memory as stock vLLM does, then gives the shadows' budget back from
 its KV cache. Later engines measure nothing, since they share the GPU with a busy primary.
 """
@@ -15,11 +16,16 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES, ExtensibleKVCache
 
 from llm_recover.contract.plans import KvPlan
+from llm_recover.engine.kv.checksums import SCRATCH_BYTES
+from llm_recover.engine.kv.pages import KvPages
 from llm_recover.engine.rank import gpu
 from llm_recover.engine.rank.budget import Budget, Footprint
-from llm_recover.errors import OutOfMemoryError, RecoverError, UsageError
-from llm_recover.memory.kv import retry_while_reclaiming
+from llm_recover.errors import RecoverError, UsageError
+from llm_recover.memory import open_backend
+from llm_recover.memory.kv import KvRegion
+from llm_recover.pytorch.device.storage import device_name
 from vllm_recover.rank import same_start
+from vllm_recover.rank.block_bytes import BlockBytes, Segment
 from vllm_recover.rank.warm_up_blocks import NULL_BLOCKS
 from vllm_recover.rank.worker import RecoverableWorker
 
@@ -28,8 +34,6 @@ if TYPE_CHECKING:
     from vllm.v1.worker.worker_base import CompilationTimes
 
 logger = init_logger("vllm.recover")
-
-_OUT_OF_MEMORY = "GPU driver error 2:"  # vLLM raises a plain RuntimeError for every status
 
 
 class CudaWorker(RecoverableWorker):
@@ -68,6 +72,7 @@ class CudaWorker(RecoverableWorker):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         self._unpadded_kv_bytes = kv_cache_config.kv_cache_tensors[0].size
+        self._prepare_block_bytes()
         if self.inherited:
             if kv_cache_config.num_blocks != self.inherited.blocks:
                 raise RecoverError(
@@ -124,24 +129,45 @@ class CudaWorker(RecoverableWorker):
         self.checkpoint_restore()
         self._kv.commit(self.warm_up_count)
 
-    def recover_back_kv(self, timeout: float) -> None:
-        assert self.inherited is not None
-        retry_while_reclaiming(self._try_to_back_kv, timeout)
-        self._kv.set_torch_memory_limit(self.inherited.serving_allocator_limit)
+    def recover_map_kv(self, timeout: float) -> object:
+        plan = self.inherited or self.kv_plan()
+        self._drop_kv()
+        self.pages = KvPages(self.lifeline, self._spans(plan.blocks))
+        self.pages.map(timeout)
+        self._kv.num_committed_blocks = plan.blocks  # so that vLLM commits no pages of its own
+        self._kv.set_torch_memory_limit(plan.serving_allocator_limit)
+        granule = self._backend.granularity
+        places = [(segment.offset % granule, segment.stride) for segment in self._segments]
+        return [self.pages.id, places]
 
-    def _try_to_back_kv(self) -> None:
-        # Check first: a commit that fails halfway is slow, and empties torch's cache.
-        needed = self._kv.physical_bytes_for(self._kv.capacity_blocks)
-        if (free := self._free_bytes()) < needed:
-            raise OutOfMemoryError(f"it needs {needed} bytes, and {free} are free")
-        try:
-            self._kv.commit(self._kv.capacity_blocks)
-            torch.cuda.synchronize(self.device)
-        except RuntimeError as error:
-            self._drop_kv()
-            if _OUT_OF_MEMORY in str(error):
-                raise OutOfMemoryError(str(error)) from error
-            raise
+    def _spans(self, blocks: int) -> dict[KvRegion, list[range]]:
+        """A region for each segment, since the first engine's lie further apart than a shadow's.
+
+        Segments that do not begin on a granule stay in the region before them.
+        """
+        spans: dict[int, list[range]] = {}
+        start = 0
+        for segment in self._segments:
+            if segment.offset % self._backend.granularity == 0:
+                start = segment.offset
+            first = segment.offset - start
+            spans.setdefault(start, []).append(range(first, first + blocks * segment.stride))
+        base = self._kv.buffer.base_ptr
+        return {
+            KvRegion(self._backend, used[-1].stop, base + start): used
+            for start, used in spans.items()
+        }
+
+    def _prepare_block_bytes(self) -> None:
+        """Their kernels are loaded now, and their memory counts when the budget is settled."""
+        kv = self._kv
+        self._backend = open_backend(device_name(self.device))
+        self._segments = list(map(Segment, kv.segment_offsets, kv.segment_strides))
+        self.block_bytes = BlockBytes(kv.buffer.full_view(), self._segments, kv.capacity_blocks)
+        if self.assignment.keep_kv:
+            self.block_bytes.zero([0])
+            self.block_bytes.checksums([0])
+            kv.reserved_headroom_bytes = max(kv.reserved_headroom_bytes, SCRATCH_BYTES)
 
     def _free_bytes(self) -> int:
         """On an integrated GPU the driver's own figure leaves out the page cache."""

@@ -15,10 +15,13 @@ from llm_recover.contract.control import Assignment
 from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline, progress
+from llm_recover.engine.kv.pages import KvPages
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
+from vllm_recover import refusals
 from vllm_recover.rank import warm_up_blocks
+from vllm_recover.rank.block_bytes import BlockBytes
 from vllm_recover.rank.calls import WorkerCalls
 from vllm_recover.rank.loader import describe_checkpoint, loading_through
 
@@ -46,10 +49,12 @@ def place_of(rank: int, parallel: ParallelConfig) -> Place:
 
 class RecoverableWorker(Worker, WorkerCalls):
     device: torch.device  # from `init_device` on
+    block_bytes: BlockBytes  # from `initialize_from_config` on
 
     def __init__(self, *, vllm_config: VllmConfig, rank: int, **kwargs: Any) -> None:
         self.lifeline = lifeline.join(Role.WORKER, place_of(rank, vllm_config.parallel_config))
         self.is_ready = False
+        self.pages: KvPages | None = None  # once it serves
         super().__init__(vllm_config=vllm_config, rank=rank, **kwargs)
         self.inherited = self.assignment.inherited_kv(self.rank)
         if self.distributed_init_method.startswith("file://"):
@@ -77,6 +82,7 @@ class RecoverableWorker(Worker, WorkerCalls):
 
     @override
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        refusals.check_kv_cache(kv_cache_config.kv_cache_groups)
         blocks = warm_up_blocks.count_blocks(kv_cache_config.kv_cache_groups, self.vllm_config)
         self.warm_up_count: int = min(blocks, kv_cache_config.num_blocks)
         super().initialize_from_config(kv_cache_config)
@@ -106,7 +112,20 @@ class RecoverableWorker(Worker, WorkerCalls):
     def shutdown(self) -> None:
         if self.is_ready:  # before that, the engine's own message is the better one
             self.lifeline.report_fatal("is shutting down")
+        if self.pages:  # vLLM frees the addresses, and does not know of these pages
+            self.pages.drop()
         super().shutdown()
+
+    def recover_zero_kv(self) -> None:
+        assert self.pages is not None
+        self.pages.zero()
+
+    def recover_zero_blocks(self, blocks: list[int]) -> None:
+        self.block_bytes.zero(blocks)
+
+    def recover_checksums(self, blocks: list[int]) -> object:
+        with self.lifeline.failures_reported():
+            return self.block_bytes.checksums(blocks)
 
     def recover_warm_up_blocks(self) -> int:
         return self.warm_up_count

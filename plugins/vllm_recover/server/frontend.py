@@ -11,6 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
 
 from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.engine import lifeline
@@ -112,8 +113,9 @@ class VllmEngine(Engine):
         await self._llm.renderer.clear_mm_cache_async()
         await self._call_core(core.recover_park)
 
-    async def promote(self, timeout: float) -> dict[str, float]:
-        return await self._call_core(core.recover_promote, timeout)
+    async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
+        answer = await self._call_core(core.recover_promote, timeout, verdict.value)
+        return msgspec.convert(answer, Promotion)
 
     def check(self) -> None:
         if self._llm.errored:

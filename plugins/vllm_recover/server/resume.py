@@ -15,7 +15,7 @@ from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollec
 from llm_recover.engine.server import tickets
 from llm_recover.resume.journal import Journal, current_journal
 from vllm_recover.core import SEED_KEY
-from vllm_recover.server import prompts, unloaded_lora
+from vllm_recover.server import cache_keys, prompts, unloaded_lora
 from vllm_recover.server.streamed import Stream
 from vllm_recover.server.unstreamed import Whole
 
@@ -81,15 +81,16 @@ def register_choice(
     """Called for each of a request's `n` choices, before it goes to the engine core."""
     original(processor, request, *args, **kwargs)
     tickets.name_request(request.request_id)
-    if (generation := _adding.get()) is None:
-        return
     state: RequestState = processor.request_states[request.request_id]
+    generation = _adding.get()
     if isinstance(generation, Stream):
         generation.state = state
         if generation.has_finished(state.request_index):
             processor._finish_request(state)
             request.abort_immediately = True
             return
-    if tokens := generation.catch_up(state):
+    tokens = generation.catch_up(state) if generation else []
+    cache_keys.add_salt(request, state, has_output=bool(tokens))
+    if tokens:
         seed = {SEED_KEY: " ".join(map(str, tokens))}
         request.trace_headers = {**(request.trace_headers or {}), **seed}
