@@ -189,10 +189,14 @@ COUPLING = Coupling(
         "vllm.outputs.WeightVersionSpan.start",
         "vllm.platforms.interface.Platform.simple_compile_backend",
         "vllm.utils.mem_utils.MemorySnapshot.free_memory",
-        *_members("vllm.v1.core.kv_cache_utils.KVCacheBlock", "block_hash", "block_hash_num_tokens"),
+        *_members(
+            "vllm.v1.core.kv_cache_utils.KVCacheBlock", "block_hash", "block_hash_num_tokens"
+        ),
         "vllm.v1.core.kv_cache_utils.NONE_HASH",
         "vllm.v1.metrics.stats.PrefillStats.num_cache_creation_tokens",
-        *_members("vllm.sampling_params.SamplingParams", "prompt_logprobs", "skip_reading_prefix_cache"),
+        *_members(
+            "vllm.sampling_params.SamplingParams", "prompt_logprobs", "skip_reading_prefix_cache"
+        ),
         "vllm.v1.engine.detokenizer.BaseIncrementalDetokenizer._last_output_text_offset",
         "vllm.v1.engine.logprobs.LogprobsProcessor.cumulative_logprob",
         "vllm.v1.worker.gpu.block_table.BlockTables.redirect_writes_to_null_block",

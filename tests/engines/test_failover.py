@@ -11,6 +11,7 @@ import pytest
 
 from harness import engines
 from harness.engines import Protected, cpu_environment, model_path
+from tests.engines import kept_kv
 from tests.engines.answers import assert_answers_like
 from tests.support.metrics import scrape
 
@@ -29,7 +30,7 @@ def volatile_files(processes):
 def replica(kind, stock, tmp_path_factory):
     directory = tmp_path_factory.mktemp("replica")
     model = shutil.copytree(model_path(), directory / "model")
-    flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch
+    flags = *kind.cpu_flags, *kind.fault_flags, *kind.switch, *kept_kv.FLAGS[kind.name]
     (config := directory / "config.yaml").write_text(
         "recover-shadows: 1\nrecover-shadow-memory: 4GiB\nrecover-wait-for-shadow: no\n"
         "recover-snapshot-compression: 1\nrecover-snapshot-dir:\n"
@@ -84,13 +85,15 @@ def test_one_process_ends_and_a_shadow_from_gms_serves(replica, stock):
         assert len(primary.pids) == 3
         os.kill(primary.pids[2], signal.SIGTERM)
 
-    fail_and_check(replica, stock, terminate)
+    with kept_kv.an_idle_prompt_is_kept(replica):
+        fail_and_check(replica, stock, terminate)
 
 
 def test_with_no_shadow_left_the_gms_rung_answers_the_held_request(replica, stock):
     earlier = len(replica.status().recoveries)
-    replica.kill_all_engines()
-    assert_answers_like(replica, stock.answers)
+    with kept_kv.an_idle_prompt_is_kept(replica):
+        replica.kill_all_engines()
+        assert_answers_like(replica, stock.answers)
     assert [recovery.path for recovery in replica.status().recoveries[earlier:]] == ["gms"]
 
 

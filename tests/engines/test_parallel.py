@@ -10,6 +10,7 @@ from harness.checkpoints import write_moe
 from harness.engines import SGLANG, Protected, Stock, cpu_environment
 from harness.servers import wait_until
 from harness.snapshots import snapshots_where_possible
+from tests.engines import kept_kv
 from tests.engines.answers import answers, assert_answers_like, assert_transformers_agrees
 from tests.matrix.cells import cell
 
@@ -24,6 +25,7 @@ def test_tensor_and_expert_parallelism_survive_a_dead_writer_a_dead_rank_and_a_r
     model = write_moe(tmp_path / "model")
     flags = *kind.cpu_flags, *kind.fault_flags, "--tensor-parallel-size", "2"
     flags += ("--ep-size", "2") if kind is SGLANG else ("--enable-expert-parallel",)
+    flags += kept_kv.FLAGS[kind.name]
     env = cpu_environment(SGLANG_CPU_OMP_THREADS_BIND="0|1", **kind.forking)
 
     def start(name, **variables):
@@ -52,13 +54,15 @@ def test_tensor_and_expert_parallelism_survive_a_dead_writer_a_dead_rank_and_a_r
             replica.wait_for_snapshot()
         replica.wait_for("parked")
 
-        os.kill(kind.workers(replica.wait_for("serving").pids)[1], signal.SIGKILL)
-        assert_answers_like(replica, reference)
+        with kept_kv.an_idle_prompt_is_kept(replica):
+            os.kill(kind.workers(replica.wait_for("serving").pids)[1], signal.SIGKILL)
+            assert_answers_like(replica, reference)
         recovery = replica.wait_for_recovery()
         assert recovery.path == "shadow"
         assert "rank 1" in recovery.reason
 
         request.getfixturevalue("criu")
         assert replica.wait_for("parked").started_from == "snapshot"
-        replica.kill_primary()
-        assert_answers_like(replica, reference)
+        with kept_kv.an_idle_prompt_is_kept(replica):
+            replica.kill_primary()
+            assert_answers_like(replica, reference)

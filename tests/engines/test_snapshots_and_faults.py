@@ -6,8 +6,10 @@ import signal
 import pytest
 
 from harness import chaos
+from harness.checkpoints import write_adapter
 from harness.engines import SGLANG, Protected, cpu_environment
 from harness.snapshots import snapshot_variables
+from tests.engines import kept_kv
 from tests.engines.answers import assert_answers_like
 from tests.engines.faults import fail_and_check
 from tests.matrix.cells import cell
@@ -20,7 +22,7 @@ HANG_TIMEOUT = 4
 @pytest.fixture(scope="module")
 def replica(kind, criu, stock, tmp_path_factory):
     env = cpu_environment(**snapshot_variables(tmp_path_factory.mktemp("snapshots")))
-    flags = *kind.cpu_flags, *kind.fault_flags, *kind.lora_flags
+    flags = *kind.cpu_flags, *kind.fault_flags, *kind.lora_flags, *kept_kv.FLAGS[kind.name]
     flags += "--recover-hang-timeout", HANG_TIMEOUT
     via = chaos.OWN_DEV_SHM + kind.supervisor
     with Protected(kind, tmp_path_factory.mktemp("replica"), *flags, env=env, via=via) as server:
@@ -45,6 +47,30 @@ def test_an_adapter_outlives_two_engines_and_an_unloaded_one_stays_away(kind, re
     assert replica.http.post("/v1/completions", json=request).is_client_error
     assert_answers_like(replica, stock.answers[:1])
     replica.change_adapter(kind, "unload", "pirate")
+
+
+def test_kept_blocks_serve_only_the_adapter_that_computed_them(kind, replica, tmp_path):
+    prompt, salt = kept_kv.prompt_of(kept_kv.BLOCK + 8), kept_kv.new_salt()
+
+    def cached_tokens(name=None):
+        adapter = {"model": kind.lora_model.format(name)} if name else {}
+        return kept_kv.cached_tokens(replica, prompt, **salt, **adapter)
+
+    for seed, name in enumerate(("first", "second")):
+        replica.change_adapter(kind, "load", name, write_adapter(tmp_path / name, seed))
+    assert cached_tokens("first") == 0
+    replica.wait_for("parked")
+    earlier = len(replica.status().recoveries)
+    replica.kill_primary()
+    replica.wait_for_recovery(earlier + 1)
+    assert (cached_tokens("second"), cached_tokens()) == (0, 0)
+    assert cached_tokens("first") >= kept_kv.BLOCK
+
+    replica.change_adapter(kind, "unload", "first")
+    replica.change_adapter(kind, "load", "first", write_adapter(tmp_path / "first", seed=2))
+    assert cached_tokens("first") == 0
+    for name in ("first", "second"):
+        replica.change_adapter(kind, "unload", name)
 
 
 @pytest.mark.parametrize("process", range(3))

@@ -17,6 +17,7 @@ from llm_recover.memory.host import HostBackend
 from llm_recover.memory.weights import WeightRegion
 from tests.engines.answers import assert_answers_like, assert_same_answers
 from tests.engines.faults import SHARED_HANG_TIMEOUT, fail_and_check, signal_worker
+from tests.engines.kept_kv import an_idle_prompt_is_kept
 from tests.matrix.cells import cell
 
 pytestmark = pytest.mark.engine
@@ -95,7 +96,10 @@ def test_a_prefill_longer_than_the_timeout_is_no_hang(kind, replica):
 def test_a_planned_handover_in_the_middle_of_a_stream(replica):
     shadow = replica.wait_for("parked")
     request = replica.request("Go on:", 40, stream=True)
-    with replica.http.stream("POST", "/v1/completions", json=request) as response:
+    with (
+        an_idle_prompt_is_kept(replica),
+        replica.http.stream("POST", "/v1/completions", json=request) as response,
+    ):
         events = filter(None, response.iter_lines())
         next(events)
         handover = replica.hand_over()
@@ -113,7 +117,8 @@ def test_gms_and_both_engines_die_and_the_snapshot_rung_answers(replica, stock):
         for engine in status.engines[::-1]:
             kill_engine(engine)
 
-    fail_and_check(replica, stock, kill_all, path="snapshot")
+    with an_idle_prompt_is_kept(replica):
+        fail_and_check(replica, stock, kill_all, path="snapshot")
     assert "taken over the same pages" in replica.log
 
 
