@@ -12,6 +12,12 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from llm_recover.engine.kv.checksums import block_checksums
+from llm_recover.memory import open_backend
+from llm_recover.pytorch.device.storage import device_name
+
+# Each long range takes a call for each segment.
+_MOST_LONG_RANGES = 64
+_SHORTEST_LONG_RANGE = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -40,16 +46,33 @@ def segments_of(config: KVCacheConfig, layout: KVCacheLayout) -> list[Segment]:
 class BlockBytes:
     def __init__(self, pool: torch.Tensor, segments: Sequence[Segment], blocks: int) -> None:
         self._device = pool.device
+        self._backend = open_backend(device_name(pool.device))
+        self._address = pool.data_ptr()
+        self._segments = segments
+        self._long_range = max(blocks // _MOST_LONG_RANGES, _SHORTEST_LONG_RANGE)
         self._views = [_view(pool, run, blocks) for run in _even_runs(segments)]
 
     def zero(self, blocks: list[int]) -> None:
-        indices = self._on_device(blocks)
+        """`blocks` ascend. The host zeroes a range without touching its pages."""
+        scattered: list[int] = []
+        for adjacent in _ranges(blocks):
+            if len(adjacent) >= self._long_range:
+                self._zero_range(adjacent)
+            else:
+                scattered += adjacent
+        indices = self._on_device(scattered)
         for view in self._views:
             view.index_fill_(0, indices, 0)
+        self._backend.synchronize()
 
     def checksums(self, blocks: list[int]) -> "list[int] | _OnTheirWay":
         sums = block_checksums(self._views, self._on_device(blocks))
         return _OnTheirWay(sums) if sums.is_cuda else sums.tolist()
+
+    def _zero_range(self, blocks: range) -> None:
+        for segment in self._segments:
+            address = self._address + segment.offset + blocks.start * segment.stride
+            self._backend.zero(address, len(blocks) * segment.stride)
 
     def _on_device(self, blocks: list[int]) -> torch.Tensor:
         return async_tensor_h2d(blocks, self._device, torch.int64)
@@ -71,6 +94,14 @@ class _OnTheirWay(AsyncModelRunnerOutput):
     @override
     def get_kv_connector_output(self) -> None:
         return None
+
+
+def _ranges(blocks: list[int]) -> list[range]:
+    ranges: list[range] = []
+    for block in blocks:
+        first = ranges.pop().start if ranges and ranges[-1].stop == block else block
+        ranges.append(range(first, block + 1))
+    return ranges
 
 
 def _even_runs(segments: Sequence[Segment]) -> list[list[Segment]]:
