@@ -37,7 +37,8 @@ def adopt(rows: BlockRows, manager: KVCacheManager) -> int:
 def _in_order_of_eviction(rows: BlockRows) -> NDArray[np.intp]:
     """The least recently used first, and of those the deepest. So running streams come last."""
     sealed = rows.sealed()
-    return sealed[np.lexsort((-rows.tokens[sealed], rows.used[sealed]))]
+    order: NDArray[np.intp] = np.lexsort((-rows.tokens[sealed], rows.used[sealed]))
+    return sealed[order]
 
 
 def _fill(pool: BlockPool, rows: BlockRows, kept: NDArray[np.intp]) -> None:

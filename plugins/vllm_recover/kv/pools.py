@@ -17,7 +17,7 @@ class Pools:
 
     def map(self, timeout: float) -> list[object]:
         """What each rank has mapped. It is equal in two engines only if the blocks are."""
-        return self._call(WorkerCalls.recover_map_kv.__name__, args=(timeout,))
+        return list(self._call(WorkerCalls.recover_map_kv.__name__, args=(timeout,)))
 
     def zero(self) -> None:
         self._call(WorkerCalls.recover_zero_kv.__name__)

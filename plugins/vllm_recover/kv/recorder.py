@@ -16,7 +16,6 @@ import numpy as np
 from vllm.v1.core.kv_cache_utils import BlockHashWithGroupId, KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 
 from llm_recover.engine.kv.table import FREE, SEALED
@@ -101,9 +100,7 @@ class Recorder:
         """A request may be scheduled and pre-empted in one step. Nothing then fills its blocks."""
         self._unscheduled = [(key, block) for key, block in self._unscheduled if block.ref_cnt]
 
-    def _end_step(
-        self, step: SchedulerOutput, output: ModelRunnerOutput
-    ) -> dict[int, EngineCoreOutputs]:
+    def _end_step(self, step: SchedulerOutput, output: ModelRunnerOutput) -> object:
         if step.total_num_scheduled_tokens:
             self._checksummer.after(step)
             self._seal(self._reported)

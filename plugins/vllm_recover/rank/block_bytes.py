@@ -75,7 +75,8 @@ class BlockBytes:
             self._backend.zero(address, len(blocks) * segment.stride)
 
     def _on_device(self, blocks: list[int]) -> torch.Tensor:
-        return async_tensor_h2d(blocks, self._device, torch.int64)
+        indices: torch.Tensor = async_tensor_h2d(blocks, self._device, torch.int64)
+        return indices
 
 
 class _OnTheirWay(AsyncModelRunnerOutput):

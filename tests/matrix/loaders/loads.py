@@ -42,6 +42,7 @@ def _assign(job):
         reload_weights=False,
         run_loader=job["run_loader"],
         beside_primary=False,
+        keep_kv=False,
         seed=0,
     )
     lifeline._lifelines[os.getpid()] = SimpleNamespace(

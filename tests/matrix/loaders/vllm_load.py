@@ -66,7 +66,8 @@ def cache_calls():
     core = Mock(model_executor=executor)
     with suppress(PlannedError):
         EngineCore._initialize_kv_caches(core, executor.vllm_config)
-    worker.inherited = KvPlan(GIB, 0, serving_allocator_limit=GIB)
-    worker.extend_kv_cache(0)
+    blocks = worker.model_runner.kv_cache_config.num_blocks
+    worker.inherited = KvPlan(GIB, blocks, serving_allocator_limit=GIB)
+    worker.extend_kv_cache(blocks)
     planned = worker.model_runner.kv_cache_config.kv_cache_tensors[0].size
-    return worker.recover_park, lambda: worker.recover_back_kv(0), planned
+    return worker.recover_park, lambda: worker.recover_map_kv(0), planned
