@@ -52,7 +52,7 @@ def test_it_does_not_depend_on_the_other_blocks_of_a_call(width, monkeypatch):
     together = of(layers)
     assert of(layers, [4, 0, 4]) == [together[4], together[0], together[4]]
     assert of(layers, []) == []
-    monkeypatch.setattr(checksums, "_SCRATCH_BYTES", 200)
+    monkeypatch.setattr(checksums, "SCRATCH_BYTES", 200)
     assert of(layers) == together
 
 
@@ -60,6 +60,11 @@ def test_the_bytes_between_two_rows_do_not_count():
     layers = layers_of(64)
     halves = [layer[:, 32:] for layer in layers]
     assert of(halves) == of([half.contiguous() for half in halves])
+
+
+def test_one_view_may_hold_a_piece_of_each_layer():
+    by_block = torch.stack(layers_of(64)).movedim(1, 0)
+    assert of([by_block]) == of([by_block.flatten(1)])
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
