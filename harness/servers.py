@@ -94,9 +94,11 @@ class Server:
 
     def wait_for_log(self, text):
         """The log, once it has the text. A supervisor writes it a moment after the deed."""
-        if text not in self.log:
-            self.wait_until(lambda: text in self.log)
-        return self.log
+        with suppress(TimeoutError):
+            wait_until(lambda: text in self.log or self.process.poll() is not None)
+        log = self.log
+        assert text in log, f"{text!r} is not in the log:\n{log[-8000:]}"
+        return log
 
     def stop(self):
         if self.process.poll() is None:

@@ -50,7 +50,7 @@ def test_a_poison_is_refused_and_remembered_and_its_neighbours_finish(
         assert is_one_answer(neighbour.result())
     assert unjournalled.result().status_code == 200
     assert len(replica.status().recoveries) == engines
-    assert "refused '/v1/completions' from 127.0.0.1: it crashes engines" in replica.log
+    replica.wait_for_log("refused '/v1/completions' from 127.0.0.1: it crashes engines")
 
 
 def test_a_large_poison_is_recognised_before_the_engine_has_all_of_it(scripted):

@@ -103,7 +103,7 @@ def test_later_engines_need_neither_the_hub_nor_its_cache(scripted, hub, tmp_pat
 def test_a_model_that_is_nowhere_is_named(scripted, hub):
     replica = scripted(arguments=["--model", "org/typo"], env=hub.env)
     assert replica.process.wait(20) == 1
-    assert "org/typo is not on this disk, and cannot be had from the hub" in replica.log
+    replica.wait_for_log("org/typo is not on this disk, and cannot be had from the hub")
 
 
 def test_a_hub_that_never_answers_does_not_delay_a_stop(scripted, hub):
@@ -121,7 +121,7 @@ def test_a_hub_that_never_answers_does_not_delay_a_stop(scripted, hub):
 def test_an_engine_that_loaded_something_else_never_parks(scripted):
     replica = scripted(script=["e2.other-tokenizer"])
     assert replica.wait_for("parked").id == "e3"
-    assert "e2 failed: it differs from the first in its tokenizer" in replica.log
+    replica.wait_for_log("e2 failed: it differs from the first in its tokenizer")
 
 
 def test_other_weights_end_the_streams_and_the_replica(scripted, tmp_path):
@@ -142,7 +142,7 @@ def test_other_weights_end_the_streams_and_the_replica(scripted, tmp_path):
     assert "error" not in second
     assert "error" in last
     assert replica.process.wait(20) == 1
-    assert "the weights that this replica started with can no longer be had" in replica.log
+    replica.wait_for_log("the weights that this replica started with can no longer be had")
 
 
 def test_a_restart_takes_a_snapshot_only_if_no_file_differs(start, tmp_path):
@@ -156,7 +156,7 @@ def test_a_restart_takes_a_snapshot_only_if_no_file_differs(start, tmp_path):
     (model / "added.jinja").touch()
     with start("--model", model) as third:
         assert third.wait_for("serving").started_from == "cold"
-        assert "added.jinja is new" in third.log
+        third.wait_for_log("added.jinja is new")
 
 
 def test_a_restart_asks_the_hub_unless_it_is_offline(start, hub, tmp_path):

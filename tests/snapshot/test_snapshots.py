@@ -121,8 +121,8 @@ def test_a_damaged_snapshot_never_serves_and_is_replaced(start, stored, store, n
     assert cli(store, "verify").returncode == 1
     replica = start()
     assert replica.wait_for("serving").started_from == "cold"
-    assert "will be replaced" in replica.log
-    assert "damaged" in replica.log
+    replica.wait_for_log("will be replaced")
+    replica.wait_for_log("damaged")
     replacement = replica.wait_for_snapshot()
     replica.wait_until(lambda: list(store.iterdir()) == [replacement])
 
@@ -132,10 +132,10 @@ def test_a_stale_snapshot_says_why(start, stored, store, script_dir):
     assert "model.bin has changed" in json.loads(cli(store, "list", "--json").stdout)[-1]["problem"]
     replica = start()
     assert replica.wait_for("serving").started_from == "cold"
-    assert "model.bin has changed" in replica.log
+    replica.wait_for_log("model.bin has changed")
     with start("--shadows", "0", env={"ANYTHING": "1"}) as other:
         other.wait_for("serving")
-        assert "the variable ANYTHING differed" in other.log
+        other.wait_for_log("the variable ANYTHING differed")
 
 
 def test_a_library_that_changes_under_a_running_replica_stops_its_restores(start, tmp_path):
@@ -149,7 +149,7 @@ def test_a_library_that_changes_under_a_running_replica_stops_its_restores(start
     library.write_text("VERSION = 22")
     replica.kill_primary()
     assert replica.wait_for_recovery().path == "gms"
-    assert "sitecustomize.py has changed" in replica.log
+    replica.wait_for_log("sitecustomize.py has changed")
 
 
 def test_a_kill_or_a_full_disk_during_capture_leaves_the_previous_snapshot(start, stored, store):
@@ -258,7 +258,7 @@ def test_what_cannot_work_fails_at_start_with_the_remedy(start, store, tmp_path,
     ]:
         replica = start(*options)
         assert replica.process.wait(20) == 2
-        assert message in replica.log
+        replica.wait_for_log(message)
 
 
 async def test_without_root_the_remedy_is_named(monkeypatch, tmp_path):

@@ -132,7 +132,7 @@ def test_exclusive_compute_mode_is_refused_unless_no_shadow_is_wanted(start, gpu
     gpu.set_compute_mode(EXCLUSIVE_PROCESS)
     replica = start()
     assert replica.process.wait(20) == 1
-    assert "is in exclusive compute mode" in replica.log
+    replica.wait_for_log("is in exclusive compute mode")
     assert gpu.peak_bytes() == 0
     start("--shadows", "0").wait_for("serving")
 
@@ -158,7 +158,8 @@ def test_on_a_device_that_is_not_watched_every_failure_costs_a_verification(star
     assert f"{gpu.uuids[0]} is not watched for errors" in replica.wait_for_alert()
     replica.kill_primary()
     assert replica.wait_for_recovery().path == "shadow"
-    assert replica.log.index("e2 has verified the weights") < replica.log.index("recovered by")
+    log = replica.wait_for_log("recovered by")
+    assert log.index("e2 has verified the weights") < log.index("recovered by")
 
 
 def test_an_xid_while_the_first_engine_loads_counts(start, gpu):
@@ -231,14 +232,14 @@ def test_a_failed_cuda_step_costs_a_capture_or_a_rung_but_never_the_service(star
     gpu.fail("cuCheckpointProcessRestore")
     replica.kill_primary()
     assert replica.wait_for_recovery().path == "gms"
-    assert "CUDA could not restore" in replica.log
+    replica.wait_for_log("CUDA could not restore")
 
 
 def test_several_gpus_are_opt_in_and_an_old_driver_is_refused(start, gpu, snapshots):
     with start(gpus=2, **snapshots) as replica:
         replica.wait_for("parked")
         assert replica.status().snapshot is None
-        assert "--recover-snapshot-multi-gpu" in replica.log
+        replica.wait_for_log("--recover-snapshot-multi-gpu")
     with start("--snapshot-multi-gpu", gpus=2, **snapshots) as replica:
         replica.wait_for_snapshot()
         replica.kill_primary()
@@ -247,4 +248,4 @@ def test_several_gpus_are_opt_in_and_an_old_driver_is_refused(start, gpu, snapsh
     gpu.set_driver_version("550.54.15")
     replica = start(**snapshots)
     assert replica.process.wait(20) == 2
-    assert "driver 570 or newer" in replica.log
+    replica.wait_for_log("driver 570 or newer")

@@ -33,7 +33,7 @@ def test_a_deadlocked_server_has_its_stacks_logged_and_its_request_answered(repl
     replica.script("e1.deadlock")
     assert replica.http.get("/deadlock").text == "e2"
     assert replica.wait_for_recovery().cause == "hang"
-    assert " in deadlock" in replica.log
+    replica.wait_for_log(" in deadlock")
 
 
 @pytest.mark.parametrize(

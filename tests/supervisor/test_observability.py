@@ -52,7 +52,7 @@ def test_a_failover_shows_in_the_metrics_and_in_one_line_and_ejects_nothing(scri
     assert values["llm_recover_recovery_seconds_bucket", "30.0", "shadow"] == 1
     assert values["llm_recover_last_recovery_phase_seconds", "switch"] == recovery.phases["switch"]
     assert values["llm_recover_unprotected_seconds_total"] - protected[0] > recovery.seconds / 2
-    (line,) = re.findall("recovered by .*", replica.log)
+    (line,) = re.findall("recovered by .*", replica.wait_for_log("recovered by"))
     assert re.fullmatch(r"recovered by shadow in .* ms; e2 is serving \(.*\); exit: .+", line)
 
 
@@ -125,4 +125,4 @@ def test_watch_prints_each_change_and_no_output_of_a_serving_engine_is_kept(scri
         assert watch.wait(20) == 0
     kept = (replica.run_dir / "last-failure.log").read_text().splitlines()
     assert [line.partition(" (pid")[0] for line in kept] == ["e1 failed: the worker of rank 0"]
-    assert "[e1] 1999 x" in replica.log
+    replica.wait_for_log("[e1] 1999 x")

@@ -30,6 +30,7 @@ ASSIGNMENT = control.Assignment(
     reload_weights=False,
     run_loader=False,
     beside_primary=False,
+    keep_kv=True,
     seed=0,
 )
 

@@ -86,8 +86,8 @@ def test_a_replica_whose_engines_never_answer_exits(scripted, background):
         killed = replica.kill_primary()
         wait_until(lambda killed=killed: f"{killed.id} failed" in replica.log)
     assert (asking.result().status_code, replica.process.wait(20)) == (503, 1)
-    assert "engines keep failing" in replica.log
-    assert "8 engines in a row failed" in replica.log
+    replica.wait_for_log("engines keep failing")
+    replica.wait_for_log("8 engines in a row failed")
 
 
 def test_a_handover_lets_streams_finish_and_fails_no_request(scripted, background):

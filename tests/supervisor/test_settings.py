@@ -36,7 +36,7 @@ def test_an_engine_that_refuses_a_setting_never_serves(scripted):
     replica.kill_primary()
     assert replica.wait_for_recovery().path == "gms"
     assert settings(replica) == {"paused": "yes"}
-    assert "e2 failed: it did not accept the late setting" in replica.log
+    replica.wait_for_log("e2 failed: it did not accept the late setting")
 
 
 @pytest.mark.parametrize("kind", ["optional", "unrepeatable"])

@@ -41,7 +41,8 @@ def test_the_death_of_any_process_promotes_the_shadow_and_prepares_another(scrip
         assert replica.answering_engine() == shadow.id
         replica.wait_for("parked")
         assert not any(map(psutil.pid_exists, primary.pids))
-    assert replica.log.index("e2 is serving") < replica.log.index("starting e3")
+    log = replica.wait_for_log("starting e3")
+    assert log.index("e2 is serving") < log.index("starting e3")
     assert len(shared_memory_files(replica)) == 2
 
 
@@ -154,7 +155,7 @@ def test_a_noisy_engine_parks_but_not_with_a_wrong_weight(scripted):
     replica = scripted(script=["all.noisy", "e2.wrong-canary"])
     assert "e2: it failed the canary" in replica.wait_for_alert()
     assert replica.wait_for("parked").id == "e3"
-    assert "[e3] scoring 1" in replica.log
+    replica.wait_for_log("[e3] scoring 1")
     assert "[e3] scoring 2" not in replica.log  # a recovery may be waiting for it
 
 
@@ -180,13 +181,13 @@ def test_a_bad_first_start_fails_once_with_the_engines_message_and_status(script
 def test_a_first_engine_may_end_its_workers_before_it_says_why(scripted):
     replica = scripted(script=["e1.fail-after-worker"])
     assert replica.process.wait(20) == 1
-    assert "scripted: the KV cache is too small" in replica.log
+    replica.wait_for_log("scripted: the KV cache is too small")
 
 
 def test_a_start_has_a_deadline(scripted):
     replica = scripted("--start-timeout", "1", script=["e1.slow-start"])
     assert replica.process.wait(20) == 1
-    assert "did not start within 1 s" in replica.log
+    replica.wait_for_log("did not start within 1 s")
 
 
 def test_when_every_rung_fails_held_requests_get_503_and_the_replica_exits(scripted):
@@ -261,7 +262,7 @@ def test_a_directory_or_port_that_is_in_use_or_unsafe_is_refused(scripted, tmp_p
         (scripted("--dir", public), "nobody else can write"),
     ]:
         assert second.process.wait(20) == 2
-        assert message in second.log
+        second.wait_for_log(message)
     assert first.answering_engine() == "e1"
     assert first.status().state == "serving"
 
@@ -269,7 +270,7 @@ def test_a_directory_or_port_that_is_in_use_or_unsafe_is_refused(scripted, tmp_p
 def test_a_missing_gms_is_named(scripted, tmp_path):
     replica = scripted("--gms-socket", tmp_path / "absent.sock")
     assert replica.process.wait(20) == 1
-    assert f"cannot reach GMS at {tmp_path / 'absent.sock'}" in replica.log
+    replica.wait_for_log(f"cannot reach GMS at {tmp_path / 'absent.sock'}")
 
 
 def test_status_finds_the_only_replica_even_in_a_very_long_directory(short_tmp, scripted, tmp_path):

@@ -252,7 +252,7 @@ def test_it_waits_no_longer_than_requests_do(scripted, gms):
     gms.process.kill()
     replica.kill_primary()
     assert replica.process.wait(20) == 1
-    assert "cannot reach GMS" in replica.log
+    replica.wait_for_log("cannot reach GMS")
 
 
 @pytest.mark.parametrize(
@@ -270,4 +270,4 @@ def test_a_bug_in_background_work_ends_the_replica_with_its_traceback(scripted, 
     run_command = "import sys; from llm_recover.cli.main import app; app(sys.argv[2:])"
     replica = scripted(via=[sys.executable, "-c", f"{plant}; {run_command}"])
     assert replica.process.wait(60) == 1
-    assert "ZeroDivisionError" in replica.log
+    replica.wait_for_log("ZeroDivisionError")
