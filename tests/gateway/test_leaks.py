@@ -60,6 +60,7 @@ def test_no_mark_appears_in_our_log_status_metrics_or_files(scripted):
     assert poison.status_code == 422
     replica.wait_for("parked")
 
+    replica.wait_for_log("it crashes engines")
     ours = [line for line in replica.log.splitlines() if not line.startswith("[e")]
     assert any("a request was not valid HTTP" in line for line in ours)
     assert any("e1 failed: the API server raised KeyError" in line for line in ours)

@@ -1,82 +1,27 @@
 """The policy alone, a rule at a time."""
 
+import signal
+
 import pytest
 
 from llm_recover.errors import RecoverError
-from llm_recover.policy import Phase, Policy, SnapshotRules, actions, events
-from llm_recover.policy.actions import Capture, Discard, DropKv, Promote, Route, Verify
-from llm_recover.policy.device_faults import Fault, Verdict
+from llm_recover.policy import Phase, SnapshotRules, actions, events
+from llm_recover.policy.actions import Capture, Discard, DropKv, Route, Verify
+from llm_recover.policy.device_faults import Verdict
 from llm_recover.policy.events import CaptureOutcome, Timer
 from llm_recover.policy.parts import back_off, snapshot
 from llm_recover.policy.rules import TRANSITIONS
-
-GPU = "GPU-0"
-SNAPSHOTS = SnapshotRules(is_enabled=True)
-
-
-class Told:
-    """A policy whose answers leave out notices, and give the commonest actions in short words."""
-
-    def __init__(self, shadows, snapshots=None, keep_kv=False):
-        self.policy = Policy(shadows, snapshots or SnapshotRules(), keep_kv)
-        self.timers = {}
-        self.last_start = None
-        self(events.Begun())
-        self(events.DeviceUsed(GPU))
-
-    def __call__(self, *told):
-        said = []
-        for event in told:
-            for action in self.policy.handle(event):
-                match action:
-                    case actions.SetTimer(timer, seconds):
-                        self.timers[timer] = seconds
-                    case actions.Start(engine, source):
-                        self.last_start = action
-                        said.append(f"start {engine} from {source}")
-                    case actions.Kill(engine):
-                        said.append(f"kill {engine}")
-                    case Route(engine, rung, failure):
-                        self.last_failure = failure
-                        said.append(Route(engine, rung))
-                    case Promote(engine):
-                        self.last_promotion = action
-                        said.append(f"promote {engine}")
-                    case actions.Hold():
-                        said.append("hold")
-                    case actions.GiveUp(reason):
-                        said.append(reason)
-                    case _ if not isinstance(action, actions.Notice | actions.AdoptWeights):
-                        said.append(action)
-        return said
-
-    def retry(self):
-        return self(events.TimerExpired(Timer.RETRY))
-
-
-def failed(engine, **facts):
-    return events.Failed(engine, "it died", **facts)
-
-
-def fault(verdict, device=GPU):
-    return events.DeviceFaulted(Fault(device, verdict, "a fault"))
-
-
-def verification(engine, mismatch=None):
-    return events.VerificationBegan(engine), events.Verified(engine, mismatch)
-
-
-def wrong_canary(engine, has_checksums=True):
-    return events.CanaryFailed(engine, "it is wrong", True, has_checksums)
-
-
-def serving(shadows, with_snapshot=False, keep_kv=False):
-    tell = Told(shadows, SNAPSHOTS if with_snapshot else None, keep_kv)
-    tell(*(events.Ready(f"e{number + 1}") for number in range(shadows + 1)))
-    if with_snapshot:
-        tell(events.Ready("e2"), events.CaptureEnded("e2", CaptureOutcome.SAVED))
-    assert tell.policy.waiting_for is None
-    return tell
+from llm_recover.policy.symptoms import Symptoms
+from tests.policy.told import (
+    GPU,
+    SNAPSHOTS,
+    Told,
+    failed,
+    fault,
+    serving,
+    verification,
+    wrong_canary,
+)
 
 
 def test_every_phase_is_in_the_table_and_every_living_one_can_fail():
@@ -107,6 +52,20 @@ def test_each_rung_is_tried_once():
     assert tell(events.Gone("e1"), events.Gone("e2"), events.Gone("e3")) == []
     assert tell(events.Gone("e4")) == [DropKv(), "start e5 from cold"]
     assert tell(failed("e5")) == ["kill e5", "no engine can serve; the cause is above"]
+
+
+@pytest.mark.parametrize(
+    "excuse", [{"has_lost_gms": True}, {"symptoms": Symptoms(exit_status=-signal.SIGKILL)}]
+)
+def test_the_last_rung_is_tried_a_few_times_more_if_its_engine_was_not_at_fault(excuse):
+    tell = serving(shadows=0)
+    tell(failed("e1"), events.Gone("e1"))
+    sources = []
+    while tell.policy.waiting_for != "the replica is stopping" and len(sources) < 10:
+        start = tell.last_start
+        sources.append(start.source)
+        tell(failed(start.engine, **excuse), events.Gone(start.engine))
+    assert sources == ["gms", "cold", "cold", "cold", "cold"]
 
 
 def test_a_shadow_that_dies_with_its_primary_costs_no_rung():

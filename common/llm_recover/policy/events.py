@@ -50,6 +50,7 @@ class Failed:
     is_unwatched: bool = False  # we would not have heard of an error of its GPU
     snapshot_is_unusable: bool = False  # no clone of that snapshot can ever start
     held_struck_request: bool = False  # an earlier engine has failed under one of its requests
+    has_lost_gms: bool = False  # the replica's own GMS has died since the latest start began
     symptoms: Symptoms = field(default_factory=Symptoms)
 
 

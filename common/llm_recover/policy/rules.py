@@ -19,9 +19,11 @@ While no engine serves, the first rung that is available is taken:
     gms       start one on the resident weights
     cold      start one that loads the weights anew
 
-If the last fails too, the replica gives up. While the weights are in doubt, no engine is given
-traffic until one has verified them. No engine is promoted while the last may still write to the KV
-cache, of which `parts.kv_cache` decides how much is kept.
+If the last fails too, the replica gives up, unless that engine was killed from outside or lost its
+GMS: then it is tried a few times more.
+
+While the weights are in doubt, no engine is given traffic until one has verified them. No engine is
+promoted while the last may still write to the KV cache, of which `parts.kv_cache` has the rules.
 
 `protection` has the steps for a replica that serves.
 """
@@ -47,6 +49,7 @@ from llm_recover.policy.events import CanaryFailed, Failed, Gone, Promoted, Read
 from llm_recover.policy.parts import back_off, kv_cache
 from llm_recover.policy.parts.autopsy import Autopsy
 from llm_recover.policy.parts.snapshot import SnapshotRules
+from llm_recover.policy.poison.origin import Origin, explain
 from llm_recover.policy.roster import Phase
 from llm_recover.policy.state import Outage, State
 
@@ -140,6 +143,9 @@ def _on_failure(state: State, failure: Failed, was: Phase) -> list[Action]:
         state.autopsy.engine_failed(failure)
         hold = Hold(failure.cause, failure.reason)
         return [hold, state.kill(engine), *notes, *state.begin_outage()]
+    is_blameless = failure.has_lost_gms or explain(failure, ()).origin is Origin.OUTSIDE
+    if state.outage and state.has_served and is_blameless:
+        state.outage.forgive_last_rung()
     return [*notes, *state.kill_failed_shadow(engine)]
 
 

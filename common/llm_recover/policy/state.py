@@ -13,6 +13,7 @@ from llm_recover.policy.parts.kv_cache import KvCache
 from llm_recover.policy.parts.snapshot import SnapshotRules, SnapshotState
 from llm_recover.policy.roster import Phase, Roster
 
+SPARE_ATTEMPTS = 3
 _TOO_MANY_CRASHES = f"{MAX_CRASHES} engines in a row failed before they had answered a request"
 
 
@@ -23,6 +24,13 @@ class Outage:
     untried: list[Source]
     shadows: list[str] = field(default_factory=list)  # those that there were at its beginning
     has_lost_weights: bool = False
+    spare_attempts: int = SPARE_ATTEMPTS
+
+    def forgive_last_rung(self) -> None:
+        """Its engine has failed through no fault of its own."""
+        if not self.untried and self.spare_attempts:
+            self.spare_attempts -= 1
+            self.untried = ["cold"]
 
 
 class State:

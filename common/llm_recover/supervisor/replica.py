@@ -49,6 +49,7 @@ class Replica:
         self.recoveries = Recoveries()
         self.integrity = Integrity(self.baseline, self.report)
         self.kv = KvLender(launcher.gms, lambda: self.policy.state.kv.holder)
+        self._gms_deaths_before_start = 0
         self._tasks = Tasks(on_error=lambda: self._end(1))
         self.client_state = ClientState(
             self.alerts,
@@ -87,6 +88,7 @@ class Replica:
             engine.failed_by_rebuild,
             is_unwatched=bool(self.integrity.unwatched),
             held_struck_request=self.gateway.has_struck_requests,
+            has_lost_gms=self._has_lost_gms(),
             symptoms=engine.symptoms,
         )
         self.report(failed)
@@ -194,6 +196,7 @@ class Replica:
         self.recoveries.finish(rung, engine.id)
 
     async def _start(self, start: actions.Start) -> None:
+        self._gms_deaths_before_start = self.launcher.gms.deaths
         if start.is_first:
             self.baseline.clear()
         try:
@@ -205,7 +208,16 @@ class Replica:
             await self.launcher.launch(start, engine, self.baseline)
         except (RecoverError, OSError) as error:
             is_unusable = isinstance(error, UnusableSnapshotError)
-            self.report(events.Failed(start.engine, str(error), snapshot_is_unusable=is_unusable))
+            failed = events.Failed(
+                start.engine,
+                str(error),
+                snapshot_is_unusable=is_unusable,
+                has_lost_gms=self._has_lost_gms(),
+            )
+            self.report(failed)
+
+    def _has_lost_gms(self) -> bool:
+        return self.launcher.gms.deaths > self._gms_deaths_before_start
 
     async def _destroy(self, name: str) -> None:
         await self._tasks.cancel_work_on(name)

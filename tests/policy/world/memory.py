@@ -42,6 +42,7 @@ class Weights:
 class FakeGms:
     sockets = (Path("gms.sock"),)
     alert = None
+    deaths = 0
 
     def __init__(self, world):
         self.weights = None

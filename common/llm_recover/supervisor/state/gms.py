@@ -35,6 +35,7 @@ class Gms:
         self.alert: str | None = None
         self._is_own = not options.gms_socket
         self._server: Child | None = None
+        self._replaced_servers = 0
         self._hang_timeout = options.hang_timeout
         self._hold_timeout = options.hold_timeout
         # A shared server that we have known may be restarting. One that we have not is a mistake.
@@ -47,6 +48,12 @@ class Gms:
     @property
     def layouts(self) -> list[str]:
         return [hold.lease.layout for hold in self._holds]
+
+    @property
+    def deaths(self) -> int:
+        """Of the replica's own servers."""
+        has_died = self._server is not None and self._server.status is not None
+        return self._replaced_servers + has_died
 
     @property
     def _all_holds(self) -> list[Hold | KvHold]:
@@ -168,9 +175,11 @@ class Gms:
         relay = OutputRelay(errors, outlet.of(outlet.STDERR))
         relay.start()
         try:
-            self._server = await scarcity.retry_call(Child, command, stderr=their_errors)
+            server = await scarcity.retry_call(Child, command, stderr=their_errors)
         finally:
             os.close(their_errors)
+        self._replaced_servers = self.deaths
+        self._server = server
         if not await self._server.prints("ready", _START_TIMEOUT_SECONDS):
             await asyncio.to_thread(relay.join, 1)
             raise GmsError("gms-server did not start; its output is above")
