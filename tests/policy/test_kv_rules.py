@@ -108,6 +108,13 @@ def test_a_shadow_that_dies_while_it_adopts_is_fenced_and_hands_its_verdict_on(
     assert tell.last_promotion.kv_verdict is verdict
 
 
+def test_the_xid_of_a_dead_peer_costs_only_a_verification_where_there_are_peers():
+    tell = serving(shadows=1, keep_kv=True)
+    tell(events.DeviceUsed("GPU-1"))
+    assert verdict_after(tell, "e1", KILLED, xid(94)) is VERIFY
+    assert tell(events.Promoted("e2", 5), xid(94), *verification("e2"))[-1] == Route("e2", "shadow")
+
+
 def test_a_doubt_lasts_until_one_engine_has_emptied_the_cache():
     tell = serving(shadows=3, keep_kv=True)
     tell(xid(62), *verification("e2"), CALM)

@@ -24,7 +24,7 @@ class Fault(NamedTuple):
 
 RECOVERY_ACTION_XID = 154
 APPLICATION_XIDS = (13, 31, 43)
-_PEER_DEATH_XID = 94
+PEER_DEATH_XID = 94
 
 # The rows that need a reset are those for which NVIDIA's XID catalog prescribes one, or a reboot.
 XIDS = {
@@ -35,7 +35,7 @@ XIDS = {
     63: (Verdict.PRESERVED, "memory row remapped"),
     92: (Verdict.PRESERVED, "frequent single-bit errors"),
     # Also what a rank gets whose peer over NVLink has died. A real one shows as XID 48 too.
-    _PEER_DEATH_XID: (Verdict.DOUBTED, "contained memory error"),
+    PEER_DEATH_XID: (Verdict.DOUBTED, "contained memory error"),
     32: (Verdict.INVALID, "corrupt command stream"),
     48: (Verdict.INVALID, "double-bit memory error"),
     74: (Verdict.INVALID, "NVLink error"),
@@ -67,7 +67,7 @@ def from_xid(device: str, xid: int, recovery_action: int | None = None) -> Fault
         action = from_recovery_action(device, recovery_action)
         verdict = action.verdict
         meaning = action.reason
-    is_of_hardware = verdict is not Verdict.PRESERVED and xid != _PEER_DEATH_XID
+    is_of_hardware = verdict is not Verdict.PRESERVED and xid != PEER_DEATH_XID
     return Fault(device, verdict, f"XID {xid}: {meaning}", xid, is_of_hardware)
 
 

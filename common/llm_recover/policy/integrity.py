@@ -1,7 +1,7 @@
 """What a device's fault or a verification means for the weights and the KV cache."""
 
 from llm_recover.policy.actions import Action, GiveUp, RaiseAlert, Warn
-from llm_recover.policy.device_faults import Fault, Verdict
+from llm_recover.policy.device_faults import PEER_DEATH_XID, Fault, Verdict
 from llm_recover.policy.events import Verified
 from llm_recover.policy.roster import Phase
 from llm_recover.policy.state import State
@@ -47,7 +47,10 @@ def _judge(state: State, fault: Fault) -> list[Action]:
                 state.kv.doubt(fault.reason)
         case Verdict.DOUBTED:
             state.doubt.add_evidence()
-            state.kv.doubt(fault.reason)
+            if fault.xid == PEER_DEATH_XID and len(state.devices.names) > 1:
+                state.kv.require_checksums()  # any kill of an engine on several GPUs may raise it
+            else:
+                state.kv.doubt(fault.reason)
         case Verdict.INVALID | Verdict.NEEDS_RESET:
             state.devices.mark_corrupt(fault.device)
             actions += state.invalidate_weights(fault.reason)

@@ -27,8 +27,6 @@ NEW_WEIGHTS = "the weights were loaded anew"
 REPEATED_FAILURE = "engines failed one after another, and a block may be the cause"
 _NO_CACHE = "there was no cache yet"
 _HARDWARE = "a GPU reported a fault of its hardware"
-_NO_BLOCK = "the cache held no complete block"
-_NO_INTACT_BLOCK = "the cache held no block with a matching checksum"
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,8 @@ class _Trust:
     why_none_kept: str  # if it comes to that
 
 
-_FULL_TRUST = _Trust(KvVerdict.KEEP, _NO_BLOCK)
+_FULL_TRUST = _Trust(KvVerdict.KEEP, "the cache held no complete block")
+_TRUST_IN_CHECKSUMS = _Trust(KvVerdict.VERIFY, "the cache held no block with a matching checksum")
 
 
 class KvCache:
@@ -87,6 +86,9 @@ class KvCache:
     def end_trial(self) -> None:
         self._is_on_trial = False
 
+    def require_checksums(self) -> None:
+        self._distrust(_TRUST_IN_CHECKSUMS)
+
     def doubt(self, reason: str) -> None:
         self._distrust(_Trust(KvVerdict.EMPTY, reason))
 
@@ -125,7 +127,7 @@ class KvCache:
         if origin is not Origin.OUTSIDE and (self._is_on_trial or failed.held_struck_request):
             return _Trust(KvVerdict.EMPTY, REPEATED_FAILURE)
         if origin is not Origin.OUTSIDE or failed.is_unwatched:
-            return _Trust(KvVerdict.VERIFY, _NO_INTACT_BLOCK)
+            return _TRUST_IN_CHECKSUMS
         return _FULL_TRUST
 
     def _distrust(self, trust: _Trust) -> None:
