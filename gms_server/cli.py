@@ -42,10 +42,13 @@ def main(
 def list_sets(
     socket: Annotated[Path, _SOCKET],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    with_unlisted: Annotated[
+        bool, typer.Option("--all", help="The replicas' KV pools too.")
+    ] = False,
 ) -> None:
     """List a running server's sets."""
     with exit_on_error("gms-server"):
-        sets = client.list_sets(socket.expanduser())
+        sets = client.list_sets(socket.expanduser(), with_unlisted)
     if as_json:
         print(msgspec.json.encode(sets).decode())
     else:

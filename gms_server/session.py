@@ -90,15 +90,16 @@ class Session:
             case protocol.Condemn():
                 self._store.condemn(self._held())
                 return protocol.Done(), []
-            case protocol.ListSets():
-                return protocol.Sets(self._store.describe(), self._store.only_device), []
+            case protocol.ListSets(with_unlisted):
+                sets = self._store.describe(with_unlisted)
+                return protocol.Sets(sets, self._store.only_device), []
             case protocol.Evict(fingerprint, device):
                 return protocol.Sets(self._store.evict(fingerprint, device)), []
 
     async def _acquire(self, request: protocol.Acquire) -> Message:
         if self._claim:
             raise LeaseError("a connection holds one lease at most")
-        claim = Claim(request.key, request.label)
+        claim = Claim(request.key, request.label, request.unlisted)
         self._store.request(claim, request.want)
         self._claim = claim
         if not claim.granted.is_set():

@@ -24,6 +24,7 @@ class Claim:
 
     key: SetKey
     label: str
+    unlisted: bool = False
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -38,6 +39,7 @@ class AllocationSet:
     next_id: int = 0  # starts anew with every writer, so that equal loads get equal layouts
     manifest: bytes = b""
     label: str = ""
+    unlisted: bool = False
     condemned: bool = False
 
     def free(self, allocation: int) -> None:
@@ -142,7 +144,7 @@ class SetStore:
             self.request(cast(Claim, waiter), want)
         logger.warning("a reader has found %r corrupt", held.label)
 
-    def describe(self) -> list[SetInfo]:
+    def describe(self, with_unlisted: bool = False) -> list[SetInfo]:
         return [
             SetInfo(
                 key=key,
@@ -153,7 +155,7 @@ class SetStore:
                 readers=len(held.leases.readers),
             )
             for key, held in self._sets.items()
-            if held.leases.state is not SetState.EMPTY
+            if held.leases.state is not SetState.EMPTY and (with_unlisted or not held.unlisted)
         ]
 
     def evict(self, fingerprint: str, device: str | None) -> list[SetInfo]:
@@ -167,7 +169,8 @@ class SetStore:
         return evicted
 
     def _idle(self) -> list[SetInfo]:
-        return [info for info in self.describe() if self._sets[info.key].leases.evictable]
+        sets = self.describe(with_unlisted=True)
+        return [info for info in sets if self._sets[info.key].leases.evictable]
 
     def _evict(self, info: SetInfo) -> None:
         self._apply(info.key, self._sets[info.key].leases.evict())
@@ -213,6 +216,7 @@ class SetStore:
                 assert isinstance(effect.client, Claim)
                 if effect.writable:
                     target.label = effect.client.label
+                    target.unlisted = effect.client.unlisted
                 effect.client.granted.set()
         if target.leases.state is SetState.EMPTY and not target.leases.waiters:
             del self._sets[key]

@@ -15,6 +15,7 @@ from llm_recover.contract import control
 from llm_recover.engine.questions import borrow
 from llm_recover.errors import RecoverError
 from llm_recover.gateway.head_start import LONGEST_SECONDS
+from llm_recover.gms.client import list_sets
 from llm_recover.policy.parts import kv_cache
 from tests.simulated_gpu import SimulatedGpu
 from tests.support.metrics import scrape
@@ -25,7 +26,7 @@ HOLDS_TOKENS = ["all.holds-tokens"]
 
 
 def kv_sets(gms):
-    return [held for held in gms.sets() if held.key.fingerprint.startswith("kv-")]
+    return [held for held in list_sets(gms.socket, with_unlisted=True) if "KV" in held.label]
 
 
 def fail_over(replica):
@@ -90,7 +91,9 @@ def test_in_a_shared_gms_each_replica_has_its_own_pool_which_ends_with_it(script
     without = scripted(*shared, "--keep-kv", "0", script=HOLDS_TOKENS)
     for replica in (stopped, killed, without):
         replica.wait_for("parked")
-    assert len(kv_sets(gms)) == 2
+    listing = BIN / "gms-server", "list", "--json", "--socket", gms.socket
+    assert [held["state"] for held in json.loads(run(*listing).stdout)] == ["committed"]
+    assert len(json.loads(run(*listing, "--all").stdout)) == 3
     recovery = fail_over(without)
     assert (recovery.kept_tokens, recovery.why_none_kept) == (0, "keep-kv is off")
     assert run(BIN / "gms-server", "evict", "--socket", gms.socket).returncode == 0

@@ -41,6 +41,7 @@ from llm_recover.supervisor.replica import EXIT_GPU_NEEDS_RESET
 OPTIONS = {
     "shadows": ("LLM_RECOVER_SHADOWS", 1, "2", 2),
     "shadow-memory": ("LLM_RECOVER_SHADOW_MEMORY", None, "4GiB", 4 << 30),
+    "keep-kv": ("LLM_RECOVER_KEEP_KV", True, "0", False),
     "wait-for-shadow": ("LLM_RECOVER_WAIT_FOR_SHADOW", False, "yes", True),
     "dir": ("LLM_RECOVER_DIR", None, "/a", Path("/a")),
     "gms-socket": ("LLM_RECOVER_GMS_SOCKET", (), "/a,/b", (Path("/a"), Path("/b"))),
@@ -54,7 +55,7 @@ OPTIONS = {
     "snapshot-multi-gpu": ("LLM_RECOVER_SNAPSHOT_MULTI_GPU", False, "1", True),
     "criu": ("LLM_RECOVER_CRIU", None, "/a", Path("/a")),
 }
-SWITCHES = ["wait-for-shadow", "snapshot-compression", "snapshot-multi-gpu"]
+SWITCHES = ["keep-kv", "wait-for-shadow", "snapshot-compression", "snapshot-multi-gpu"]
 
 # These take every option and an engine's command, and the flags that are listed here.
 COMMANDS_AROUND_AN_ENGINE = {"serve": [], "drill": ["--json", "--kills"], "snapshot create": []}
@@ -74,7 +75,7 @@ COMMANDS = {
 }
 GMS_COMMANDS = {
     "": ["--socket", "--device"],
-    "list": ["--socket", "--json"],
+    "list": ["--socket", "--json", "--all"],
     "evict": ["--socket", "fingerprint"],
 }
 
@@ -94,6 +95,7 @@ METRICS = {
     "requests_resent": ("counter", []),
     "requests_resumed": ("counter", []),
     "requests_failed": ("counter", ["code"]),
+    "kv_kept_tokens": ("counter", []),
     "gms_bytes": ("gauge", []),
     "alerts": ("gauge", []),
 }
@@ -117,7 +119,16 @@ STATUS_FIELDS = {
 }
 ENGINE_FIELDS = {"id", "state", "started_from", "pids", "start_seconds"}
 GMS_FIELDS = {"pid", "committed_bytes"}
-RECOVERY_FIELDS = {"cause", "path", "seconds", "phases", "reason", "ended_at"}
+RECOVERY_FIELDS = {
+    "cause",
+    "path",
+    "seconds",
+    "phases",
+    "reason",
+    "ended_at",
+    "kept_tokens",
+    "why_none_kept",
+}
 SNAPSHOT_FIELDS = {"state", "path", "captured_bytes", "expected_bytes"}
 DRILL_FIELDS = {
     "passed",
@@ -156,13 +167,13 @@ LIBRARY = {
 
 # By the tag that each message carries. A field with `?` may be left out.
 GMS_REQUESTS = {
-    "Acquire": ["key", "want", "timeout", "label?"],
+    "Acquire": ["key", "want", "timeout", "label?", "unlisted?"],
     "Allocate": ["size", "id?"],
     "Free": ["id"],
     "Commit": ["manifest"],
     "Export": ["ids"],
     "Condemn": [],
-    "ListSets": [],
+    "ListSets": ["with_unlisted?"],
     "Evict": ["fingerprint?", "device?"],
 }
 GMS_REPLIES = {

@@ -9,6 +9,7 @@ import pytest
 from harness.scriptable_engine.command import MODULE
 from harness.servers import Server, environment
 from llm_recover.contract import control, operations
+from llm_recover.contract.kv import KvVerdict
 from llm_recover.contract.plugin import Endpoint
 from llm_recover.contract.roles import Place
 from llm_recover.supervisor.engines.link import CommandError, Link
@@ -53,7 +54,11 @@ async def worker(tmp_path):
 
 
 async def test_an_operation_that_a_process_does_not_offer_is_an_error(worker):
-    for operation in (operations.Promote(timeout=1), operations.Ping(), operations.Release()):
+    for operation in (
+        operations.Promote(1, KvVerdict.KEEP),
+        operations.Ping(),
+        operations.Release(),
+    ):
         name = type(operation).__name__
         with pytest.raises(CommandError, match=f"{name} failed .*: this process does not offer it"):
             await worker.ask(operation)
@@ -64,7 +69,7 @@ async def test_an_operation_that_a_process_does_not_offer_is_an_error(worker):
     links.add(worker)
     links.rank_count = 1
     with pytest.raises(CommandError, match="it must have one API server, and 0 have joined"):
-        await links.ask_server(operations.Promote(timeout=1))
+        await links.ask_server(operations.Promote(1, KvVerdict.KEEP))
     with pytest.raises(CommandError, match="0 of its 1 rank"):
         await links.ask_ranks(lambda _, place: operations.Checksum(place))
 

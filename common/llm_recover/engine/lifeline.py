@@ -51,6 +51,11 @@ class Lifeline:
         self._offers.ranks[place] = weights
         self.send(control.HoldsRank(place))
 
+    @property
+    def rank_device(self) -> str:
+        """That of the rank at its own place. In a clone it may be another than before."""
+        return self._offers.ranks[self.place].plan.key.device
+
     def send(self, message: Message) -> None:
         with self._sending, suppress(OSError):  # without a supervisor, this process is ending
             self._channel.send(message)

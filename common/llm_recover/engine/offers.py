@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 from llm_recover.contract import operations
 from llm_recover.contract.archive_summary import Summary
 from llm_recover.contract.operations import Operation
+from llm_recover.contract.plans import WeightsPlan
 from llm_recover.contract.roles import Place
 from llm_recover.errors import ProtocolError
 
@@ -20,6 +21,8 @@ OperationT = TypeVar("OperationT", bound=Operation[Any])
 
 class HeldWeights(Protocol):
     """One rank's weights. These calls come in a thread of their own, even while it serves."""
+
+    plan: WeightsPlan
 
     def checksum(self) -> str: ...
 

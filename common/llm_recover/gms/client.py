@@ -73,11 +73,14 @@ class Lease:
         want: Want,
         timeout: float,
         label: str = "",
+        *,
+        unlisted: bool = False,
         reply_timeout: float = _REPLY_TIMEOUT_SECONDS,
     ) -> None:
         self._connection = _Connection(path, reply_timeout)
         try:
-            request = protocol.Acquire(key, want, timeout, label[-protocol.MAX_LABEL_LENGTH :])
+            label = label[-protocol.MAX_LABEL_LENGTH :]
+            request = protocol.Acquire(key, want, timeout, label, unlisted)
             granted = self._connection.call(request, protocol.Granted, wait=timeout)
         except BaseException:
             self.close()
@@ -158,9 +161,9 @@ def server_for(paths: Iterable[Path], device: str, timeout: float = _REPLY_TIMEO
     raise GmsError(f"none of the GMS servers in --recover-gms-socket serves {device}")
 
 
-def list_sets(path: Path) -> list[SetInfo]:
+def list_sets(path: Path, with_unlisted: bool = False) -> list[SetInfo]:
     with closing(_Connection(path)) as connection:
-        return connection.call(protocol.ListSets(), protocol.Sets).sets
+        return connection.call(protocol.ListSets(with_unlisted), protocol.Sets).sets
 
 
 def evict(path: Path, fingerprint: str = "", device: str | None = None) -> list[SetInfo]:

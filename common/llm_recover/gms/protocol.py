@@ -40,6 +40,7 @@ class Acquire(Message):
     want: Want
     timeout: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)]
     label: _Label = ""
+    unlisted: bool = False  # a set that this lease writes is of no concern to other clients
 
 
 class Allocate(Message):
@@ -66,7 +67,7 @@ class Condemn(Message):
 
 
 class ListSets(Message):
-    pass
+    with_unlisted: bool = False
 
 
 class Evict(Message):

@@ -79,7 +79,6 @@ class KvRegion:
     def __init__(self, backend: Backend, size: int, address: int | None = None) -> None:
         """`address` lies in a reservation that an engine has made. Do not `close` such a region."""
         self._backend = backend
-        self.device = backend.device
         self.size = round_up(size, backend.granularity)
         self.address = address or backend.reserve(self.size)
         self._backed: list[range] = []

@@ -56,6 +56,6 @@ class KvPages:
         if not assignment.keep_kv:
             return own_pages
         sizes = [len(span) for granules in self._granules.values() for span in granules]
-        (device,) = {region.device for region in self._granules}
+        device = self._lifeline.rank_device
         name = str(self._lifeline.place)
         return borrow(control.BorrowKvPages(assignment.engine, name, device, sizes)) or own_pages

@@ -50,5 +50,11 @@ class KvHold:
 
     def _acquire(self) -> client.Lease:
         return client.Lease(
-            self._path, self.key, Want.WRITE, _REPLY_SECONDS, self._label, _REPLY_SECONDS
+            self._path,
+            self.key,
+            Want.WRITE,
+            _REPLY_SECONDS,
+            self._label,
+            unlisted=True,
+            reply_timeout=_REPLY_SECONDS,
         )
