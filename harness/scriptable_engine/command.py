@@ -20,6 +20,9 @@ def parse(arguments):
     parser.add_argument("--idle-seconds", type=float, default=60)
     parser.add_argument("--uds")
     parser.add_argument("--certfile")
+    parser.add_argument("--keyfile")
+    parser.add_argument("--key-password")
+    parser.add_argument("--renew", action="store_true")
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--worker", action="store_true")
     return parser.parse_args(arguments)
@@ -39,8 +42,10 @@ class Plugin:
 
     def describe(self, command):
         args = parse(command[command.index(MODULE) + 1 :])
-        tls = Tls(args.certfile) if args.certfile else None
-        endpoint = Endpoint(args.host, args.port, args.uds, tls)
+        tls = Tls(
+            args.certfile, args.keyfile, key_password=args.key_password, is_renewed=args.renew
+        )
+        endpoint = Endpoint(args.host, args.port, args.uds, tls if args.certfile else None)
         refused = {"/sleep": "it would lose memory"}
         shaping = [f"--gpus={args.gpus}", f"--model={args.model}", f"--api-key={args.api_key}"]
         return Service(

@@ -27,7 +27,13 @@ SERVE_COMMAND = serve_command.ServeCommand(
 
 def endpoint_of(args: argparse.Namespace) -> Endpoint:
     """From SGLang's parsed arguments, or from ours."""
-    tls = Tls(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)
+    tls = Tls(
+        args.ssl_certfile,
+        args.ssl_keyfile,
+        args.ssl_ca_certs,
+        key_password=args.ssl_keyfile_password,
+        is_renewed=args.enable_ssl_refresh,
+    )
     return Endpoint(args.host, args.port, tls=tls if tls.certfile else None, ipv6_only=True)
 
 
@@ -39,9 +45,10 @@ class SglangPlugin:
         return SERVE_COMMAND.check_installation()
 
     def describe(self, command: Sequence[str]) -> Service:
-        parser = serve_command.light_parser()
+        parser = serve_command.light_parser("--ssl-keyfile-password")
         parser.add_argument("--host", default="127.0.0.1")
         parser.add_argument("--port", type=int, default=30000)
+        parser.add_argument("--enable-ssl-refresh", action="store_true")
         parser.add_argument(SERVE_COMMAND.switch, action="store_true")
         args = SERVE_COMMAND.read(command, parser)
         readiness = frozenset(("/health", "/health_generate", "/ping", "/ready"))

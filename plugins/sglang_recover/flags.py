@@ -32,5 +32,6 @@ def act_on_flags(
 ) -> ServerArgs:
     with exit_on_error("llm-recover"):
         if SERVE_COMMAND.activate(args, args.enable_recover, refusals.check_arguments, endpoint_of):
+            args.ssl_keyfile_password = None  # the gateway's alone, as the key is
             inputs.use_pinned(args)
     return original(cls, args)

@@ -13,7 +13,6 @@ from llm_recover.engine.refusals import (
     ONE_HOST,
     ONE_SERVER,
     OWN_MEMORY,
-    READS_CERTIFICATES_ONCE,
     WRITES_WEIGHTS,
     refuse,
 )
@@ -22,8 +21,6 @@ from llm_recover.engine.refusals import (
 REFUSED_IF_SET = {
     ONE_SERVER: ("grpc_mode", "grpc_port", "enable_http2", "encoder_only"),
     ONE_HOST: ("use_ray",),
-    READS_CERTIFICATES_ONCE: ("enable_ssl_refresh",),
-    "the gateway reads only a key that is not encrypted": ("ssl_keyfile_password",),
     NEEDS_DECODER: ("is_embedding", "dllm_algorithm"),
     OWN_MEMORY: (
         "enable_memory_saver",

@@ -27,7 +27,12 @@ SERVE_COMMAND = serve_command.ServeCommand(
 def endpoint_of(args: argparse.Namespace) -> Endpoint:
     """From vLLM's parsed arguments, or from ours."""
     tls = Tls(
-        args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers
+        args.ssl_certfile,
+        args.ssl_keyfile,
+        args.ssl_ca_certs,
+        args.ssl_cert_reqs,
+        args.ssl_ciphers,
+        is_renewed=bool(args.enable_ssl_refresh),
     )
     return Endpoint(
         args.host or "0.0.0.0", args.port, args.uds or None, tls if tls.certfile else None
@@ -45,6 +50,7 @@ class VllmPlugin(EnginePlugin):
         parser = serve_command.light_parser("--host", "--uds", "--ssl-ciphers", "--plugin")
         parser.add_argument("--port", type=int, default=8000)
         parser.add_argument("--ssl-cert-reqs", type=int, default=0)
+        parser.add_argument("--enable-ssl-refresh", action=argparse.BooleanOptionalAction)
         parser.add_argument("--shutdown-timeout", type=int, default=0)
         args = SERVE_COMMAND.read(command, parser)
         flags = options.given_flags(args)

@@ -17,7 +17,6 @@ from llm_recover.engine.refusals import (
     ONE_HOST,
     ONE_SERVER,
     OWN_MEMORY,
-    READS_CERTIFICATES_ONCE,
     WRITES_WEIGHTS,
     refuse,
 )
@@ -38,7 +37,6 @@ def check_arguments(args: argparse.Namespace) -> None:
         (args.headless, "--headless", ONE_SERVER),
         (args.grpc, "--grpc", ONE_SERVER),
         (envs.VLLM_USE_RUST_FRONTEND, "VLLM_USE_RUST_FRONTEND", ONE_SERVER),
-        (args.enable_ssl_refresh, "--enable-ssl-refresh", READS_CERTIFICATES_ONCE),
         (args.worker_cls != "auto", "--worker-cls", "use --worker-extension-cls, which works"),
         (args.nnodes > 1, "--nnodes", ONE_HOST),
         (

@@ -21,6 +21,11 @@ class Tls(Struct, frozen=True):
     ca_certs: str | None = None
     cert_reqs: int = 0
     ciphers: str | None = None
+    key_password: str | None = None
+    is_renewed: bool = False  # when its files change
+
+    def __repr__(self) -> str:
+        return f"Tls({self.certfile!r})"  # without the password
 
 
 class Endpoint(Struct, frozen=True):

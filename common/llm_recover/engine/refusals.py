@@ -11,7 +11,6 @@ OWN_MEMORY = "recovery manages the engine's memory"
 WRITES_WEIGHTS = "it writes to weights, which are shared read-only"
 OFFLOADS = "offloaded weights cannot be shared with a shadow"
 CONNECTS = "a primary and its shadow would claim the same peers, ports or KV pages"
-READS_CERTIFICATES_ONCE = "the gateway reads certificates once"
 NEEDS_DECODER = "the canary needs a decoder that generates text"
 
 

@@ -68,6 +68,8 @@ class ServeCommand:
             parsed = _parse(parser, spellings.from_yaml(parsed.config) + arguments)
         if parsed.ssl_keyfile and not parsed.ssl_certfile:
             raise UsageError("--ssl-keyfile needs --ssl-certfile")
+        if parsed.enable_ssl_refresh and not parsed.ssl_certfile:
+            raise UsageError("--enable-ssl-refresh needs --ssl-certfile")
         self._check_against_engine(parsed.engine_arguments)
         return parsed
 
@@ -163,6 +165,7 @@ class ServeCommand:
         args.ssl_certfile = None
         args.ssl_keyfile = None
         args.ssl_ca_certs = None
+        args.enable_ssl_refresh = False
         return assignment
 
 

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class Background:
-    """Its tasks are short, and the gateway can do without one that fails. That is logged."""
+    """The gateway can do without a task that fails. That is logged."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()

@@ -1,10 +1,9 @@
 """The public socket, opened as the stock engine would have opened it."""
 
 import socket
-import ssl
 from pathlib import Path
 
-from llm_recover.contract.plugin import Endpoint, Tls
+from llm_recover.contract.plugin import Endpoint
 from llm_recover.errors import UsageError
 from llm_recover.system import unix
 
@@ -25,17 +24,3 @@ def open_socket(endpoint: Endpoint) -> socket.socket:
         sock.close()
         raise UsageError(f"cannot listen on {endpoint}: {error}") from error
     return sock
-
-
-def tls_context(tls: Tls) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(tls.certfile, tls.keyfile)
-        context.verify_mode = ssl.VerifyMode(tls.cert_reqs)
-        if tls.ca_certs:
-            context.load_verify_locations(tls.ca_certs)
-        if tls.ciphers:
-            context.set_ciphers(tls.ciphers)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot set up TLS from {tls}: {error}") from error
-    return context

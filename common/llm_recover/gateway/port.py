@@ -4,7 +4,6 @@ import asyncio
 import functools
 import resource
 import socket
-import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +13,9 @@ from aiohttp import web
 from llm_recover.contract.plugin import Endpoint
 from llm_recover.gateway import connection, library_log
 from llm_recover.gateway.background import Background
+from llm_recover.gateway.certificates import Certificates
 from llm_recover.gateway.connection import Connection, Request
-from llm_recover.gateway.listener import open_socket, tls_context
+from llm_recover.gateway.listener import open_socket
 
 _MIN_RESERVED_DESCRIPTORS = 128
 _ACCEPTS_AT_ONCE = 128
@@ -49,14 +49,17 @@ class Port:
         make_request = functools.partial(Request, loop=self._loop)
         self._server = web.Server(handle, request_factory=make_request, handler_cancellation=True)
         self._listener: socket.socket | None = None
-        self._tls: ssl.SSLContext | None = None
+        self._certificates: Certificates | None = None
         self._connections: set[Connection] = set()
-        self._handshakes = Background()
+        self._background = Background()
 
     def open(self) -> None:
         library_log.keep_requests_out()
         connection.pass_any_bytes_in_headers()
-        self._tls = tls_context(self._endpoint.tls) if self._endpoint.tls else None
+        if tls := self._endpoint.tls:
+            self._certificates = Certificates(tls)
+            if tls.is_renewed:
+                self._background.start(self._certificates.keep_renewing())
         self._listener = open_socket(self._endpoint)
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
@@ -78,7 +81,7 @@ class Port:
 
     async def close(self) -> None:
         self._stop_listening()
-        self._handshakes.cancel()
+        self._background.cancel()
         self._server.pre_shutdown()
         await self._server.shutdown(_SHUTDOWN_SECONDS)
 
@@ -112,11 +115,12 @@ class Port:
     def _take(self, sock: socket.socket) -> None:
         client = Connection(self._server, self._connections.discard)
         self._connections.add(client)
-        self._handshakes.start(self._connect(sock, client))
+        self._background.start(self._connect(sock, client))
 
     async def _connect(self, sock: socket.socket, client: Connection) -> None:
+        context = self._certificates.context if self._certificates else None
         with suppress(OSError):  # the client has gone, or speaks no TLS
-            await self._loop.connect_accepted_socket(lambda: client, sock, ssl=self._tls)
+            await self._loop.connect_accepted_socket(lambda: client, sock, ssl=context)
             return
         sock.close()
         self._connections.discard(client)

@@ -17,6 +17,7 @@ VALUES = [*SWITCH_VALUES, "none", "''", "2", "060", "'2'", "~/a b", "[8]", "[/a,
 KEYS = ["recover-shadows", "recover_shadows", "recover-snapshot-dir", "recover-gms-socket"]
 KEYS += ["recover-snapshot-compression", "no-recover-snapshot-compression", "recover-hang"]
 KEYS += ["port", "por", "host"]
+TLS_KEYS = ["enable-ssl-refresh", "enable_ssl_refresh", "ssl-keyfile-password"]
 FLAGS = ["--port", "--host", "--ssl-certfile", "--recover-hang-timeout", "--recover-shadows"]
 FLAGS += ["--recover_snapshot_dir", "--recover-wait-for-shadow", "--no-recover-wait-for-shadow"]
 
@@ -48,6 +49,9 @@ def spellings(folder):
     for text in (f"{key}: {value}" for key in KEYS for value in VALUES):
         config.write_text(text)
         yield text, ["--config", str(config)]
+    for entry in (f"{key}: {value}" for key in TLS_KEYS for value in SWITCH_VALUES):
+        config.write_text(f"ssl-certfile: c.pem\n{entry}")
+        yield entry, ["--config", str(config)]
     config.write_text("port: 2")
     lines = [[f"--config={config}"], ["--confi", str(config)]]
     for beginning in sorted({flag[:end] for flag in FLAGS for end in range(3, len(flag) + 1)}):

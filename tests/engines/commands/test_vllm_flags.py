@@ -44,7 +44,6 @@ def test_the_reviewed_flags_are_those_of_the_real_parser(parser):
         "--api-server-count 2",
         "--headless",
         "--grpc",
-        "--enable-ssl-refresh",
         "--worker-cls my.Worker",
         "--nnodes 2",
         "--distributed-executor-backend ray",
