@@ -6,7 +6,8 @@ flags, and reading one that is gone raises an error with its name.
 
 from llm_recover.coupling import Coupling, Patch
 
-_ALLOCATOR = "sglang.srt.mem_cache.allocator.base.BaseTokenToKVPoolAllocator"
+_ALLOCATORS = "sglang.srt.mem_cache.allocator"
+_ALLOCATOR = f"{_ALLOCATORS}.base.BaseTokenToKVPoolAllocator"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _DETOKENIZER = "sglang.srt.managers.detokenizer_manager.DetokenizerManager"
 _FIELDS = "sglang.srt.arg_groups.fields"
@@ -20,6 +21,7 @@ _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _SCHEDULER_PARTS = "sglang.srt.managers.scheduler_components"
 _SERVER_ARGS = "sglang.srt.server_args.ServerArgs"
+_TREE = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache"
 
 _IN_THE_LAUNCHER = [
     Patch(
@@ -104,8 +106,8 @@ _IN_THE_SCHEDULER = [
     ),
     Patch(
         f"{_SCHEDULER}._finish_generate_request",
-        "rank.seeds.admit",
-        "No request can bring earlier output with it.",
+        "rank.scheduler.admit",
+        "No request can bring earlier output with it, and an adapter's id in its key is random.",
     ),
     Patch(
         f"{_SCHEDULER}._add_request_to_queue",
@@ -161,6 +163,48 @@ _IN_THE_SCHEDULER = [
         "sglang.srt.mem_cache.kv_cache_builder.agree_on_stage_request_capacity",
         "rank.scheduler.settle_kv",
         "It is the first call after graph capture, and the last before the cache's size is read.",
+    ),
+]
+_FOR_THE_KEPT_CACHE = [
+    Patch(
+        f"{_ALLOCATORS}.token.TokenToKVPoolAllocator.free",
+        "rank.kept_kv.recording.free_slots",
+        "A slot's row must be void before the slot is handed out again. KV events name no slots.",
+    ),
+    Patch(
+        f"{_ALLOCATORS}.paged.PagedTokenToKVPoolAllocator._release_page_ids",
+        "rank.kept_kv.recording.free_pages",
+        "The same for pages of several tokens.",
+    ),
+    Patch(
+        f"{_ALLOCATORS}.mamba.MambaSlotAllocator.free",
+        "rank.kept_kv.recording.free_states",
+        "The same for recurrent states.",
+    ),
+    Patch(
+        f"{_TREE}.checkpoint_into_tree",
+        "rank.kept_kv.recording.checkpoint",
+        "Here a request's slots enter the tree, which swaps the duplicates for its own.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.process_batch_result",
+        "rank.kept_kv.recording.process_batch_result",
+        "A running request's output enters the tree only at its end.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.on_idle",
+        "rank.kept_kv.recording.on_idle",
+        "No later step would seal what the last ones wrote.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.flush_cache",
+        "rank.kept_kv.recording.flush_cache",
+        "It frees every slot without the allocators' `free`.",
+    ),
+    Patch(
+        "sglang.srt.managers.schedule_batch.ScheduleBatch._evict_swa",
+        "rank.kept_kv.recording.retire_window",
+        "A request would give up the window that its last sealed token needs.",
     ),
 ]
 _IN_THE_DETOKENIZER = [
@@ -287,7 +331,13 @@ COUPLING = Coupling(
     engine="sglang",
     plugin="sglang_recover",
     releases=("1.0",),
-    patches=[*_IN_THE_LAUNCHER, *_IN_THE_API_SERVER, *_IN_THE_SCHEDULER, *_IN_THE_DETOKENIZER],
+    patches=[
+        *_IN_THE_LAUNCHER,
+        *_IN_THE_API_SERVER,
+        *_IN_THE_SCHEDULER,
+        *_FOR_THE_KEPT_CACHE,
+        *_IN_THE_DETOKENIZER,
+    ],
     assigned=_ASSIGNED,
     used=[*_USED_IN_THE_API_SERVER, *_USED_IN_THE_SCHEDULER],
     mirrored=[

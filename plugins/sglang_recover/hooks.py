@@ -53,6 +53,7 @@ def for_api_server() -> list[Hook]:
 
 def for_scheduler() -> list[Hook]:
     from sglang_recover.rank import kv, loader, scheduler, seeds
+    from sglang_recover.rank.kept_kv import recording
 
     return [
         scheduler.start,
@@ -69,8 +70,9 @@ def for_scheduler() -> list[Hook]:
         scheduler.run_event_loop,
         scheduler.run_batch,
         scheduler.handle_rpc_request,
-        seeds.admit,
+        scheduler.admit,
         seeds.enqueue,
+        *recording.HOOKS,
     ]
 
 

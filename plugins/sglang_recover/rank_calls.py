@@ -6,6 +6,7 @@ in a module that the API server does not import, because that would import the m
 
 from typing import Protocol
 
+from llm_recover.contract.kv import Promotion
 from llm_recover.contract.plans import RankPlan
 
 # It tells our requests from SGLang's own.
@@ -26,8 +27,11 @@ class RankCalls(Protocol):
     def recover_park(self) -> None:
         """Admit nothing, reset the caches and drop the KV pages. The scheduler must be idle."""
 
-    def recover_promote(self, timeout: float) -> None:
-        """Back all KV pages, waiting at most `timeout` seconds for room, and admit requests."""
+    def recover_promote(self, timeout: float, verdict: int) -> Promotion:
+        """Take over the KV cache by the `KvVerdict`, and admit requests.
+
+        It waits at most `timeout` seconds for room.
+        """
 
     def recover_seed(self, rid: str, tokens: str) -> None:
         """The request `rid`, which comes next, has this output already. It gets no reply.

@@ -5,10 +5,12 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from llm_recover.engine.kv.pages import KvPages
 from llm_recover.engine.rank.captured_kv import CapturedKv, spans_of_slots
 from llm_recover.errors import OutOfMemoryError, RecoverError
 from llm_recover.memory.host import HostBackend
@@ -35,6 +37,13 @@ def shapes_for(slots):
     with closing(CapturedKv(CPU)) as kv:
         build(kv, slots)
     return kv.shapes
+
+
+def back(kv, shapes):
+    """With pages of this process's own."""
+    lifeline = SimpleNamespace(assignment=SimpleNamespace(keep_kv=False))
+    kv.map(KvPages(lifeline, kv.spans(shapes)))
+    kv.initialise()
 
 
 @pytest.fixture
@@ -79,7 +88,7 @@ def test_new_pages_get_what_the_constructors_wrote_and_nothing_later(kv):
     kv.park()
     assert kv.physical_bytes == 0
     assert resident.eq(7).all()
-    kv.back(kv.shapes)
+    back(kv, kv.shapes)
     assert kv.physical_bytes == kv.nbytes
     assert not cache.any()
     assert not scores[:-1].any()
@@ -87,11 +96,22 @@ def test_new_pages_get_what_the_constructors_wrote_and_nothing_later(kv):
     assert positions.eq(-1).all()
 
 
+def test_kept_tensors_are_left_alone_and_the_others_are_as_new(kv):
+    cache, scores, positions, _ = build(kv, SLOTS)
+    back(kv, kv.shapes)
+    for tensor in (cache, scores, positions):
+        tensor.fill_(7)
+    kv.initialise(kept={scores.data_ptr()})
+    assert scores.eq(7).all()
+    assert not cache.any()
+    assert positions.eq(-1).all()
+
+
 BEYOND = """
 from tests.memory.test_captured_kv import *
 kv = CapturedKv(CPU)
 cache, *_ = build(kv, SLOTS)
-kv.back(shapes_for(SLOTS // 2))
+back(kv, shapes_for(SLOTS // 2))
 cache[:, : SLOTS // 2] = 1
 print(int(cache[:, :, 0].sum()), flush=True)
 cache[0, 3 * SLOTS // 4] = 1
@@ -115,7 +135,7 @@ def test_backing_is_all_or_nothing(kv, monkeypatch):
     monkeypatch.setattr(HostBackend, "create", scarce)
     build(kv, SLOTS)
     with pytest.raises(OutOfMemoryError):
-        kv.back(kv.shapes)
+        back(kv, kv.shapes)
     assert kv.physical_bytes == 0
 
 

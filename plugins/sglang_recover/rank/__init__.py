@@ -2,5 +2,5 @@
 
 The hooks are in `scheduler`, with a few in `loader`, `kv` and `seeds`. They act on the process's
 one `scheduler_rank.SchedulerRank`, which also answers the API server's calls. `memory` and
-`free_memory` size its KV cache.
+`free_memory` size its KV cache, and the package `kept_kv` passes that on to the next engine.
 """

@@ -30,6 +30,7 @@ _WARM_UP_REQUESTS = 4
 _WARM_UP_STATE_SLOTS = 16
 
 _being_built: list[CapturedKv] = []
+_has_tensors_elsewhere = False
 
 
 def warm_up_tokens() -> int:
@@ -41,9 +42,18 @@ def region(
     original: object, adapter: object, tag: str, enable_cpu_backup: bool = False
 ) -> AbstractContextManager[None]:
     """Only while pools are built. What an attention backend allocates here later is not parked."""
-    if tag == GPU_MEMORY_TYPE_KV_CACHE and _being_built:
+    global _has_tensors_elsewhere
+    if tag != GPU_MEMORY_TYPE_KV_CACHE:
+        return nullcontext()
+    if _being_built:
         return _being_built[-1].allocating()
+    _has_tensors_elsewhere = True
     return nullcontext()
+
+
+def has_tensors_elsewhere() -> bool:
+    """Whether a part of the KV cache was made after the pools, and so lies in torch's memory."""
+    return _has_tensors_elsewhere
 
 
 @contextmanager
@@ -61,23 +71,28 @@ class Pools:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._kv = CapturedKv(device)
+        self.captured = CapturedKv(device)
         self._built: list[tuple[KVCacheConfigurator, KVCacheConfigResult]] = []
         self._warm_up_shapes: Shapes = ()
-        self._serving_shapes: Shapes = self._kv.shapes
+        self.serving_shapes: Shapes = self.captured.shapes
+
+    @property
+    def built(self) -> list[KVCacheConfigResult]:
+        """The target's come first."""
+        return [pools for _, pools in self._built]
 
     @property
     def physical_bytes(self) -> int:
-        return self._kv.physical_bytes
+        return self.captured.physical_bytes
 
     @property
     def stock_bytes(self) -> int:
-        return self._kv.nbytes
+        return self.captured.nbytes
 
     def build(
         self, configurator: KVCacheConfigurator, configure: Callable[[], KVCacheConfigResult]
     ) -> KVCacheConfigResult:
-        with building(self._kv):
+        with building(self.captured):
             pools = configure()
         self._built.append((configurator, pools))
         return pools
@@ -99,7 +114,7 @@ class Pools:
             return
         config.mem_fraction_static = stock.mem_fraction_static
         config = _with_requests(configurator, config, stock.max_running_requests)
-        self._serving_shapes = self._shapes_for(config)
+        self.serving_shapes = self._shapes_for(config)
         gc.collect()  # frees the GPU tensors in which the discarded pools list their free slots
         # The same steps as in SGLang's own resizing after graph capture.
         runner.token_to_kv_pool_allocator.resize(config)
@@ -111,7 +126,7 @@ class Pools:
             runner.swa_max_total_num_tokens = config.swa_max_total_num_tokens
 
     def back_warm_up_pages(self) -> None:
-        self._kv.back_warm_up_pages(self._warm_up_shapes)
+        self.captured.back_warm_up_pages(self._warm_up_shapes)
 
     def hand_out_first_rows(self) -> None:
         """SGLang gives a request the last free row of its tables, which has no warm-up page.
@@ -121,11 +136,8 @@ class Pools:
         for _, pools in self._built:
             pools.req_to_token_pool.free_slots.sort(reverse=True)
 
-    def back(self, timeout: float = 0) -> None:
-        self._kv.back(self._serving_shapes, timeout)
-
     def park(self) -> None:
-        self._kv.park()
+        self.captured.park()
 
     def _shapes_for(self, config: MemoryPoolConfig) -> Shapes:
         """Builds the same pools at another size, on filler, and discards them."""

@@ -22,6 +22,7 @@ from llm_recover.engine.rank.budget import Budget, Footprint
 from llm_recover.errors import RecoverError
 from llm_recover.system.units import MIB
 from sglang_recover.rank import free_memory
+from sglang_recover.rank.kept_kv.keeper import Keeper
 from sglang_recover.rank.kv import Pools, warm_up_tokens
 
 if TYPE_CHECKING:
@@ -41,8 +42,9 @@ class _Measurements(msgspec.Struct):
 class RankMemory:
     """The steps of a start, in their order. This class serves a CPU, where nothing is divided."""
 
-    def __init__(self, pools: Pools, inherited: KvPlan | None) -> None:
+    def __init__(self, pools: Pools, keeper: Keeper, inherited: KvPlan | None) -> None:
         self._pools = pools
+        self._keeper = keeper
         self._inherited = inherited
         self.plan = inherited or KvPlan(0, 0)
         self.stock_kv_bytes = 0
@@ -61,8 +63,9 @@ class RankMemory:
     def settle(self, runner: ModelRunner) -> None:
         """Once the graphs are captured. The first engine gets its pages here."""
         slots = runner.max_total_num_tokens
+        self._keeper.lay_out()
         if not self._inherited:
-            self._pools.back()
+            self._keeper.map_empty()
             self.plan = KvPlan(self.stock_kv_bytes, slots, bytes_with_state=self.bytes_with_state)
         elif slots != self.plan.blocks:
             raise RecoverError(
@@ -72,15 +75,20 @@ class RankMemory:
     def finish_start(self) -> None:
         pass
 
-    def promote(self, timeout: float) -> None:
-        self._pools.back(timeout)
+    def promote(self) -> None:
+        pass
 
 
 class GpuRankMemory(RankMemory):
     def __init__(
-        self, pools: Pools, inherited: KvPlan | None, device: torch.device, assignment: Assignment
+        self,
+        pools: Pools,
+        keeper: Keeper,
+        inherited: KvPlan | None,
+        device: torch.device,
+        assignment: Assignment,
     ) -> None:
-        super().__init__(pools, inherited)
+        super().__init__(pools, keeper, inherited)
         self._device = device
         self._assignment = assignment
         self._used_before = gpu.used_by_device()
@@ -132,8 +140,7 @@ class GpuRankMemory(RankMemory):
         self.plan = msgspec.structs.replace(self.plan, measurements=measurements)
         free_memory.answer_sglang_with(lambda call_site, free: self._free_when_serving())
 
-    def promote(self, timeout: float) -> None:
-        super().promote(timeout)
+    def promote(self) -> None:
         gpu.limit_allocator(self._device, self.plan.serving_allocator_limit)
 
     def _divide(self, runner: ModelRunner) -> Budget:

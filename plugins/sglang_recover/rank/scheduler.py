@@ -15,12 +15,15 @@ from llm_recover.engine import progress
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.system.units import GIB
 from sglang_recover import rank_calls
+from sglang_recover.rank import seeds
+from sglang_recover.rank.kept_kv import adapters
 from sglang_recover.rank.loader import SglangSource
 from sglang_recover.rank.scheduler_rank import SchedulerRank
 
 if TYPE_CHECKING:
     from sglang.srt.configs.device_config import DeviceConfig
     from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigResult, KVCacheConfigurator
@@ -47,12 +50,21 @@ def run_event_loop(original: _Original, scheduler: Scheduler) -> None:
     with _rank.lifeline.failures_reported():
         if _rank.inherited:
             _rank.enter_warm_up()
+        else:
+            _rank.keeper.begin()
         original(scheduler)
 
 
 def run_batch(original: _Original, *args: object, **kwargs: object) -> object:
     progress.count_step()
     return original(*args, **kwargs)
+
+
+def admit(original: Callable[[Scheduler, Req], None], scheduler: Scheduler, request: Req) -> None:
+    if _rank.lifeline.assignment.keep_kv:
+        adapters.name_by_contents(scheduler, request)
+    seeds.sow(scheduler, request)
+    original(scheduler, request)
 
 
 def handle_rpc_request(

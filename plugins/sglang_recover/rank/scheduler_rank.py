@@ -10,6 +10,7 @@ from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
 from sglang.srt.runtime_context import get_device, get_parallel
 from torch import nn
 
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline, progress
@@ -18,6 +19,7 @@ from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
 from llm_recover.errors import RecoverError, UsageError
 from sglang_recover.rank import kv, loader, seeds
+from sglang_recover.rank.kept_kv.keeper import Keeper
 from sglang_recover.rank.memory import GpuRankMemory, RankMemory
 from sglang_recover.rank_calls import RankCalls
 
@@ -42,11 +44,14 @@ class SchedulerRank(RankCalls):
         self._device = _own_device()
         self._on_gpu = self._device.type == "cuda"
         self.pools = kv.Pools(self._device)
+        self.keeper = Keeper(scheduler, self.pools, self.lifeline)
         self.memory: RankMemory
         if self._on_gpu:
-            self.memory = GpuRankMemory(self.pools, self.inherited, self._device, self._assignment)
+            self.memory = GpuRankMemory(
+                self.pools, self.keeper, self.inherited, self._device, self._assignment
+            )
         else:
-            self.memory = RankMemory(self.pools, self.inherited)
+            self.memory = RankMemory(self.pools, self.keeper, self.inherited)
         self._has_target = False
 
     def check_device(self) -> None:
@@ -81,6 +86,7 @@ class SchedulerRank(RankCalls):
         self._serving_input_limit: int = scheduler.max_req_input_len
         self._serving_sleeper: IdleSleeper | None = scheduler.idle_sleeper
         self._admit_only_warm_up()
+        self.keeper.rehearse()
         # Without a sleeper an idle scheduler spins. The other ranks block until rank 0 wakes.
         if self._world_rank == 0:
             scheduler.idle_sleeper = IdleSleeper([scheduler.ipc_channels.recv_from_tokenizer])
@@ -107,10 +113,12 @@ class SchedulerRank(RankCalls):
         self._scheduler.max_req_input_len = 0
         self.pools.park()
 
-    def recover_promote(self, timeout: float) -> None:
-        self.memory.promote(timeout)
+    def recover_promote(self, timeout: float, verdict: int) -> Promotion:
+        self.memory.promote()
+        promotion = self.keeper.take_over(timeout, KvVerdict(verdict))
         self._scheduler.max_req_input_len = self._serving_input_limit
         self._scheduler.idle_sleeper = self._serving_sleeper
+        return promotion
 
     def recover_seed(self, rid: str, tokens: str) -> None:
         seeds.announce(rid, tokens)

@@ -19,7 +19,7 @@ def announce(rid: str, tokens: str) -> None:
     _announced[rid] = [int(token) for token in tokens.split()]
 
 
-def admit(original: Callable[[Scheduler, Req], None], scheduler: Scheduler, request: Req) -> None:
+def sow(scheduler: Scheduler, request: Req) -> None:
     if tokens := _announced.pop(request.rid, None):
         request.output_ids.extend(tokens)
         for token in tokens:
@@ -27,14 +27,13 @@ def admit(original: Callable[[Scheduler, Req], None], scheduler: Scheduler, requ
         if request.return_logprob:
             _pad_logprobs(request, tokens)
         _seeded.add(request)
-    original(scheduler, request)
 
 
 def enqueue(
     original: Callable[..., None], scheduler: Scheduler, request: Req, **kwargs: object
 ) -> None:
     """Only now is the request's grammar compiled, so that it can catch up with the output."""
-    _announced.pop(request.rid, None)  # if it was refused before `admit`
+    _announced.pop(request.rid, None)  # if it was refused before `sow`
     if request in _seeded:
         _seeded.remove(request)
         if request.grammar:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import signal
 import socket
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +18,7 @@ from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from sglang.srt.runtime_context import get_serving
 
 from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
+from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.contract.roles import Role
@@ -131,10 +131,12 @@ class SglangEngine(Engine):
             await asyncio.sleep(0.01)
         await self._call_ranks(RankCalls.recover_park)
 
-    async def promote(self, timeout: float) -> dict[str, float]:
-        began = time.perf_counter()
-        await self._call_ranks(RankCalls.recover_promote, timeout=timeout)
-        return {"back_kv": time.perf_counter() - began}
+    async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
+        promotions = await self._call_ranks(
+            RankCalls.recover_promote, timeout=timeout, verdict=int(verdict)
+        )
+        # The ranks have kept the same.
+        return max(promotions, key=lambda promotion: sum(promotion.phases.values()))
 
     def check(self) -> None:
         if self._manager.gracefully_exit:

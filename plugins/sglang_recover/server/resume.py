@@ -22,7 +22,7 @@ from sglang.srt.managers.io_struct import (
 from llm_recover.engine.server import tickets
 from llm_recover.resume.journal import Journal, current_journal
 from sglang_recover.rank_calls import RankCalls
-from sglang_recover.server import prompts, sessions, unstreamed
+from sglang_recover.server import prompts, salts, sessions, unstreamed
 from sglang_recover.server.outputs import Output
 from sglang_recover.server.streamed import Stream
 from sglang_recover.server.unstreamed import Whole
@@ -47,6 +47,8 @@ def dispatch(
         sessions.notice(request)
         if isinstance(request, TokenizedGenerateReqInput | TokenizedEmbeddingReqInput):
             tickets.name_request(request.rid)
+        if isinstance(request, TokenizedGenerateReqInput):
+            salts.isolate(request)
         if journal and isinstance(request, TokenizedGenerateReqInput):
             seed = _prepare(journal, manager, request)
             if seed is not None:
@@ -67,6 +69,7 @@ def _prepare(
     if (first_id := track.first_name(request.rid)) != request.rid:
         _by_first_id[first_id] = state
     prompts.keep(track, manager, request)
+    salts.pass_on(track, request)
     if state.prompt_token_ids is not None:
         state.prompt_token_ids = list(request.input_ids)
     if isinstance(generation, Stream) and generation.has_finished:

@@ -30,6 +30,7 @@ from sglang.srt.mem_cache.page_interleave import PageShardSpec
 from sglang.srt.runtime_context import get_context, get_parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from llm_recover.engine.kv.pages import KvPages
 from llm_recover.engine.rank.captured_kv import CapturedKv
 from sglang_recover import hooks
 from sglang_recover.rank import kv
@@ -199,6 +200,12 @@ def shapes_for(build, tokens):
     return captured.shapes
 
 
+def back(captured, shapes):
+    lifeline = SimpleNamespace(assignment=SimpleNamespace(keep_kv=False))
+    captured.map(KvPages(lifeline, captured.spans(shapes)))
+    captured.initialise()
+
+
 def measure(build):
     """The device memory that a large pool takes in each state."""
     warm_up = shapes_for(build, WARM_UP)
@@ -212,7 +219,7 @@ def measure(build):
         captured.back_warm_up_pages(warm_up)
         found["warm_up"] = used_bytes() - before
         for state, shapes in {"half": half, "full": captured.shapes}.items():
-            captured.back(shapes)
+            back(captured, shapes)
             found[state] = used_bytes() - before
         captured.park()
         return found | {"parked": used_bytes() - before}
@@ -235,7 +242,7 @@ def compare(build):
             ours[:4096].fill_(7)
             ours[-4096:].fill_(7)
         captured.park()
-        captured.back(captured.shapes)
+        back(captured, captured.shapes)
         return {
             "equal": [torch.equal(ours.cpu(), theirs) for ours, theirs in pairs],
             "not_zero": any(theirs.any() for _, theirs in pairs),

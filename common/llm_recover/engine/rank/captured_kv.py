@@ -1,7 +1,7 @@
 """Parks a KV cache that an engine's own constructors build, whatever its layout.
 
 The constructors run while torch's calls are watched. What they allocate gets addresses without
-pages, and what they write there is repeated whenever pages are put under it.
+pages, and what they write there is repeated whenever those are initialised.
 
 Which bytes serve the first N slots is learnt by building the same cache for N slots, and comparing
 the shapes. Those bytes get pages of their own. Under the rest lies filler, since engines also run
@@ -10,7 +10,7 @@ dummy batches and whole-tensor operations.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -20,6 +20,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from llm_recover.engine.kv.pages import KvPages
 from llm_recover.errors import RecoverError
 from llm_recover.memory import open_backend
 from llm_recover.memory.backend import Access, Backend
@@ -70,12 +71,13 @@ class CapturedKv:
         self._device = device
         self._buffers: dict[int, _Buffer] = {}  # by the index of each in `shapes`
         self._is_allocating = False
-        self._fillers: defaultdict[object, Filler] = defaultdict(lambda: Filler(self._backend))
+        self._fillers: defaultdict[object, Filler] = defaultdict(lambda: Filler(self.backend))
         self._filler_bytes = 0
+        self._gap_access = Access.READ_WRITE
         self.shapes: list[torch.Size] = []
 
     @cached_property
-    def _backend(self) -> Backend:
+    def backend(self) -> Backend:
         """Opened at its first use, so that CUDA starts when and how the engine starts it."""
         return open_backend(device_name(self._device))
 
@@ -85,9 +87,14 @@ class CapturedKv:
 
     @property
     def physical_bytes(self) -> int:
-        """What the latest `back` or `back_warm_up_pages` took."""
+        """What the latest `map` or `back_warm_up_pages` took."""
         own_pages = sum(buffer.region.backed_bytes for buffer in self._buffers.values())
         return own_pages + self._filler_bytes
+
+    @property
+    def addresses(self) -> set[int]:
+        """Where its tensors begin."""
+        return {buffer.region.address for buffer in self._buffers.values()}
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -108,13 +115,44 @@ class CapturedKv:
         finally:
             self._is_allocating = was_allocating
 
+    def spans(self, shapes: Shapes) -> dict[KvRegion, list[range]]:
+        """The bytes that serve the slots of a cache with these shapes."""
+        if len(shapes) != len(self.shapes):
+            raise RecoverError(
+                f"the KV cache has {len(self.shapes)} tensors, but {len(shapes)} at another size"
+            )
+        return {
+            buffer.region: spans_of_slots(buffer.tensor, shapes[index])
+            for index, buffer in self._buffers.items()
+        }
+
     def back_warm_up_pages(self, shapes: Shapes) -> None:
         """For the slots of a cache with these shapes. What is written beyond them is lost."""
-        self._back(shapes, Access.READ_WRITE)
+        spans = self.spans(shapes)
 
-    def back(self, shapes: Shapes, timeout: float = 0) -> None:
-        """The same for serving: a write beyond the slots faults. All or nothing."""
-        retry_while_reclaiming(partial(self._back, shapes, Access.READ), timeout)
+        def back() -> None:
+            for region, wanted in spans.items():
+                region.put(region.granules(wanted))
+
+        self._put_pages(back, Access.READ_WRITE)
+        self.initialise()
+
+    def map(self, pages: KvPages, timeout: float = 0) -> None:
+        """For serving, with `pages` over `spans`: a write beyond the slots faults. All or nothing.
+
+        The tensors hold what the pages do. Call `initialise` next.
+        """
+        retry_while_reclaiming(partial(self._put_pages, pages.map, Access.READ), timeout)
+
+    def initialise(self, kept: Collection[int] = ()) -> None:
+        """Make each tensor as its constructor left it, except those at the addresses `kept`."""
+        for buffer in self._buffers.values():
+            if buffer.region.address in kept:
+                continue
+            buffer.region.zero()
+            if buffer.writes:
+                self._repeat_writes(buffer)
+                buffer.region.set_gap_access(self._gap_access)
 
     def park(self) -> None:
         for buffer in self._buffers.values():
@@ -127,18 +165,13 @@ class CapturedKv:
             _, buffer = self._buffers.popitem()
             buffer.region.close()
 
-    def _back(self, shapes: Shapes, gap_access: Access) -> None:
-        if len(shapes) != len(self.shapes):
-            raise RecoverError(
-                f"the KV cache has {len(self.shapes)} tensors, but {len(shapes)} at another size"
-            )
+    def _put_pages(self, put: Callable[[], None], gap_access: Access) -> None:
         self.park()
+        self._gap_access = gap_access
         try:
-            for index, buffer in self._buffers.items():
-                buffer.region.back(spans_of_slots(buffer.tensor, shapes[index]))
+            put()
+            for buffer in self._buffers.values():
                 self._fill_gaps(buffer)
-                if buffer.writes:
-                    self._repeat_writes(buffer)
                 buffer.region.set_gap_access(gap_access)
             self._filler_bytes = sum(filler.nbytes for filler in self._fillers.values())
         except BaseException:
@@ -158,7 +191,7 @@ class CapturedKv:
         with torch.inference_mode():
             for write in buffer.writes:
                 write()
-        self._backend.synchronize()  # before the access changes again
+        self.backend.synchronize()  # before the access changes again
 
     def _close_fillers(self) -> None:
         while self._fillers:
@@ -182,7 +215,7 @@ class CapturedKv:
         self.shapes.append(like.shape)
         if not like.numel():
             return factory(*args, **kwargs)
-        region = KvRegion(self._backend, like.nbytes)
+        region = KvRegion(self.backend, like.nbytes)
         storage = storage_at(region.address, like.nbytes, self._device)
         tensor = torch.empty(0, dtype=like.dtype, device=self._device)
         tensor.set_(storage, 0, like.shape, like.stride())

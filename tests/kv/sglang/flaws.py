@@ -1,0 +1,59 @@
+"""What goes wrong in `kills`: faults of the device, and invariants broken on purpose."""
+
+import random
+
+import torch
+
+from sglang_recover.rank.kept_kv import adoption, chains, recording, rows, sealer
+
+
+def delay_the_device():
+    """As on a GPU, what was queued ends some steps later."""
+    torch.cpu.Event.query = lambda event: random.random() < 0.6
+
+
+def scribble(rig):
+    """As a faulty kernel would: on the padding page and on some others, in use or not."""
+    for pool in rig.keeper._layout.pools:
+        for page in (0, *random.choices(range(len(pool.rows)), k=3)):
+            random.choice(pool.tensors)[page, :4] = 0xFF  # not a number
+
+
+def _nothing(*args):
+    pass
+
+
+def _seal_before_the_step(rig):
+    run_batch = rig.scheduler.run_batch
+
+    def seal_and_run(batch):
+        recording._recorder._note_running(batch.reqs)
+        recording._recorder.sealer.seal_all()
+        return run_batch(batch)
+
+    rig.scheduler.run_batch = seal_and_run
+
+
+def _follow_any_link(rig):
+    find = chains._Forest.find
+
+    def find_by_row(forest, links):
+        return find(forest, forest._rows.own[links & rows.ROW_MASK])
+
+    chains._Forest.find = find_by_row
+
+
+def _without(owner, method):
+    return lambda rig: setattr(owner, method, _nothing)
+
+
+FLAWS = {
+    "none": _nothing,
+    "seals early": _seal_before_the_step,
+    "never withdraws": _without(sealer.Sealer, "withdraw"),
+    "ignores a flush": _without(sealer.Sealer, "withdraw_all"),
+    "leaves dropped rows sealed": _without(rows.Rows, "free"),
+    "follows stale links": _follow_any_link,
+    "does not verify": _without(adoption.Adoption, "drop_changed_pages"),
+    "does not zero": _without(adoption.Adoption, "zero_the_rest"),
+}
