@@ -39,9 +39,14 @@ class SglangCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     @override
     def post_load_model(self, model: object) -> None:
+        from sglang.srt.layers.attention.attention_registry import register_attention_backend
         from sglang.srt.layers.moe import fused_moe_native
         from sglang.srt.runtime_context import get_lora, get_parallel
 
+        from sglang_recover.cpu_attention import NewTokensAttention
+
+        # Under SGLang's name for it, from which SGLang knows that it has no Triton.
+        register_attention_backend("torch_native")(NewTokensAttention)
         if get_parallel().moe_ep_size > 1:
             fused_moe_native.moe_forward_native = _forward_own_experts
         if get_lora().enable_lora:

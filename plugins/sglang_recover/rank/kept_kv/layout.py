@@ -71,7 +71,7 @@ class Layout:
         shapes = [[list(tensor.shape) for tensor in pool.tensors] for pool in self.pools]
         return [self.page_size, str(self.allocator.dtype), shapes]
 
-    def _add_token_pools(self, caches: list[KVCache]) -> None:
+    def _add_token_pools(self, caches: list[Any]) -> None:
         full_allocator = window_allocator = self.allocator
         if type(self.allocator) is SWATokenToKVPoolAllocator and not self.allocator.swa_req_ring:
             full_allocator = self.allocator.full_attn_allocator
@@ -93,7 +93,7 @@ class Layout:
         if window_allocator is not full_allocator:
             self.windows = self._add_token_pool(window_allocator, by_allocator[window_allocator])
 
-    def _add_token_pool(self, allocator: Any, caches: list[KVCache]) -> Pool:
+    def _add_token_pool(self, allocator: Any, caches: list[Any]) -> Pool:
         pages = allocator.size // self.page_size + 1
         tensors = [tensor for cache in caches for tensor in self._by_page(cache)]
         return self._add_pool(allocator, pages, tensors)
@@ -133,7 +133,7 @@ class Layout:
         return pool
 
 
-def _tensors_of(cache: KVCache) -> list[Tensor]:
+def _tensors_of(cache: Any) -> list[Tensor]:
     if type(cache) is MHATokenToKVPool:
         return [*cache.k_buffer, *cache.v_buffer]
     if type(cache) is MLATokenToKVPool:
