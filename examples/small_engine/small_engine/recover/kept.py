@@ -61,10 +61,8 @@ class KeptCache:
 def checksums_of(
     cache: torch.Tensor, blocks: Sequence[int] | NDArray[np.intp]
 ) -> NDArray[np.int64]:
-    """A block has a piece in each layer's keys and values. All take one call, which is quicker."""
-    pieces = cache.unflatten(3, (-1, BLOCK)).flatten(4).flatten(2, 3).flatten(0, 1)
-    parts, blocks_in_each, _ = pieces.shape
-    indices = torch.tensor(blocks, dtype=torch.long)[:, None] + blocks_in_each * torch.arange(parts)
-    piece_bytes = pieces.flatten(0, 1).view(torch.uint8)
-    sums = block_checksums([piece_bytes], indices.flatten().to(cache.device))
-    return sums.cpu().view(indices.shape).sum(dim=1).numpy()
+    """One view has a block's piece of every layer, so that few kernels are launched."""
+    pieces = cache.unflatten(3, (-1, BLOCK)).flatten(4).view(torch.uint8)
+    by_block = pieces.flatten(2, 3).movedim(2, 0)
+    indices = torch.tensor(blocks, dtype=torch.long).to(cache.device)
+    return block_checksums([by_block], indices).cpu().numpy()
