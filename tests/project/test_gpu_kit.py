@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from gpu_kit.programs.late_writes import WRITE_CLOCK
-from harness.servers import ROOT, is_alive, run, wait_until
+from harness.servers import ROOT, environment, is_alive, run, wait_until
 from tests.simulated_gpu import H100, SimulatedGpu
 
 pytestmark = pytest.mark.slow
@@ -93,6 +93,27 @@ def test_a_size_is_measured_or_said_not_to_fit(kit, tmp_path):
     assert "it needs 103.00 GiB" in report["checks"]["reclaim 100GiB"]["reason"]
 
 
+def test_a_write_that_lands_after_the_fence_is_found(tmp_path):
+    """The fence passes at once, and the kill comes late: so would kernels that outlast it."""
+    code = f"""
+import sys, threading
+sys.path[:0] = [{str(ROOT / "tools")!r}]
+from gpu_kit.programs import late_writes
+
+async def passes(_):
+    return True
+
+def kill_later(victim, kill=late_writes.Victim.kill):
+    threading.Timer(2, kill, [victim]).start()
+    return late_writes.time.perf_counter()
+
+late_writes.Fence.wait, late_writes.Victim.kill = passes, kill_later
+print(late_writes.measure("queued")["wrote_after_fence"])
+"""
+    done = run(sys.executable, "-c", code, env=environment(**SimulatedGpu(tmp_path).env))
+    assert done.stdout == "True\n", done.stderr
+
+
 def test_a_check_that_hangs_is_ended_with_all_that_it_started(tmp_path):
     """In a process of its own, since the runner ends all of its descendants."""
     daemon = f"setsid sh -c 'echo $$ >{tmp_path}/pid; exec sleep 300' &"
@@ -163,4 +184,6 @@ def test_every_check_runs_on_a_bare_machine_without_a_network(kit, bare_python, 
     assert set(report["checks"]["suite"]["result"]["counts"]) == {"passed"}
     for measurement in ("attach", "promote", "reclaim"):
         assert report["seconds"][measurement]["64MiB"] > 0
+    assert report["checks"]["promote 64MiB"]["result"]["kept_tokens"] > 400
+    assert report["checks"]["late-writes queued"]["result"]["fence_had_evidence"]
     wait_until(lambda: gpu.used_bytes() == 0)

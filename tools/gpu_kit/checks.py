@@ -29,11 +29,13 @@ def all_checks(kit: Path, model: str, sizes: Sequence[str]) -> list[KitCheck]:
     drill = [*_PYTHON, "llm_recover", "drill", "--json", "--kills=2", "--", *engine]
     suite = _program("suite", str(kit / "suite"))
     checkpoint_test = "tests/device/test_checkpoint.py"
+    fence_test = "tests/device/test_fence.py"  # it only runs `late-writes`
+    others = [f"--ignore={checkpoint_test}", f"--ignore={fence_test}"]
     checks = [
         KitCheck("hardware", _program("hardware"), 90),  # it reads torch from a cold disk
         KitCheck("doctor", [*_PYTHON, "llm_recover", "doctor", "--json"], 40),
         KitCheck("drill", drill, 140),
-        KitCheck("suite", [*suite, "tests/device", f"--ignore={checkpoint_test}"], 140),
+        KitCheck("suite", [*suite, "tests/device", *others], 140),
         KitCheck("late-writes", _program("late_writes", "queued"), 40, "queued"),
         KitCheck("late-writes", _program("late_writes", "running"), 40, "running"),
     ]

@@ -52,6 +52,11 @@ class Victim:
         self._waiter = threading.Thread(target=self._wait, daemon=True)
 
     @property
+    def pid(self) -> int:
+        assert self._process.pid is not None
+        return self._process.pid
+
+    @property
     def has_exited(self) -> bool:
         return self._exited_at is not None
 

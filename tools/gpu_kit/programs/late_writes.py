@@ -1,16 +1,20 @@
 """`queued` or `running`: how long a killed process's kernels go on writing to shared pages.
 
 The process has a full queue of short kernels, or one that would run for many seconds. This one
-maps the same pages, and reads the word that they keep changing.
+maps the same pages, and reads the word that they keep changing. It fails if that changes after
+the supervisor's own fence has passed, since the next engine would have the pages by then.
 """
 
+import asyncio
 import ctypes
 import itertools
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
@@ -22,6 +26,7 @@ from gpu_kit.programs.common import Victim, print_result, require_room
 from llm_recover.memory import open_backend
 from llm_recover.memory.backend import Access, Backend, Handle, map_and_release
 from llm_recover.pytorch.device.storage import device_name, storage_at
+from llm_recover.supervisor.kv.fence import Fence
 from llm_recover.system.units import MIB
 
 _SIZE = 256 * MIB  # filling it takes much longer than a launch, so the queue grows
@@ -83,6 +88,32 @@ def write(connection: Connection, kind: str) -> None:
     signal.pause()
 
 
+class FenceThread:
+    """The supervisor's fence, on a loop of its own, so that no read of the GPU holds it up."""
+
+    def __init__(self, writer: int, device: str) -> None:
+        self.ended_at: float | None = None
+        self.is_proved = False
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        preparing = self._prepare(writer, device)
+        self._fence = asyncio.run_coroutine_threadsafe(preparing, self._loop).result()
+
+    def begin(self) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(self._wait(), self._loop)
+
+    async def _prepare(self, writer: int, device: str) -> Fence:
+        fence = Fence()
+        fence.add_writer(writer, device)
+        await fence.note_memory(device)
+        return fence
+
+    async def _wait(self) -> None:
+        self.is_proved = await self._fence.wait()
+        self.ended_at = time.perf_counter()
+        self._fence.close()
+
+
 def measure(kind: str) -> dict[str, float]:
     require_room(_SIZE)
     backend = _backend()
@@ -100,8 +131,9 @@ def measure(kind: str) -> dict[str, float]:
     send_handle(writer.connection, descriptor, os.getpid())  # the pid matters on Windows alone
     writer.receive()
     _wait_for_writes(read)
+    fence = FenceThread(writer.pid, backend.device)
     time.sleep(_RUN_UP_SECONDS)
-    return _kill_and_watch(writer, read)
+    return _kill_and_watch(writer, fence, read)
 
 
 def _wait_for_writes(read: Callable[[], int]) -> None:
@@ -113,11 +145,14 @@ def _wait_for_writes(read: Callable[[], int]) -> None:
         seen.add(read())
 
 
-def _kill_and_watch(writer: Victim, read: Callable[[], int]) -> dict[str, float]:
+def _kill_and_watch(
+    writer: Victim, fence: FenceThread, read: Callable[[], int]
+) -> dict[str, float]:
     """A read may be held up while the driver cleans up, so the last write gets two bounds."""
     last_value = read()
     last_asked_at = time.perf_counter()
     killed_at = writer.kill()
+    fencing = fence.begin()
     earliest = killed_at
     latest = killed_at
     quiet_since = killed_at
@@ -127,14 +162,19 @@ def _kill_and_watch(writer: Victim, read: Callable[[], int]) -> dict[str, float]
         if value != last_value:  # a write came after the last read began, and before this one ended
             earliest = max(last_asked_at, killed_at)
             latest = time.perf_counter()
-        if value != last_value or not writer.has_exited:
+        if value != last_value or not writer.has_exited or not fencing.done():
             quiet_since = time.perf_counter()
         last_value = value
         last_asked_at = asked_at
+    fencing.result()
+    assert fence.ended_at is not None
     return {
         "seconds": latest - killed_at,
         "at_least_seconds": earliest - killed_at,
         "exit_seconds": writer.exited_at() - killed_at,
+        "fence_seconds": fence.ended_at - killed_at,
+        "fence_had_evidence": fence.is_proved,
+        "wrote_after_fence": fence.is_proved and earliest > fence.ended_at,
     }
 
 
@@ -156,4 +196,7 @@ def _checked(outcome: tuple[Any, ...]) -> Any:
 
 
 if __name__ == "__main__":
-    print_result(measure(sys.argv[1]))
+    result = measure(sys.argv[1])
+    print_result(result)
+    if result["wrote_after_fence"]:
+        sys.exit("a write landed after the fence had passed: turn keep-kv off on this machine")

@@ -1,4 +1,4 @@
-"""`SIZE MODEL`: a whole failover of the small engine, with a KV cache of that size."""
+"""`SIZE MODEL`: a whole failover of the small engine, which keeps a KV cache of that size."""
 
 import os
 import sys
@@ -10,7 +10,8 @@ from llm_recover.servers.client import Answer, CompletionClient
 from llm_recover.supervisor.client import get_status
 from small_engine.settings import parse_size
 
-_QUESTION = {"prompt": "A failover begins with", "max_tokens": 16, "temperature": 0}
+_PROMPT = "".join(f"Failover {number:02} begins with a kill. " for number in range(15))
+_QUESTION = {"prompt": _PROMPT, "max_tokens": 16, "temperature": 0}
 
 
 def measure(size: str, model: str) -> dict[str, object]:
@@ -34,6 +35,9 @@ def measure(size: str, model: str) -> dict[str, object]:
     return {
         "seconds": recovery.seconds,
         "phases": recovery.phases,
+        "kept_tokens": recovery.kept_tokens,
+        "why_none_kept": recovery.why_none_kept,
+        "uncached_first_token_seconds": before.first_token_seconds,
         "kill_to_first_token_seconds": after.times[0] - killed_at,
         "primary_start_seconds": primary.start_seconds,
         "shadow_start_seconds": shadow.start_seconds,
@@ -48,4 +52,7 @@ def _ask(client: CompletionClient) -> Answer:
 
 
 if __name__ == "__main__":
-    print_result(measure(*sys.argv[1:]))
+    result = measure(*sys.argv[1:])
+    print_result(result)
+    if why := result["why_none_kept"]:
+        sys.exit(f"none of the KV cache was kept: {why}")
