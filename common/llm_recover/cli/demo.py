@@ -1,5 +1,7 @@
 """Starts a protected server, and kills its engine in the middle of an answer."""
 
+import itertools
+import json
 import os
 
 from llm_recover.contract.plugin import installed_plugins
@@ -10,7 +12,7 @@ from llm_recover.servers.activities import announced, plain_console
 from llm_recover.servers.background import free_port, in_background, kill_engine, usable_gpus
 from llm_recover.servers.client import Answer, CompletionClient
 from llm_recover.supervisor.client import get_status
-from llm_recover.supervisor.state.recoveries import format_phases
+from llm_recover.supervisor.state.recoveries import describe_kept, format_phases
 from llm_recover.system.console import printable
 
 # The demo talks to nothing but itself and the model hub.
@@ -23,6 +25,15 @@ _LOOPBACK = {
 
 _QUESTION = "What is the capital of France, and what is it known for?"
 _TOKENS = 48
+
+# The question follows a long text, since a restart would have to prefill that again.
+_TOWNS = "Lyon", "Lille", "Nantes", "Marseille", "Bordeaux", "Toulouse", "Nice", "Rennes"
+_DIARY = "".join(
+    f"We took the morning train from {start} to {end}, and walked through the old town. "
+    for start, end in itertools.permutations(_TOWNS, 2)
+)
+_TEMPLATE_TOKENS = 100  # with the question
+_CHARACTERS_PER_TOKEN = 3.5  # tokenizers put more than that of such words into one
 
 console = plain_console()
 
@@ -42,22 +53,48 @@ def run_demo(engine: str, model: str) -> None:
             primary = replica.wait_for("serving", activity)
         with announced(console, "Preparing its shadow") as activity:
             replica.wait_for("parked", activity)
-        unbroken = _ask(port, model)
-        resumed = _ask(port, model, primary, kill_after=len(unbroken.pieces) // 3)
+        client = CompletionClient(port)
+        request = _long_request(client, model)
+        unbroken = _ask(client, request)
+        resumed = _ask(client, request, primary, kill_after=len(unbroken.pieces) // 3)
         recoveries = get_status(replica.directory).recoveries
         if not recoveries:
             raise RecoverError("the answer was over before the kill; try a model that says more")
         # They may differ: in half precision, the prefill that resumes a stream need not round as
         # the steps that it repeats did.
         likeness = "the same" if resumed.text == unbroken.text else "not the same"
-        pause = resumed.longest_pause()
         console.print(f"\nThe two answers are {likeness}.", style="bold green")
-        console.print(f"The longest pause in the second: {pause:6.2f} s", style="bold green")
-        console.print(f"Starting the engine took:        {primary.start_seconds:6.2f} s")
+        _show_time("The longest pause in the second", resumed.longest_pause(), "bold green")
+        prefill = f"Prefilling its {unbroken.prompt_tokens} tokens took"
+        _show_time(prefill, unbroken.first_token_seconds)
+        _show_time("Starting the engine took", primary.start_seconds or 0)
+        console.print(f"In the failover, {printable(describe_kept(recoveries[-1]))}.")
         console.print(f"Promotion: {format_phases(recoveries[-1].phases)}", style="dim")
 
 
-def _ask(port: int, model: str, victim: EngineStatus | None = None, kill_after: int = 0) -> Answer:
+def _show_time(label: str, seconds: float, style: str | None = None) -> None:
+    console.print(f"{label + ':':33}{seconds:6.2f} s", style=style)
+
+
+def _long_request(client: CompletionClient, model: str) -> dict[str, object]:
+    context = json.loads(client.get("/v1/models"))["data"][0]["max_model_len"]
+    characters = int((context - _TOKENS - _TEMPLATE_TOKENS) * _CHARACTERS_PER_TOKEN)
+    diary, _, _ = _DIARY[:characters].rpartition(".")
+    return {
+        "model": model,
+        "messages": [{"role": "user", "content": f"{diary}.\n\n{_QUESTION}"}],
+        "max_tokens": _TOKENS,
+        "temperature": 0,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def _ask(
+    client: CompletionClient,
+    request: dict[str, object],
+    victim: EngineStatus | None = None,
+    kill_after: int = 0,
+) -> Answer:
     """Prints the answer as it streams, and kills the `victim` after `kill_after` pieces."""
 
     def show(answer: Answer) -> None:
@@ -66,10 +103,8 @@ def _ask(port: int, model: str, victim: EngineStatus | None = None, kill_after: 
             kill_engine(victim)
             console.print(f" [kill -9 {' '.join(map(str, victim.pids))}]", style="bold red", end="")
 
-    console.print(f"\n> {_QUESTION}", style="bold")
-    messages = [{"role": "user", "content": _QUESTION}]
-    request = {"model": model, "messages": messages, "max_tokens": _TOKENS, "temperature": 0}
-    answer = CompletionClient(port).stream(request, show)
+    console.print(f"\n> [a long travel diary] {_QUESTION}", style="bold")
+    answer = client.stream(request, show)
     console.print()
     if answer.error:
         raise RecoverError(answer.error)

@@ -22,23 +22,25 @@ _DEFAULT_CONTEXT = 128  # for a server that states none
 _TOP_LOGPROBS = 5
 _TRIAL_PROMPT = "Hello"
 
-_SHARED_PREFIX = "".join(
-    f"On day {day} the ship sailed {day * 7 % 90} miles north. " for day in range(16)
-)
+_LOGBOOK = [f"On day {day} the ship sailed {day * 7 % 90} miles north. " for day in range(300)]
+_SHARED_PREFIX = "".join(_LOGBOOK[:16])
 # A resumed stream meets the prefix cache where two prompts overlap, and where two are equal.
-_PROMPTS = (
+_SHORT_PROMPTS = (
     "The three longest rivers in Europe are",
-    "def fibonacci(n):",
     _SHARED_PREFIX + "The captain wrote:",
     _SHARED_PREFIX + "Then the storm came, and",
     "A recipe for bread begins with",
     "A recipe for bread begins with",
 )
+# Its stream shows what the kept KV cache saves.
+_LONG_PROMPT = "".join(_LOGBOOK[100:]) + "In all, the voyage"
 
 
-def write_questions(client: CompletionClient) -> list[Question]:
+def write_questions(client: CompletionClient, kv_tokens: int | None = None) -> list[Question]:
+    """The last has the long prompt. `kv_tokens` is the size of the server's cache."""
     model = json.loads(client.get("/v1/models"))["data"][0]
     context = model.get("max_model_len") or _DEFAULT_CONTEXT
+    context = min(context, kv_tokens or context)
     if context < _SMALLEST_CONTEXT:
         raise RecoverError(f"a drill needs a context of {_SMALLEST_CONTEXT} tokens, not {context}")
     request = {"model": model["id"], "temperature": 0, "ignore_eos": True}
@@ -51,7 +53,9 @@ def write_questions(client: CompletionClient) -> list[Question]:
     # No tokenizer makes more than one token of an ASCII character.
     characters = context - answer_tokens - _SPECIAL_TOKENS
     request |= {"max_tokens": answer_tokens}
-    return [request | {"prompt": prompt[-characters:]} for prompt in _PROMPTS]
+    short = [request | {"prompt": prompt[-characters:]} for prompt in _SHORT_PROMPTS]
+    with_usage = request | {"stream_options": {"include_usage": True}}
+    return [*short, with_usage | {"prompt": _LONG_PROMPT[-characters:]}]
 
 
 def _answer_tokens(client: CompletionClient, request: Question, most: int) -> int:
@@ -69,16 +73,26 @@ def ask_together(
     questions: Sequence[Question],
     midway: Callable[[], None] = lambda: None,
 ) -> list[Answer]:
-    """Calls `midway` once, as soon as one answer is well under way."""
+    """Calls `midway` once, as soon as one answer is well under way.
+
+    The long prompt is prefilled alone, so that its stream is among those that have begun by then.
+    """
+    *short, long = questions
+    has_begun = threading.Event()
     once = threading.Lock()  # the first thread takes it, and never gives it back
 
     def on_piece(answer: Answer) -> None:
-        if _is_under_way(answer, questions[0]["max_tokens"]) and once.acquire(blocking=False):
+        has_begun.set()
+        if _is_under_way(answer, long["max_tokens"]) and once.acquire(blocking=False):
             midway()
 
     pool = ThreadPoolExecutor(len(questions))
     try:
-        return list(pool.map(lambda question: client.stream(question, on_piece), questions))
+        first = pool.submit(client.stream, long, on_piece)
+        first.add_done_callback(lambda _: has_begun.set())
+        has_begun.wait()
+        others = pool.map(lambda question: client.stream(question, on_piece), short)
+        return [*others, first.result()]
     finally:
         pool.shutdown(wait=False)  # after Ctrl-C, the streams end with their server
 

@@ -14,6 +14,8 @@ class DrillReport(msgspec.Struct):
     problems: list[str] = []
     restart_seconds: float | None = None
     pause_seconds: list[float] = []
+    long_prompt_tokens: int | None = None
+    long_prompt_first_token_seconds: float | None = None  # from the stock engine, uncached
     recoveries: list[Recovery] = []
     requests: int = 0
     resumed_streams: int = 0
@@ -37,7 +39,9 @@ def print_json(report: DrillReport) -> None:
 def print_summary(report: DrillReport) -> None:
     rows = {
         "A stock restart": _seconds(report.restart_seconds),
+        "Prefilling the long prompt": _long_prompt(report),
         "The pause at each kill": ", ".join(map(_seconds, report.pause_seconds)),
+        "KV tokens kept": ", ".join(map(_kept, report.recoveries)),
         "Recovered by": ", ".join(recovery.path for recovery in report.recoveries),
         "Requests": _requests(report),
         "Compared with stock": _comparison(report),
@@ -49,7 +53,7 @@ def print_summary(report: DrillReport) -> None:
     if report.loader_reason:
         rows["Shadows run the loader"] = report.loader_reason
     for name, value in rows.items():
-        print(f"{name + ':':27}{printable(value or 'not measured')}")
+        print(f"{name + ':':28}{printable(value or 'not measured')}")
     print("\nThe drill passed." if report.passed else "\nThe drill FAILED:")
     for problem in report.problems[:_SHOWN_PROBLEMS]:
         print(f"- {printable(problem)}")
@@ -63,6 +67,19 @@ def _seconds(seconds: float | None) -> str:
 
 def _bytes(size: int | None) -> str:
     return "" if size is None else format_bytes(size)
+
+
+def _long_prompt(report: DrillReport) -> str:
+    seconds = _seconds(report.long_prompt_first_token_seconds)
+    if report.long_prompt_tokens is None:
+        return seconds
+    return f"{seconds}, for {report.long_prompt_tokens:,} tokens"
+
+
+def _kept(recovery: Recovery) -> str:
+    if recovery.kept_tokens:
+        return f"{recovery.kept_tokens:,}"
+    return f"none ({recovery.why_none_kept})"
 
 
 def _left_behind(things: list[str] | None) -> str:

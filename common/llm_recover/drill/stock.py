@@ -41,9 +41,11 @@ class StockDrill:
         with self._server("Starting the stock engine") as server:
             self.report.stock_kv_tokens = measures.kv_tokens(self.command)
             with announced(self.console, "Asking the stock engine") as activity:
-                questions = write_questions(client)
+                questions = write_questions(client, self.report.stock_kv_tokens)
                 together = ask_together(client, questions)
                 _require_answered(together, server, activity)
+            self.report.long_prompt_tokens = together[-1].prompt_tokens
+            self.report.long_prompt_first_token_seconds = together[-1].first_token_seconds
             gpus = memory.taken(self.command.gpus)
             killed_at = time.perf_counter()
         memory.not_reclaimed(gpus)  # waits, or the next start would find too little free memory

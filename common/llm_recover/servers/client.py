@@ -33,10 +33,16 @@ class Answer:
     tokens: list[Token] = field(default_factory=list)  # if log-probabilities were asked for
     finish_reason: str | None = None
     error: str | None = None
+    prompt_tokens: int | None = None  # if the usage was asked for
+    asked_at: float = field(default_factory=time.perf_counter)
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.times[0] - self.asked_at
 
     def longest_pause(self, after: float = 0) -> float:
         """The longest wait between two pieces, among the waits that ended `after` that time."""
@@ -65,6 +71,8 @@ class CompletionClient:
         answer = Answer()
         try:
             for event in self._events(path, {**request, "stream": True}):
+                if usage := event.get("usage"):
+                    answer.prompt_tokens = usage["prompt_tokens"]
                 for choice in event.get("choices", []):
                     had_output = _add_output(answer, choice)
                     if had_output:
