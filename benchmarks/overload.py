@@ -44,7 +44,7 @@ def overload(replica: Protected, seconds: float) -> list[float]:
         until = time.monotonic() + seconds
         clients = [pool.submit(keep_asking, replica, seed, until) for seed in range(CLIENTS)]
         time.sleep(seconds / 2)
-        replica.kill_primary()  # its successor prefills the whole backlog
+        replica.kill_primary()  # its successor gets the whole backlog at once
         return [taken for client in clients for taken in client.result()]
 
 

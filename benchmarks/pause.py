@@ -1,5 +1,6 @@
 """The pause in a stream whose engine is killed, against the promotion and the stream's prefill.
 
+The KV cache is not kept, so the whole stream is prefilled again; `kept_kv` has the other case.
 Runs on the CPU. Exits with status 1 if the target is missed. Run nothing else meanwhile.
 """
 
@@ -55,11 +56,12 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=5)
     arguments = parser.parse_args()
     kind = engines.ENGINES[arguments.engine]
+    flags = *kind.cpu_flags, "--no-recover-keep-kv"
     pauses = []
     excesses = []
     with (
         tempfile.TemporaryDirectory() as name,
-        Protected(kind, Path(name), *kind.cpu_flags, via=kind.supervisor) as replica,
+        Protected(kind, Path(name), *flags, via=kind.supervisor) as replica,
     ):
         for number in range(1, arguments.kills + 1):
             replica.wait_for("parked")

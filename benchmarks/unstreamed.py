@@ -30,10 +30,9 @@ def timed(replica: Protected, prompt: list[int], tokens: int) -> tuple[float, st
 
 
 def measure(replica: Protected, number: int) -> float:
-    """The killed answer's time beyond the prefill of what it had, over the unbroken one's."""
+    """The killed answer's time over the unbroken one's."""
     replica.wait_for("parked")
     settle()
-    prefill, _ = timed(replica, uncached_prompt(PROMPT_TOKENS + TOKENS_BEFORE_KILL), 1)
     prompt = uncached_prompt(PROMPT_TOKENS)
     unbroken, expected = timed(replica, prompt, TOKENS)
     # A client cannot see how far such an answer is, so the kill goes by the clock.
@@ -46,8 +45,8 @@ def measure(replica: Protected, number: int) -> float:
         sys.exit("the answer was over before the kill: the machine's speed is not steady")
     if text != expected:
         sys.exit("the answer differs from the unbroken one")
-    ratio = (killed - prefill) / unbroken
-    say(f"unbroken {unbroken:.2f} s, killed {killed:.2f} s, prefill {prefill:.2f} s: {ratio:.2f}")
+    ratio = killed / unbroken
+    say(f"unbroken {unbroken:.2f} s, killed {killed:.2f} s: {ratio:.2f}")
     return ratio
 
 

@@ -41,7 +41,7 @@ def write_moe(directory):
     return directory
 
 
-def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
+def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256, context=1024):
     """Returns the weights' size in bytes. A large one is quick: it tiles one random pattern."""
     config = transformers.LlamaConfig(
         architectures=["LlamaForCausalLM"],
@@ -51,7 +51,7 @@ def write_llama(directory, seed=0, layers=2, hidden=128, intermediate=256):
         num_hidden_layers=layers,
         num_attention_heads=hidden // 64,
         num_key_value_heads=2,
-        max_position_embeddings=1024,
+        max_position_embeddings=context,
         tie_word_embeddings=True,
         dtype="bfloat16",
     )

@@ -165,8 +165,8 @@ class Client:
         response = self.http.post(f"{kind.lora_routes}/{verb}_lora_adapter", json=body)
         assert response.status_code == 200, response.text
 
-    def first_token_time(self, prompt):
-        request = self.request(prompt, 1, stream=True)
+    def first_token_time(self, prompt, **extra):
+        request = self.request(prompt, 1, stream=True, **extra)
         with self.http.stream("POST", "/v1/completions", json=request) as response:
             lines = response.raise_for_status().iter_lines()
             event = next(lines)

@@ -1,5 +1,6 @@
 """Times a first token, and the phases that lead to it."""
 
+import secrets
 import sys
 import time
 
@@ -51,7 +52,8 @@ class Stopwatch:
 
     def mark_first_token(self, server: Client) -> None:
         """Sends a streamed request. The mark is at its first token, not at its end."""
-        self._mark_at(ANSWER, server.first_token_time(PROMPT))
+        uncached = {"cache_salt": secrets.token_hex(8)}  # an earlier one's blocks outlive a kill
+        self._mark_at(ANSWER, server.first_token_time(PROMPT, **uncached))
 
     def split(self, whole: str, part: str, seconds: float) -> None:
         """Moves time that a log or the supervisor has measured from one phase to a new one."""
