@@ -79,6 +79,7 @@ def test_without_shadows_or_log_probabilities_the_summary_says_so(engine, env):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "The drill passed."), done.stderr
     rows = dict(map(str.strip, line.split(":")) for line in done.stdout.splitlines()[:-2])
     assert (rows["Recovered by"], rows["Left behind"]) == ("gms", "nothing")
+    assert rows["KV tokens kept"] == "none (the cache held no complete block)"
     assert rows["Compared with stock"].startswith("the exact text")
 
 

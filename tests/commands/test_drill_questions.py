@@ -30,6 +30,21 @@ class Server:
         return answer
 
 
+class NotingServer:
+    """Repeats each prompt, in one piece."""
+
+    def __init__(self, longest=1 << 20):
+        self.longest = longest
+        self.prompts = []
+
+    def stream(self, request, on_piece):
+        if len(request["prompt"]) > self.longest:
+            return Answer(error="too long")
+        self.prompts.append(request["prompt"])
+        on_piece(answer := Answer([request["prompt"]]))
+        return answer
+
+
 @pytest.mark.parametrize(
     ("server", "tokens"),
     [
@@ -51,6 +66,23 @@ def test_answers_are_long_enough_to_be_interrupted(server, tokens):
         assert 0 < len(question["prompt"]) < (server.context or 128) - tokens
     ask_together(server, questions, midway=lambda: kills.append(1))
     assert kills == [1]
+
+
+def test_the_long_prompt_fits_a_cache_that_is_smaller_than_the_context():
+    assert len(write_questions(Server())[-1]["prompt"]) > 8000
+    assert 3900 < len(write_questions(Server(), kv_tokens=4000)[-1]["prompt"]) < 4000 - 48
+
+
+def test_the_long_prompt_has_its_first_token_before_the_others_are_sent():
+    questions = write_questions(Server())
+    answers = ask_together(server := NotingServer(), questions)
+    assert server.prompts[0] == questions[-1]["prompt"]
+    assert [answer.pieces[0] for answer in answers] == [each["prompt"] for each in questions]
+
+
+def test_a_long_prompt_that_is_refused_holds_up_no_other():
+    answers = ask_together(NotingServer(longest=1000), write_questions(Server()))
+    assert [bool(answer.error) for answer in answers] == [False] * 5 + [True]
 
 
 def test_a_context_too_small_for_a_drill_is_named():

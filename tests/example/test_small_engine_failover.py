@@ -52,6 +52,8 @@ def test_the_drill_passes_on_a_cpu(tmp_path):
     report = drill(command("--device=cpu", "--max-model-len=128"), small_environment(tmp_path))
     assert_passed(report)
     assert (report.near_ties, report.loader_reason) == (0, None)
+    assert report.long_prompt_tokens >= 60
+    assert report.recoveries[0]["kept_tokens"] >= 32
     assert (report.stock_kv_tokens, report.kv_tokens_given_up) == (16 * 128, 0)
 
 

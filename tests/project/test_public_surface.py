@@ -135,6 +135,8 @@ DRILL_FIELDS = {
     "problems",
     "restart_seconds",
     "pause_seconds",
+    "long_prompt_tokens",
+    "long_prompt_first_token_seconds",
     "recoveries",
     "requests",
     "resumed_streams",

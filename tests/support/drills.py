@@ -22,4 +22,5 @@ def assert_passed(report, kills=1, path="shadow"):
     assert [recovery["path"] for recovery in report.recoveries] == [path] * kills
     assert len(report.pause_seconds) == kills
     assert min(report.restart_seconds, *report.pause_seconds, report.compared_tokens) > 0
+    assert report.long_prompt_first_token_seconds > 0
     assert report.resumed_streams >= kills

@@ -75,6 +75,7 @@ def test_a_trained_model_passes_on_a_cpu(kind, taken_port, record_property):
     report = run_drill(kind, model_path(), taken_port, *kind.cpu_flags, env=cpu_environment())
     assert_passed(report)
     assert report.tolerance < 0.01
+    assert report.recoveries[0]["kept_tokens"] > report.long_prompt_tokens > 300
     pause, restart = report.pause_seconds[0], report.restart_seconds
     record_property(
         "figure", f"{kind.name}'s drill: a pause of {pause:.1f} s, a restart {restart:.0f} s"

@@ -119,3 +119,6 @@ def test_it_installs_beside_an_engine_and_runs_the_demo_without_root(release, or
     assert len(after) > len(before)
     assert before + after == answers[0]
     assert "The two answers are the same." in demo.stdout
+    prompt = int(re.search(r"Prefilling its (\d+) tokens", demo.stdout)[1])
+    kept = int(re.search(r"(\d+) tokens of the KV cache were kept", demo.stdout)[1])
+    assert kept > prompt > 700
