@@ -76,6 +76,7 @@ def test_a_shadow_on_a_gpu_is_small_and_resumes_streams_from_its_graph(tmp_path,
         expected = stock_answers(tmp_path, background)  # on the CPU
         shadow = replica.wait_for("parked")
         assert 60 * GIB < gpu.used_bytes() < 62 * GIB
+        assert answers(replica, background) == expected  # so that there are blocks to keep
         gpu.set_reclaim_delay(0.2)  # the fence waits for that
         before = gpu.calls(shadow.pids[0])
         assert answers(replica, background, replica.kill_primary) == expected
@@ -112,6 +113,7 @@ def test_streams_resume_after_a_restore_from_a_snapshot(tmp_path, background, cr
         expected = stock_answers(tmp_path, background)
         replica.wait_for_snapshot()
         replica.wait_for("parked")
+        assert answers(replica, background) == expected  # so that there are blocks to keep
         assert answers(replica, background, replica.kill_all_engines) == expected
         recovery = replica.wait_for_recovery()
         assert (recovery.path, recovery.why_none_kept) == ("snapshot", None)

@@ -23,6 +23,7 @@ POOL_BYTES = 6 * MIB
 POOL_SHAPE = 2, 2, -1, 256, 64  # layer, keys or values, slot, position, width
 FLAGS = "--max-model-len=256", "--dtype=float32", f"--kv-cache-size={POOL_BYTES // MIB}MiB"
 PROMPT = random.Random(0).choices(range(90), k=10 * BLOCK)
+OWN_FAILURE = signal.SIGALRM  # it counts as SIGSEGV does, and leaves no core file
 
 
 def map_pool(replica):
@@ -53,7 +54,6 @@ def assert_same(found, expected):
 
 
 def fail_over(replica, signum):
-    """The recovery. SIGKILL comes from outside, and SIGABRT is the engine's own failure."""
     replica.wait_for("parked")
     number = len(replica.status().recoveries) + 1
     os.kill(replica.wait_for("serving").pids[0], signum)
@@ -81,12 +81,12 @@ def test_each_verdict_keeps_what_it_allows(tmp_path, gpu, device):
         assert pool.tobytes() == before  # the shadow has warmed up elsewhere
 
         pool[1, 0, :, 3 * BLOCK + 5, 7] = np.nan  # in every slot
-        verified = fail_over(replica, signal.SIGABRT)
+        verified = fail_over(replica, OWN_FAILURE)
         assert verified.kept_tokens == 3 * BLOCK
         assert_same(ask(replica), unbroken)
 
         pool[:] = np.nan
-        emptied = fail_over(replica, signal.SIGABRT)
+        emptied = fail_over(replica, OWN_FAILURE)
         assert (emptied.kept_tokens, emptied.why_none_kept) == (0, kv_cache.REPEATED_FAILURE)
         assert_same(ask(replica), unbroken)
 
