@@ -72,10 +72,10 @@ class Engine:
         asyncio.run(self.while_scripted("slow-load"))
         model = self.script / "model.bin"
         self.ranks = [Rank(self, n, device, model) for n, device in enumerate(devices)]
-        if not self.line.assignment.is_shadow:
-            self.cache.take_over(KvVerdict.EMPTY)
 
     async def warm_up(self):
+        if not self.line.assignment.is_shadow or self.scripted("borrow-early"):
+            self.cache.take_over(KvVerdict.EMPTY)
         await self.while_scripted("slow-start")
         if self.scripted("no-rebuild") or self.line.assignment.run_loader:
             self.line.send(RunsLoader("scripted"))

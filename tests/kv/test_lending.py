@@ -9,16 +9,14 @@ import pytest
 
 from harness.scriptable_engine.cache import TOKENS_PER_ENGINE
 from harness.scriptable_engine.stream import is_one_answer
-from harness.servers import BIN, GmsServer, is_alive, run, wait_until
+from harness.servers import BIN, GmsServer, is_alive, kill_engine, run, wait_until
 from harness.snapshots import snapshot_variables
-from llm_recover.contract import control
-from llm_recover.engine.questions import borrow
-from llm_recover.errors import RecoverError
 from llm_recover.gateway.head_start import LONGEST_SECONDS
 from llm_recover.gms.client import list_sets
 from llm_recover.policy.parts import kv_cache
 from tests.simulated_gpu import SimulatedGpu
 from tests.support.metrics import scrape
+from tests.support.shortage import without_descriptors
 
 pytestmark = pytest.mark.slow
 
@@ -114,12 +112,20 @@ def test_a_shared_gms_that_is_replaced_gets_the_pool_back(scripted, tmp_path):
         assert fail_over(replica).kept_tokens == TOKENS_PER_ENGINE
 
 
-def test_a_parked_shadow_may_not_borrow(scripted, monkeypatch):
-    replica = scripted()
-    shadow = replica.wait_for("parked")
-    monkeypatch.setenv(control.SOCKET_VARIABLE, str(replica.run_dir / "control.sock"))
-    with pytest.raises(RecoverError, match="e2 may not touch the KV cache"):
-        borrow(control.BorrowKvTable(shadow.id, "table", 4096))
+def test_a_shadow_that_warms_up_may_not_borrow(scripted):
+    replica = scripted(script=["e2.borrow-early"])
+    replica.wait_for_log("e2 may not touch the KV cache")
+    assert replica.wait_for("parked").id == "e3"
+
+
+def test_it_is_kept_while_the_supervisor_has_no_descriptor(scripted):
+    replica = scripted(script=HOLDS_TOKENS)
+    replica.wait_for("parked")
+    primary = replica.wait_for("serving")
+    with without_descriptors(replica):
+        kill_engine(primary)
+        replica.wait_for_log("e2 is serving")
+    assert replica.wait_for_recovery().kept_tokens == TOKENS_PER_ENGINE
 
 
 def test_a_new_request_waits_until_the_resumed_ones_have_had_output(scripted, background):

@@ -12,9 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 def weight_pages(engine):
-    """The inodes behind its mappings."""
+    """The inodes behind its read-only mappings."""
     lines = Path(f"/proc/{engine.pids[0]}/maps").read_text().splitlines()
-    return [line.split()[4] for line in lines if "memfd:llm-recover " in line]
+    return [line.split()[4] for line in lines if "memfd:llm-recover " in line and "r--s" in line]
 
 
 def assert_new_shadows_get_the_same_pages(replica):

@@ -215,8 +215,9 @@ class GetStatus(Message):
 
 # What an engine says that concerns the whole replica.
 News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice | RunsLoader
-_OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News
-_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse | BorrowKvPages | BorrowKvTable
+BorrowKv = BorrowKvPages | BorrowKvTable
+_OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News | BorrowKv
+_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse
 ToSupervisor = Join | GetStatus | FailOver | _FromEngine | _OnLifeline
 _ToEngine = Pinned | Saved | FoundResponse | KvLoan | Descriptors
 FromSupervisor = Assignment | Command | Resume | Status | Refused | _ToEngine

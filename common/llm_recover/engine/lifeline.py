@@ -19,7 +19,7 @@ from pathlib import Path
 from llm_recover.contract import control, operations
 from llm_recover.contract.control import PRINT_STACKS
 from llm_recover.contract.roles import Place, Role, title_of
-from llm_recover.engine import blame, cloning, progress
+from llm_recover.engine import blame, cloning, loans, progress
 from llm_recover.engine.offers import HeldWeights, Offers
 from llm_recover.engine.supervision import control_socket
 from llm_recover.errors import ProtocolError, RecoverError
@@ -39,6 +39,7 @@ class Lifeline:
         self._sending = threading.Lock()
         self._tether: list[int] = []
         self._offers = Offers()
+        self._loans = loans.Loans()
         self.offer_on_loop = self._offers.add_on_loop
         faulthandler.register(PRINT_STACKS, file=2)
         joined: Future[None] = Future()
@@ -59,6 +60,11 @@ class Lifeline:
     def send(self, message: Message) -> None:
         with self._sending, suppress(OSError):  # without a supervisor, this process is ending
             self._channel.send(message)
+
+    def borrow(self, request: control.BorrowKv) -> loans.Loan | None:
+        """It blocks. The caller closes the descriptors."""
+        self.send(request)
+        return self._loans.wait()
 
     def report_fatal(self, reason: str, fits_rebuild: bool = False) -> None:
         title = title_of(self._role, self.place)
@@ -89,10 +95,19 @@ class Lifeline:
         joined.set_result(None)
         try:
             with suppress(ConnectionError), self.failures_reported():
-                while isinstance(command := self._channel.receive(), control.Command):
-                    self._obey(command)
+                self._listen()
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
+
+    def _listen(self) -> None:
+        while True:
+            message = self._channel.receive()
+            if isinstance(message, control.Command):
+                self._obey(message)
+            elif isinstance(message, loans.Part):
+                self._loans.deliver(message, self._channel.take_descriptors())
+            else:
+                return
 
     def _connect(self) -> None:
         self._notice = DeathNotice()
@@ -168,6 +183,11 @@ def join(role: Role, place: Place | None = None) -> Lifeline:
     if os.getpid() not in _lifelines:
         _lifelines[os.getpid()] = Lifeline(role, place or Place())
     return _lifelines[os.getpid()]
+
+
+def borrow(request: control.BorrowKv) -> loans.Loan | None:
+    """Over this process's lifeline."""
+    return _lifelines[os.getpid()].borrow(request)
 
 
 def die_on_signals() -> None:

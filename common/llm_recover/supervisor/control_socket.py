@@ -44,8 +44,6 @@ async def serve_connection(replica: Replica, sock: socket.socket) -> None:
                 await channel.send(control.Saved())
             case control.FindResponse(response_id):
                 await channel.send(control.FoundResponse(responses.find(response_id)))
-            case control.BorrowKvPages() | control.BorrowKvTable():
-                await replica.kv.lend(opening, channel)
             case control.GetStatus():
                 changes = await inputs.changes()
                 await channel.send(status_of(replica, tuple(changes)))

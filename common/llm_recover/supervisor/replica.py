@@ -15,6 +15,7 @@ from llm_recover.supervisor import notices
 from llm_recover.supervisor.client_state.sharing import ClientState
 from llm_recover.supervisor.devices.integrity import Integrity
 from llm_recover.supervisor.engines.handle import EngineHandle
+from llm_recover.supervisor.engines.link import Link
 from llm_recover.supervisor.kv.lender import KvLender
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.state.alerts import Alerts
@@ -107,6 +108,9 @@ class Replica:
                 self.integrity.use(device)
             case control.RunsLoader(reason):
                 self.baseline.loader_reason = reason.partition("\n")[0]
+
+    def lend_kv(self, engine: EngineHandle, link: Link, request: control.BorrowKv) -> None:
+        self._tasks.spawn(self.kv.lend(engine.id, link, request))
 
     def _carry_out(self, action: actions.Action) -> None:
         spawn = self._tasks.spawn

@@ -24,6 +24,7 @@ _STATE_FIELD = 0
 _FLAGS_FIELD = 6
 _EXIT_CODE_FIELD = 49
 _PF_EXITING = 0x4
+_LINKS_WITH_ONE_THREAD = 3  # of /proc/PID/task
 
 
 async def wait_for_exit(pid: int) -> None:
@@ -75,7 +76,7 @@ def open_pipes(count: int) -> list[tuple[int, int]]:
 def peek_exit_status(pid: int) -> int | None:
     """Negative for a signal. Known from when the process begins to die until it is reaped."""
     try:
-        fields = _stat_fields(f"/proc/{pid}")
+        fields = _stat_fields(Path(f"/proc/{pid}"))
     except OSError:
         return None
     if fields[_STATE_FIELD] in b"Tt":  # the field then holds the signal that stopped it
@@ -88,19 +89,34 @@ def peek_exit_status(pid: int) -> int | None:
 
 def has_halted(pid: int) -> bool:
     """Whether each of its threads has begun to exit, and so runs none of the program any more."""
+    threads = Path(f"/proc/{pid}/task")
     try:
-        threads = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
+        return all(map(_is_exiting, threads.iterdir()))
     except (FileNotFoundError, ProcessLookupError):
         return True
-    for thread in threads:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if not int(_stat_fields(f"/proc/{pid}/task/{thread}")[_FLAGS_FIELD]) & _PF_EXITING:
-                return False
-    return True
+    except OSError:  # for a lack of descriptors
+        return _has_left_its_memory(pid)
 
 
-def _stat_fields(folder: str) -> list[bytes]:
-    return Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
+def _is_exiting(thread: Path) -> bool:
+    try:
+        return bool(int(_stat_fields(thread)[_FLAGS_FIELD]) & _PF_EXITING)
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def _has_left_its_memory(pid: int) -> bool:
+    """It opens nothing, but is true only once the first thread is the last."""
+    try:
+        if Path(f"/proc/{pid}/task").stat().st_nlink <= _LINKS_WITH_ONE_THREAD:
+            Path(f"/proc/{pid}/exe").readlink()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | ProcessLookupError)
+    return False
+
+
+def _stat_fields(folder: Path) -> list[bytes]:
+    return (folder / "stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _status_field(pid: int, field: str) -> list[str]:

@@ -36,7 +36,7 @@ def is_for_descriptors(error: BaseException | None) -> bool:
 
 
 async def until_spare() -> None:
-    while not _has_spare():
+    while not has_spare():
         await asyncio.sleep(_LOOK_SECONDS)
 
 
@@ -75,7 +75,7 @@ def retry_blocking(call: Callable[[], _Result]) -> _Result:
         except OSError as error:
             if not is_for_descriptors(error):
                 raise
-        while not _has_spare():
+        while not has_spare():
             time.sleep(_LOOK_SECONDS)
     return call()
 
@@ -92,7 +92,7 @@ def remove_tree(path: Path) -> None:
         tasks.spawn(remove_later())
 
 
-def _has_spare() -> bool:
+def has_spare() -> bool:
     global _is_short
     was_short = _is_short
     try:

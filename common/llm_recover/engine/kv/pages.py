@@ -4,8 +4,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 
 from llm_recover.contract import control
-from llm_recover.engine.lifeline import Lifeline
-from llm_recover.engine.questions import borrow
+from llm_recover.engine.lifeline import Lifeline, borrow
 from llm_recover.memory.kv import KvRegion, retry_while_reclaiming
 from llm_recover.system.wire import close_all
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from llm_recover.contract import control
-from llm_recover.engine.questions import borrow
+from llm_recover.engine.lifeline import borrow
 from llm_recover.gms.fingerprint import fingerprint
 from llm_recover.system.units import round_up
 from llm_recover.system.wire import close_all

@@ -4,7 +4,7 @@ import msgspec
 
 from llm_recover.contract import control
 from llm_recover.contract.pins import FOLDER_PREFIX, Hub, Input, InputKind, Location
-from llm_recover.engine.questions import ask_supervisor
+from llm_recover.engine.server.questions import ask_supervisor
 
 _typed_names: dict[str, str] = {}  # by pinned path
 

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from llm_recover.contract import control
-from llm_recover.engine.questions import ask_supervisor
+from llm_recover.engine.server.questions import ask_supervisor
 from llm_recover.errors import RecoverError
 
 logger = logging.getLogger(__name__)

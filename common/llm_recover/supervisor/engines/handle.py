@@ -43,6 +43,8 @@ class Observer(Protocol):
 
     def hear(self, news: control.News) -> None: ...
 
+    def lend_kv(self, engine: "EngineHandle", link: Link, request: control.BorrowKv) -> None: ...
+
 
 class EngineHandle:
     def __init__(
@@ -122,7 +124,8 @@ class EngineHandle:
         if self.group_tether:  # a process that has joined gets a tether of its own
             self.group_tether.spare_trackers()
         with tasks.must_not_fail():
-            await link.serve(self.assignment, self._receive, functools.partial(self._died, link))
+            receive = functools.partial(self._receive, link)
+            await link.serve(self.assignment, receive, functools.partial(self._died, link))
             if not self.is_suspended:
                 self._lost(link)
 
@@ -200,7 +203,7 @@ class EngineHandle:
             self._awaits_last_words = True
             self._watch(self._fail_later(_LAST_WORDS_SECONDS, "exit", f"{link} died"))
 
-    def _receive(self, message: control.ToSupervisor) -> None:
+    def _receive(self, link: Link, message: control.ToSupervisor) -> None:
         if isinstance(message, control.Leftover):
             self._leftovers.append(Path(message.path))
         if self.is_dead:
@@ -214,6 +217,8 @@ class EngineHandle:
                 self._observer.hear(message)
             case _ if isinstance(message, control.News):
                 self._observer.hear(message)
+            case control.BorrowKvPages() | control.BorrowKvTable():
+                self._observer.lend_kv(self, link, message)
             case control.Ready() if not self._awaits_last_words:
                 self._become_ready(message)
 

@@ -5,7 +5,7 @@ import itertools
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -18,7 +18,7 @@ from llm_recover.errors import ProtocolError, RecoverError
 from llm_recover.system import scarcity, unix
 from llm_recover.system.death_notice import wait_for_death
 from llm_recover.system.processes import peek_exit_status, tether
-from llm_recover.system.wire import AsyncChannel
+from llm_recover.system.wire import AsyncChannel, Message
 
 
 class CommandError(RecoverError):
@@ -79,7 +79,7 @@ class Link:
         self._pending[command.id] = asyncio.get_running_loop().create_future()
         try:
             # Shielded: a caller that is cancelled must not leave half a frame behind.
-            await asyncio.shield(self._send(command))
+            await asyncio.shield(self.send(command))
             result = await self._pending[command.id]
         finally:
             del self._pending[command.id]
@@ -91,6 +91,10 @@ class Link:
             name = type(operation).__name__
             raise CommandError(f"{self} gave a malformed answer to {name}: {error}") from error
         return answer
+
+    async def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        with suppress(OSError):  # `serve` notices too
+            await self._channel.send(message, descriptors)
 
     def close(self) -> None:
         """Kills the process, wherever it is, unless it has suspended itself."""
@@ -113,10 +117,6 @@ class Link:
         finally:
             os.close(theirs)
         self._assigned.set()
-
-    async def _send(self, command: control.Command) -> None:
-        with suppress(OSError):  # `serve` notices too
-            await self._channel.send(command)
 
     def _settle(self, result: control.Result) -> None:
         outcome = self._pending.get(result.id)

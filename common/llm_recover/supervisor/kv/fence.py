@@ -54,9 +54,9 @@ class Fence:
         if gpus:
             await self._until_memory_is_back(gpus)
         for pid, device in writers:
-            if device != HOST:
+            if device != HOST and scarcity.has_spare():  # a failover must not wait for descriptors
                 await wait_for_exit(pid)
-            while not await scarcity.retry_call(has_halted, pid):
+            while not has_halted(pid):
                 await asyncio.sleep(_LOOK_SECONDS)
 
     async def _until_memory_is_back(self, gpus: set[str]) -> None:

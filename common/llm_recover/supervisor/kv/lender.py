@@ -8,16 +8,14 @@ from typing import Any
 from llm_recover.contract import control
 from llm_recover.errors import GmsError, OutOfMemoryError
 from llm_recover.memory.host import HOST
+from llm_recover.supervisor.engines.link import Link
 from llm_recover.supervisor.kv.fence import Fence
 from llm_recover.supervisor.state.gms import Gms
 from llm_recover.supervisor.state.kv_hold import KvHold
-from llm_recover.system import scarcity, unix
-from llm_recover.system.wire import MAX_DESCRIPTORS, AsyncChannel, close_all
+from llm_recover.system import scarcity
+from llm_recover.system.wire import MAX_DESCRIPTORS, close_all
 
 logger = logging.getLogger(__name__)
-
-Request = control.BorrowKvPages | control.BorrowKvTable
-_Channel = AsyncChannel[control.ToSupervisor]
 
 
 class KvLender:
@@ -30,17 +28,16 @@ class KvLender:
         self._pools: dict[str, KvHold] = {}
         self._tables: dict[str, int] = {}
 
-    async def lend(self, request: Request, channel: _Channel) -> None:
-        if request.engine != self._holder():
-            await channel.send(control.Refused(f"{request.engine} may not touch the KV cache now"))
+    async def lend(self, engine: str, link: Link, request: control.BorrowKv) -> None:
+        if engine != self._holder():
+            await link.send(control.Refused(f"{engine} may not touch the KV cache now"))
             return
-        pid = unix.peer_of(channel.socket).pid
         if isinstance(request, control.BorrowKvTable):
-            self.fence.add_writer(pid, HOST)
-            await _send(channel, request.name, [await scarcity.retry_call(self._table, request)])
+            self.fence.add_writer(link.pid, HOST)
+            await _send(link, request.name, [await scarcity.retry_call(self._table, request)])
         else:
-            self.fence.add_writer(pid, request.device)
-            await self._lend_pool(request, channel)
+            self.fence.add_writer(link.pid, request.device)
+            await self._lend_pool(engine, link, request)
 
     def drop(self) -> Coroutine[Any, Any, None]:
         """No later borrower gets what was lent so far. Awaiting the result frees it."""
@@ -50,22 +47,22 @@ class KvLender:
         self._tables = {}
         return self._gms.free_kv(pools)
 
-    async def _lend_pool(self, request: control.BorrowKvPages, channel: _Channel) -> None:
+    async def _lend_pool(self, engine: str, link: Link, request: control.BorrowKvPages) -> None:
         try:
-            pool = await self._pool(request)
+            pool = await self._pool(engine, request)
         except OutOfMemoryError as error:
-            await channel.send(control.KvLoan(shortage=str(error)))
+            await link.send(control.KvLoan(shortage=str(error)))
             return
         except GmsError as error:
-            logger.error("the KV cache of %s will not outlive it: %s", request.engine, error)
+            logger.error("the KV cache of %s will not outlive it: %s", engine, error)
             await self.fence.note_memory(request.device)
-            await channel.send(control.KvLoan())
+            await link.send(control.KvLoan())
             return
         await self.fence.note_memory(request.device)
-        if request.engine == self._holder():  # it may have been killed meanwhile
-            await _send(channel, pool.key.fingerprint, pool.descriptors)
+        if engine == self._holder():  # it may have been killed meanwhile
+            await _send(link, pool.key.fingerprint, pool.descriptors)
 
-    async def _pool(self, request: control.BorrowKvPages) -> KvHold:
+    async def _pool(self, engine: str, request: control.BorrowKvPages) -> KvHold:
         pool = self._pools.get(request.name)
         if pool and (pool.key.device, pool.sizes) == (request.device, request.sizes):
             return pool
@@ -73,7 +70,7 @@ class KvLender:
             await self._gms.free_kv([self._pools.pop(request.name)])
         label = f"the KV cache of the replica with pid {os.getpid()}, {request.name}"
         pool = await self._gms.allocate_kv(request.device, request.sizes, label)
-        if request.engine != self._holder():  # its successor may have a pool of this name by now
+        if engine != self._holder():  # its successor may have a pool of this name by now
             await self._gms.free_kv([pool])
         else:
             self._pools[request.name] = pool
@@ -89,7 +86,7 @@ class KvLender:
         return table
 
 
-async def _send(channel: _Channel, memory_id: str, descriptors: list[int]) -> None:
-    await channel.send(control.KvLoan(memory_id, len(descriptors)))
+async def _send(link: Link, memory_id: str, descriptors: list[int]) -> None:
+    await link.send(control.KvLoan(memory_id, len(descriptors)))
     for start in range(0, len(descriptors), MAX_DESCRIPTORS):
-        await channel.send(control.Descriptors(), descriptors[start : start + MAX_DESCRIPTORS])
+        await link.send(control.Descriptors(), descriptors[start : start + MAX_DESCRIPTORS])
