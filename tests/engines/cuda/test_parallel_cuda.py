@@ -89,6 +89,7 @@ def failover(request, model, tmp_path_factory):
 def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
     assert failover.recovery.path == "shadow"
     assert "rank 1" in failover.recovery.reason
+    assert failover.recovery.kept_tokens > 192, failover.recovery  # the longest of the prompts
     assert min(failover.used_shares) > 0.75  # so a second KV cache would not have fitted
     assert len(failover.replays) == 2
     assert min(failover.replays) > TOKENS

@@ -21,7 +21,7 @@ from tests.support import streams
 
 pytestmark = pytest.mark.engine
 
-STEP_TOKENS, CONTEXT_TOKENS = 8192, 32768
+STEP_TOKENS, CONTEXT_TOKENS, BLOCK = 8192, 32768, 16
 CONTEXT_BYTES = 512 * MIB
 
 
@@ -37,6 +37,7 @@ def started(request, tmp_path_factory):
     (model / "config.json").write_text(json.dumps(config))
     gpu = SimulatedGpu(directory / "gpu", card=H100, context_bytes=CONTEXT_BYTES)
     env = gpu_environment("vllm", gpu, VLLM_SERVER_DEV_MODE=1, VLLM_WORKER_MULTIPROC_METHOD="fork")
+    env["KV_GRAPH"] = "1"
     options = {"model": model, "env": env, "venv": venv}
     options["via"] = venv / "bin" / "llm-recover", "serve", "--"
     with Protected(VLLM, directory, *VLLM.fault_flags, **options) as replica:
@@ -45,9 +46,11 @@ def started(request, tmp_path_factory):
         # The shadow takes seconds to import torch, so it has nothing on the device yet.
         primary_bytes = gpu.used_bytes()
         gpu.reset_peak()
+        written_kv = ask_worker(replica, "write_kv")
         replica.wait_for("parked")
         yield SimpleNamespace(
             replica=replica,
+            written_kv=written_kv,
             parked_bytes=gpu.used_bytes() - primary_bytes,
             peak_bytes=gpu.peak_bytes() - primary_bytes,
         )
@@ -64,7 +67,7 @@ def test_the_budget_is_near_what_a_shadow_uses(started, record_property):
     assert started.peak_bytes <= budget <= 1.25 * started.peak_bytes
 
 
-def test_a_shadow_has_run_the_first_engines_steps_and_takes_over(started):
+def test_a_shadow_has_run_the_first_engines_steps_and_takes_over_its_kv_cache(started):
     replica = started.replica
     steps, expected = ask_worker(replica, "describe_steps"), tokens(replica)
     assert max(step_tokens for _, step_tokens in steps) == STEP_TOKENS
@@ -72,7 +75,16 @@ def test_a_shadow_has_run_the_first_engines_steps_and_takes_over(started):
     long_answer = replica.complete(long_prompt, 2, return_token_ids=True)["token_ids"]
     shadow = worker_pid(replica.wait_for("parked"))
     launches = replica.gpu.calls(shadow).get("cudaGraphLaunch", 0)
-    fail_over(replica, expected)
+    assert ask_worker(replica, "read_kv") == started.written_kv
+    weight_slabs = replica.gpu.mappings(shadow)
+    assert replica.gpu.calls(shadow)["cuMemImportFromShareableHandle"] == len(weight_slabs)
+
+    used_bytes = replica.gpu.used_bytes()
+    replica.gpu.reset_peak()
+    calls = fail_over(replica, expected)
+    assert (calls["cuMemCreate"], replica.gpu.peak_bytes()) == (0, used_bytes)
+    assert replica.status().recoveries[0].kept_tokens >= len(long_prompt) - BLOCK
+    assert ask_worker(replica, "read_kv") == started.written_kv
     assert replica.gpu.calls(shadow)["cudaGraphLaunch"] > launches
     assert ask_worker(replica, "describe_steps") == steps
     assert replica.complete(long_prompt, 2, return_token_ids=True)["token_ids"] == long_answer

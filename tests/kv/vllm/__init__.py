@@ -1,0 +1,1 @@
+"""The KV cache across the deaths of vLLM's real scheduler."""
