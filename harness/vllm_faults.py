@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from harness import faults, poison
 
 _steps = []
+_hits = []
 _kv_graph = SimpleNamespace()
 
 
@@ -21,6 +22,10 @@ class Faults:
     def describe_steps(self):
         """The requests and the tokens of each of vLLM's own warm-up steps."""
         return _steps
+
+    def describe_hits(self):
+        """The tokens that each request so far has found in the prefix cache."""
+        return _hits
 
     def describe_parameters(self):
         return faults.describe_parameters(self.model_runner.get_model())
@@ -66,6 +71,7 @@ def _execute_model(worker, step, execute=Worker.execute_model):
         _steps.append([len(step.num_scheduled_tokens), step.total_num_scheduled_tokens])
     for request in step.scheduled_new_reqs:
         poison.raise_if_poisoned(request.prompt_token_ids or [])
+        _hits.append(request.num_computed_tokens)
     faults.before_step(worker.model_runner.get_model())
     return execute(worker, step)
 

@@ -86,7 +86,7 @@ class NoPools:
     def zero(self):
         pass
 
-    def zero_blocks(self, blocks):
+    def zero_all_but(self, kept):
         pass
 
     def wait_for_steps(self):

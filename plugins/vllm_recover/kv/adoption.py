@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-from llm_recover.engine.kv.table import SEALED
 from vllm_recover.kv.pools import Pools
 from vllm_recover.kv.rows import IN_USE, BlockRows
 
@@ -21,7 +20,7 @@ def discard_damage(rows: BlockRows, pools: Pools) -> None:
         return
     found = pools.start_checksums(sealed.tolist())()
     rows.withdraw(sealed[found != rows.checksums[sealed]])
-    pools.zero_blocks(np.flatnonzero(rows.table.state != SEALED))
+    pools.zero_all_but(rows.sealed().tolist())
 
 
 def adopt(rows: BlockRows, manager: KVCacheManager) -> int:
@@ -45,11 +44,10 @@ def _fill(pool: BlockPool, rows: BlockRows, kept: NDArray[np.intp]) -> None:
     cached = [pool.blocks[block_id] for block_id in kept.tolist()]
     keys = rows.keys[kept].tolist()
     insert = pool.cached_block_hash_to_block.insert
+    unqueue = pool.free_block_queue.remove
     for block, key, tokens in zip(cached, keys, rows.tokens[kept].tolist(), strict=True):
         block.block_hash = key
         block.block_hash_num_tokens = tokens
         insert(key, block)
-    queue = pool.free_block_queue
-    free = queue.popleft_n(queue.num_free_blocks)
-    queue.prepend_n([block for block in free if block.block_hash is None])
-    queue.append_n(cached)
+        unqueue(block)
+    pool.free_block_queue.append_n(cached)

@@ -22,8 +22,8 @@ class Pools:
     def zero(self) -> None:
         self._call(WorkerCalls.recover_zero_kv.__name__)
 
-    def zero_blocks(self, blocks: NDArray[np.intp]) -> None:
-        self._call(WorkerCalls.recover_zero_blocks.__name__, args=(blocks.tolist(),))
+    def zero_all_but(self, kept: list[int]) -> None:
+        self._call(WorkerCalls.recover_zero_all_but.__name__, args=(kept,))
 
     def wait_for_steps(self) -> None:
         self._call("synchronize_device")

@@ -40,7 +40,8 @@ class BlockRows:
         return np.flatnonzero(self.table.state == SEALED)
 
     def sealed_without_checksum(self) -> NDArray[np.intp]:
-        return np.flatnonzero((self.table.state == SEALED) & (self.checksums == NO_CHECKSUM))
+        sealed = self.sealed()
+        return sealed[np.flatnonzero(self.checksums[sealed] == NO_CHECKSUM)]
 
     def withdraw(self, blocks: NDArray[np.intp]) -> None:
         self.table.state[blocks] = FREE

@@ -1,12 +1,12 @@
 """Where each block's bytes lie in a worker's KV pool, and what is done to them there."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from typing_extensions import override
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import AsyncModelRunnerOutput
@@ -49,17 +49,18 @@ class BlockBytes:
         self._backend = open_backend(device_name(pool.device))
         self._address = pool.data_ptr()
         self._segments = segments
+        self._blocks = blocks
         self._long_range = max(blocks // _MOST_LONG_RANGES, _SHORTEST_LONG_RANGE)
         self._views = [_view(pool, run, blocks) for run in _even_runs(segments)]
 
-    def zero(self, blocks: list[int]) -> None:
-        """`blocks` ascend. The host zeroes a range without touching its pages."""
+    def zero_all_but(self, kept: list[int]) -> None:
+        """`kept` ascend. The host zeroes a range without touching its pages."""
         scattered: list[int] = []
-        for adjacent in _ranges(blocks):
-            if len(adjacent) >= self._long_range:
-                self._zero_range(adjacent)
+        for gap in _gaps(kept, self._blocks):
+            if len(gap) >= self._long_range:
+                self._zero_range(gap)
             else:
-                scattered += adjacent
+                scattered += gap
         indices = self._on_device(scattered)
         for view in self._views:
             view.index_fill_(0, indices, 0)
@@ -75,8 +76,8 @@ class BlockBytes:
             self._backend.zero(address, len(blocks) * segment.stride)
 
     def _on_device(self, blocks: list[int]) -> torch.Tensor:
-        indices: torch.Tensor = async_tensor_h2d(blocks, self._device, torch.int64)
-        return indices
+        indices = torch.tensor(blocks, dtype=torch.int64, pin_memory=self._device.type == "cuda")
+        return indices.to(self._device, non_blocking=True)
 
 
 class _OnTheirWay(AsyncModelRunnerOutput):
@@ -97,12 +98,9 @@ class _OnTheirWay(AsyncModelRunnerOutput):
         return None
 
 
-def _ranges(blocks: list[int]) -> list[range]:
-    ranges: list[range] = []
-    for block in blocks:
-        first = ranges.pop().start if ranges and ranges[-1].stop == block else block
-        ranges.append(range(first, block + 1))
-    return ranges
+def _gaps(kept: list[int], blocks: int) -> list[range]:
+    neighbours = itertools.pairwise([-1, *kept, blocks])
+    return [range(before + 1, after) for before, after in neighbours if before + 1 < after]
 
 
 def _even_runs(segments: Sequence[Segment]) -> list[list[Segment]]:

@@ -15,7 +15,8 @@ class WorkerCalls(ABC):
     def recover_zero_kv(self) -> None: ...
 
     @abstractmethod
-    def recover_zero_blocks(self, blocks: list[int]) -> None: ...
+    def recover_zero_all_but(self, kept: list[int]) -> None:
+        """`kept` are blocks, in ascending order."""
 
     @abstractmethod
     def recover_checksums(self, blocks: list[int]) -> object:

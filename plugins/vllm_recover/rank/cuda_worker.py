@@ -72,7 +72,10 @@ class CudaWorker(RecoverableWorker):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         self._unpadded_kv_bytes = kv_cache_config.kv_cache_tensors[0].size
-        self._prepare_block_bytes()
+        self._backend = open_backend(device_name(self.device))
+        self._segments = list(map(Segment, self._kv.segment_offsets, self._kv.segment_strides))
+        if self.assignment.keep_kv:
+            self._warm_up_block_bytes()
         if self.inherited:
             if kv_cache_config.num_blocks != self.inherited.blocks:
                 raise RecoverError(
@@ -134,6 +137,7 @@ class CudaWorker(RecoverableWorker):
         self._drop_kv()
         self.pages = KvPages(self.lifeline, self._spans(plan.blocks))
         self.pages.map(timeout)
+        self.block_bytes = self._block_bytes_of(plan.blocks)
         self._kv.num_committed_blocks = plan.blocks  # so that vLLM commits no pages of its own
         self._kv.set_torch_memory_limit(plan.serving_allocator_limit)
         granule = self._backend.granularity
@@ -158,16 +162,15 @@ class CudaWorker(RecoverableWorker):
             for start, used in spans.items()
         }
 
-    def _prepare_block_bytes(self) -> None:
+    def _block_bytes_of(self, blocks: int) -> BlockBytes:
+        return BlockBytes(self._kv.buffer.full_view(), self._segments, blocks)
+
+    def _warm_up_block_bytes(self) -> None:
         """Their kernels are loaded now, and their memory counts when the budget is settled."""
-        kv = self._kv
-        self._backend = open_backend(device_name(self.device))
-        self._segments = list(map(Segment, kv.segment_offsets, kv.segment_strides))
-        self.block_bytes = BlockBytes(kv.buffer.full_view(), self._segments, kv.capacity_blocks)
-        if self.assignment.keep_kv:
-            self.block_bytes.zero([0])
-            self.block_bytes.checksums([0])
-            kv.reserved_headroom_bytes = max(kv.reserved_headroom_bytes, SCRATCH_BYTES)
+        null_block = self._block_bytes_of(NULL_BLOCKS)
+        null_block.zero_all_but([])
+        null_block.checksums([0])
+        self._kv.reserved_headroom_bytes = max(self._kv.reserved_headroom_bytes, SCRATCH_BYTES)
 
     def _free_bytes(self) -> int:
         """On an integrated GPU the driver's own figure leaves out the page cache."""

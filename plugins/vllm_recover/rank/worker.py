@@ -49,7 +49,7 @@ def place_of(rank: int, parallel: ParallelConfig) -> Place:
 
 class RecoverableWorker(Worker, WorkerCalls):
     device: torch.device  # from `init_device` on
-    block_bytes: BlockBytes  # from `initialize_from_config` on
+    block_bytes: BlockBytes  # once it serves
 
     def __init__(self, *, vllm_config: VllmConfig, rank: int, **kwargs: Any) -> None:
         self.lifeline = lifeline.join(Role.WORKER, place_of(rank, vllm_config.parallel_config))
@@ -120,8 +120,8 @@ class RecoverableWorker(Worker, WorkerCalls):
         assert self.pages is not None
         self.pages.zero()
 
-    def recover_zero_blocks(self, blocks: list[int]) -> None:
-        self.block_bytes.zero(blocks)
+    def recover_zero_all_but(self, kept: list[int]) -> None:
+        self.block_bytes.zero_all_but(kept)
 
     def recover_checksums(self, blocks: list[int]) -> object:
         with self.lifeline.failures_reported():

@@ -44,7 +44,7 @@ def stream_through_the_death_of(rank, replica, gpu):
     gpu.hang("cudaGraphLaunch", skip=GRAPHS_BEFORE_THE_KILL, pid=rank)
     request = replica.request(PROMPT, TOKENS, stream=True)
     with replica.http.stream("POST", "/v1/completions", json=request) as response:
-        lines = filter(None, response.raise_for_status().iter_lines())
+        lines = (line for line in response.raise_for_status().iter_lines() if "data: " in line)
         first = next(lines)
         replica.wait_until(lambda: graph_launches(gpu, rank) > stops_at)
         os.kill(rank, signal.SIGKILL)
@@ -89,7 +89,7 @@ def failover(request, model, tmp_path_factory):
 def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
     assert failover.recovery.path == "shadow"
     assert "rank 1" in failover.recovery.reason
-    assert failover.recovery.kept_tokens > 192, failover.recovery  # the longest of the prompts
+    assert failover.recovery.kept_tokens >= 192, failover.recovery  # the longest of the prompts
     assert min(failover.used_shares) > 0.75  # so a second KV cache would not have fitted
     assert len(failover.replays) == 2
     assert min(failover.replays) > TOKENS

@@ -18,6 +18,8 @@ from harness.engines import VLLM, Protected, Stock, model_path
 from harness.servers import GmsServer, environment, kill_engine, wait_until
 from harness.snapshots import snapshots_where_possible
 from llm_recover.system.units import GIB, MIB
+from tests.engines import kept_kv
+from tests.matrix.checkpoints import write_fp8_kv, write_mla
 from tests.simulated_gpu import SimulatedGpu
 from tests.support import streams
 
@@ -98,8 +100,7 @@ def check_first_failover(replica):
     calls = fail_over(replica, expected)
     assert ask_worker(replica, "describe_memory") == memory
     streams.assert_same_meaning(*streams.unbroken_and_cut(replica))
-    # One query for each attempt, while the dead engine's memory is on its way back.
-    del calls["cudaMemGetInfo"]
+    assert not calls["cuMemCreate"]
     calls = {name: count for name, count in calls.items() if re.match("cuMem|.*Launch", name)}
     replica.wait_for("parked")
     used = replica.gpu.used_bytes()
@@ -158,16 +159,13 @@ class TestEager:
         assert with_graphs.blocks != first.blocks
         assert with_graphs.calls == first.calls
 
-    def test_promotion_waits_for_slow_reclaim(self, replica, first):
-        replica.gpu.set_reclaim_delay(10)
+    def test_promotion_waits_for_the_dead_context_and_then_keeps_the_cache(self, replica, first):
+        replica.gpu.set_reclaim_delay(4)
         fail_over(replica, first.tokens)
         replica.gpu.set_reclaim_delay(0)
-        assert replica.status().recoveries[-1].phases["back_kv"] > 9
-
-    def test_promotion_retries_when_memory_runs_out_halfway(self, replica, first):
-        shadow = replica.wait_for("parked")
-        replica.gpu.fail("cuMemCreate", skip=5, times=4, pid=worker_pid(shadow))
-        assert fail_over(replica, first.tokens)["cuMemUnmap"] == 5
+        recovery = replica.status().recoveries[-1]
+        assert recovery.phases["fence"] > 3
+        assert recovery.kept_tokens
 
     def test_a_broken_promotion_falls_to_the_gms_rung(self, replica, first):
         shadow = replica.wait_for("parked")
@@ -217,6 +215,34 @@ def test_a_fixed_kv_size_is_kept_and_the_output_is_stock_also_from_a_clone(tmp_p
         assert replica.wait_for("parked").started_from == "snapshot"
         fail_over(replica, expected)
         assert ask_worker(replica, "describe_memory")["blocks"] == 700
+
+
+def test_without_keep_kv_a_promotion_waits_and_retries_until_it_has_pages_of_its_own(tmp_path):
+    with protected(tmp_path, "--enforce-eager", LLM_RECOVER_KEEP_KV="0") as replica:
+        shadow, expected = replica.wait_for("parked"), tokens(replica)
+        replica.gpu.set_reclaim_delay(5)
+        replica.gpu.fail("cuMemCreate", skip=5, pid=worker_pid(shadow))
+        assert fail_over(replica, expected)["cuMemUnmap"] >= 5
+        recovery = replica.wait_for_recovery()
+        assert recovery.phases["back_kv"] > 4
+        assert (recovery.kept_tokens, recovery.why_none_kept) == (0, "keep-kv is off")
+
+
+@pytest.mark.parametrize(
+    ("write", "flags"),
+    [(write_mla, ()), (write_fp8_kv, ("--kv-cache-dtype", "fp8"))],
+    ids=["mla", "fp8"],
+)
+def test_other_kinds_of_kv_cache_are_kept_also_after_an_exception(write, flags, tmp_path):
+    write(model := tmp_path / "model")
+    flags += "--enforce-eager", *kept_kv.FLAGS["vllm"]
+    with protected(tmp_path, *flags, model=model) as replica:
+        replica.wait_for("parked")
+        with kept_kv.an_idle_prompt_is_kept(replica):
+            expected = tokens(replica)
+            os.kill(worker_pid(replica.wait_for("serving")), signal.SIGUSR1)
+            assert tokens(replica) == expected
+        assert "verify_kv" in replica.wait_for_recovery().phases
 
 
 def test_weights_that_were_already_resident_are_counted_once(tmp_path):

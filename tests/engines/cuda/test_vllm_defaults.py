@@ -21,7 +21,7 @@ from tests.support import streams
 
 pytestmark = pytest.mark.engine
 
-STEP_TOKENS, CONTEXT_TOKENS, BLOCK = 8192, 32768, 16
+STEP_TOKENS, CONTEXT_TOKENS, BLOCK = 8192, 32768, 64
 CONTEXT_BYTES = 512 * MIB
 
 

@@ -24,7 +24,7 @@ from harness.vllm_scheduler import Lender
 from llm_recover.contract.kv import KvVerdict
 from llm_recover.engine.kv.table import KvTable
 from tests.kv.vllm.tiny_engine import VOCABULARY, TinyEngine
-from vllm_recover.kv import adoption, rows
+from vllm_recover.kv import adoption, checksummer, rows
 from vllm_recover.kv.recorder import Recorder
 from vllm_recover.kv.takeover import Takeover
 
@@ -144,6 +144,11 @@ class Replica:
             if self._counts["wrong log-probabilities"]:
                 break
             self._do_harm(seed)
+            if seed % 100 == 99:
+                print(self._case, self._so_far(), flush=True)
+        return self._so_far()
+
+    def _so_far(self):
         return {name: int(count[0]) for name, count in self._counts.items()}
 
     def _do_harm(self, seed):
@@ -165,7 +170,7 @@ class Replica:
             setattr(*BREAKS[self._case])
         self._engine.become_another_process()
         predecessor = self._leave_a_predecessor() if self._case == "the fence" else None
-        if seed % 4 == 0 and self._case == "sound":  # what is broken must be found in every run
+        if seed % 2 == 0 and self._case == "also at times":  # every other case repeats itself
             signal.setitimer(signal.ITIMER_PROF, chance.uniform(0.001, SECONDS_OF_A_LIFE))
         else:
             die_at_line(
@@ -242,6 +247,7 @@ class Replica:
 
 def main(model, directory, *cases):
     engine = TinyEngine(model, Path(directory, "model"))
+    checksummer._BATCH_STEPS = 3  # a life is short
     gc.freeze()  # or each fork would copy the heap
     reference = Reference(engine)
     counts = {}

@@ -30,12 +30,12 @@ def assert_sound(counts):
 
 @pytest.fixture(scope="module")
 def counts(tmp_path_factory):
-    cases = {"sound": 32, "the same keys": 6} | dict.fromkeys(INVARIANTS, 40)
+    cases = {"at lines": 32, "the same keys": 6} | dict.fromkeys(INVARIANTS, 200)
     return counts_of(tmp_path_factory.mktemp("lives"), "dense", cases)
 
 
 def test_no_log_probability_differs_and_the_cache_is_hit(counts):
-    assert_sound(counts["sound"])
+    assert_sound(counts["at lines"])
 
 
 @pytest.mark.parametrize("invariant", INVARIANTS)
@@ -61,6 +61,6 @@ def test_without_the_first_engines_hash_seed_nothing_is_hit(counts):
     ],
 )
 def test_many_kills(tmp_path, record_property, model, venv, kills):
-    counts = counts_of(tmp_path, model, {"sound": kills}, venv)["sound"]
+    counts = counts_of(tmp_path, model, {"also at times": kills}, venv)["also at times"]
     record_property("figure", f"{kills} kills of {venv}, {model}: {counts}")
     assert_sound(counts)

@@ -80,7 +80,7 @@ class TinyEngine:
         block_bytes = BlockBytes(self.pool, segments, config.num_blocks)
         worker.recover_map_kv = lambda timeout: self.pages_id
         worker.recover_zero_kv = self.pool.zero_
-        worker.recover_zero_blocks = block_bytes.zero
+        worker.recover_zero_all_but = block_bytes.zero_all_but
         worker.recover_checksums = block_bytes.checksums
 
     def become_another_process(self):
