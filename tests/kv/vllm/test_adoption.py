@@ -18,11 +18,16 @@ class Engine:
         self.scheduler = make_scheduler(blocks, BLOCK, max_num_batched_tokens=256, **options)
         self.promotion = Takeover(self.scheduler, NoPools()).keeping(0, verdict, lender)
 
-    def run(self, prompt, tokens, steps):
-        from harness.vllm_scheduler import make_request, output_of
+    def run(self, prompt, tokens, steps, priority=0):
+        from harness.vllm_scheduler import make_request
 
         name = str(self.scheduler.current_step)
-        self.scheduler.add_request(make_request(name, prompt, tokens, BLOCK))
+        self.scheduler.add_request(make_request(name, prompt, tokens, BLOCK, priority))
+        self.step(steps)
+
+    def step(self, steps):
+        from harness.vllm_scheduler import output_of
+
         for _ in range(steps):
             step = self.scheduler.schedule()
             sampled = {
@@ -67,6 +72,22 @@ def test_a_stream_goes_on_from_its_last_checkpoint(lender, second_layer, retenti
     new = Engine(lender, KvVerdict.KEEP, **options)
     assert new.promotion.kept_tokens == 15 * BLOCK
     assert new.cached(RUNNING, output=88) == cached_blocks * BLOCK
+
+
+def test_blocks_of_a_request_that_was_scheduled_and_pre_empted_in_one_step_are_not_kept(lender):
+    from vllm.v1.request import RequestStatus
+
+    options = {"policy": "priority", "scheduler_reserve_full_isl": False, "blocks": 26}
+    options["long_prefill_token_threshold"] = 4 * BLOCK
+    long_prompt = list(range(40 * BLOCK))
+    old = Engine(lender, KvVerdict.EMPTY, **options)
+    old.run(long_prompt, tokens=1, steps=1, priority=1)
+    old.run(NEW[:BLOCK], tokens=100, steps=2)  # its second block comes from the other's third chunk
+    assert old.scheduler.requests["0"].num_preemptions == 1
+    old.scheduler.finish_requests("0", RequestStatus.FINISHED_ABORTED)
+    old.step(3)
+    assert old.cached(long_prompt) == 23 * BLOCK  # as vLLM has it, with three that nothing wrote
+    assert Engine(lender, KvVerdict.KEEP, **options).cached(long_prompt) == 20 * BLOCK
 
 
 def test_an_engine_that_cannot_record_leaves_no_table_to_trust(lender, monkeypatch):

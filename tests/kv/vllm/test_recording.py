@@ -8,13 +8,11 @@ pytestmark = pytest.mark.slow  # importing vLLM is
 
 SEEDS = range(8)
 FAULTS = "false rows", "false checksums", "rows that outlived a reset"
-# With these, a request can be scheduled and pre-empted in one step.
-BY_PRIORITY = {"policy": "priority", "long_prefill_token_threshold": 8}
 CASES = {
     "one step at a time": {"steps_in_flight": 1},
     "asynchronous": {},
     "three steps in flight": {"steps_in_flight": 3},
-    "by priority": BY_PRIORITY,
+    "by priority": {"policy": "priority", "long_prefill_token_threshold": 8},
     "a sliding window": {"layers": ("full", "window"), "retention": 8},
     "a hybrid": {"layers": ("full", "state")},
     "a hybrid with every checkpoint": {"layers": ("full", "state"), "retention": None},
@@ -46,11 +44,10 @@ def seal_when_its_own_step_reports(recorder, step, output):
     [
         ("_end_step", seal_when_its_own_step_reports, "false rows"),
         ("_withdraw", lambda recorder, *entry: recorder._pop(*entry), "false rows"),
-        ("_forget_unheld_marks", lambda recorder: None, "false rows"),
         ("_withdraw_all", lambda recorder: recorder._clear(), "rows that outlived a reset"),
     ],
-    ids=["publish late", "withdraw early", "pre-empted at once", "reset"],
+    ids=["publish late", "withdraw early", "reset"],
 )
 def test_a_broken_invariant_is_found(monkeypatch, method, broken, fault):
     monkeypatch.setattr(f"vllm_recover.kv.recorder.Recorder.{method}", broken)
-    assert play(**BY_PRIORITY)[fault]
+    assert play()[fault]
