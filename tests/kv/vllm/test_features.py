@@ -71,12 +71,13 @@ def hits_when_resumed_after_a_failover(replica, requests):
     return ask_worker(replica, "describe_hits")[earlier:]
 
 
-class TestWithPrefixCaching:
-    @pytest.fixture(scope="class")
-    def replica(self, model, tmp_path_factory):
-        with started(Protected, model, tmp_path_factory.mktemp("caching")) as replica:
-            yield replica
+@pytest.fixture(scope="class")
+def replica(model, tmp_path_factory):
+    with started(Protected, model, tmp_path_factory.mktemp("caching")) as replica:
+        yield replica
 
+
+class TestWithPrefixCaching:
     def test_only_the_same_picture_finds_its_blocks(self, replica):
         def cached(seed):
             return usage_of(replica, CHAT, chat(seed))["prompt_tokens_details"]["cached_tokens"]
