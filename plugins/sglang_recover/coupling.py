@@ -96,7 +96,8 @@ _IN_THE_SCHEDULER = [
     Patch(
         f"{_SCHEDULER}.run_batch",
         "rank.scheduler.run_batch",
-        "Its own watchdog takes any long step for a hang, and then exits slowly.",
+        "Its own watchdog takes any long step for a hang, and then exits slowly. "
+        "A step may also overwrite a recurrent state that the KV table names.",
     ),
     Patch(
         f"{_SCHEDULER}.handle_rpc_request",

@@ -43,10 +43,10 @@ class SglangCpuPlatform(CpuDeviceMixin, SRTPlatform):
         from sglang.srt.layers.moe import fused_moe_native
         from sglang.srt.runtime_context import get_lora, get_parallel
 
-        from sglang_recover.cpu_attention import NewTokensAttention
+        from sglang_recover.cpu_attention import CpuAttention
 
         # Under SGLang's name for it, from which SGLang knows that it has no Triton.
-        register_attention_backend("torch_native")(NewTokensAttention)
+        register_attention_backend("torch_native")(CpuAttention)
         if get_parallel().moe_ep_size > 1:
             fused_moe_native.moe_forward_native = _forward_own_experts
         if get_lora().enable_lora:

@@ -1,6 +1,7 @@
 """SGLang's `torch_native` attention, in which a cached prefix saves time.
 
-SGLang's own pads the queries to the whole sequence, so one new token costs as much as all.
+SGLang's own pads the queries to the whole sequence, so one new token costs as much as all. It
+also reads a sliding window's pool with the slots of the full pool, which soon differ.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from typing_extensions import override
 
 
-class NewTokensAttention(TorchNativeAttnBackend):
+class CpuAttention(TorchNativeAttnBackend):
     @override
     def _run_sdpa_forward_extend(
         self,
@@ -28,6 +29,7 @@ class NewTokensAttention(TorchNativeAttnBackend):
         encoder_lens: Tensor | None = None,
         **settings: Any,
     ) -> Tensor:
+        req_to_token, req_pool_indices = self._slots(req_to_token, req_pool_indices, settings)
         if encoder_lens is not None or not settings["causal"] or not extend_prefix_lens.any():
             tensors = query, output, k_cache, v_cache, req_to_token, req_pool_indices
             lengths = seq_lens, extend_prefix_lens, extend_seq_lens, encoder_lens
@@ -52,6 +54,32 @@ class NewTokensAttention(TorchNativeAttnBackend):
             output[new] = attended[0].transpose(0, 1)
             start += count
         return output
+
+    @override
+    def _run_sdpa_forward_decode(
+        self,
+        query: Tensor,
+        output: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        req_to_token: Tensor,
+        req_pool_indices: Tensor,
+        *lengths: Tensor | None,
+        **settings: Any,
+    ) -> Tensor:
+        slots = self._slots(req_to_token, req_pool_indices, settings)
+        tensors = query, output, k_cache, v_cache, *slots
+        super()._run_sdpa_forward_decode(*tensors, *lengths, **settings)
+        return output
+
+    def _slots(
+        self, table: Tensor, rows: Tensor, settings: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """A table of the slots in this layer's pool, and the batch's rows in it."""
+        if settings["sliding_window_size"] is None or not self.use_sliding_window_kv_pool:
+            return table, rows
+        translated = self.token_to_kv_pool.translate_loc_from_full_to_swa(table[rows])
+        return translated, torch.arange(len(rows))
 
 
 def _visible(count: int, length: int, window: int | None) -> Tensor:

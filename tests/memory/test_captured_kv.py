@@ -107,6 +107,19 @@ def test_kept_tensors_are_left_alone_and_the_others_are_as_new(kv):
     assert positions.eq(-1).all()
 
 
+def test_neighbours_of_one_shape_are_stacked_without_a_copy(kv):
+    with kv.building(), kv.allocating():
+        layers = [torch.zeros(SLOTS, width, dtype=torch.uint8) for width in (96, 96, 96, 96, 512)]
+    back(kv, kv.shapes)
+    chosen = [layers[0], layers[1], layers[3], layers[4]]
+    stacks = kv.stack(chosen)
+    for number, layer in enumerate(layers):
+        layer.fill_(number)
+    assert [len(stack) for stack in stacks] == [2, 1, 1]
+    stacked = [layer for stack in stacks for layer in stack]
+    assert all(map(torch.equal, stacked, chosen))
+
+
 BEYOND = """
 from tests.memory.test_captured_kv import *
 kv = CapturedKv(CPU)

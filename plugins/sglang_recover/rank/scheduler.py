@@ -16,7 +16,7 @@ from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.system.units import GIB
 from sglang_recover import rank_calls
 from sglang_recover.rank import seeds
-from sglang_recover.rank.kept_kv import adapters
+from sglang_recover.rank.kept_kv import adapters, recording
 from sglang_recover.rank.loader import SglangSource
 from sglang_recover.rank.scheduler_rank import SchedulerRank
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from sglang.srt.configs.device_config import DeviceConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.req import Req
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigResult, KVCacheConfigurator
@@ -55,9 +56,12 @@ def run_event_loop(original: _Original, scheduler: Scheduler) -> None:
         original(scheduler)
 
 
-def run_batch(original: _Original, *args: object, **kwargs: object) -> object:
+def run_batch(
+    original: _Original, scheduler: Scheduler, batch: ScheduleBatch, **kwargs: object
+) -> object:
     progress.count_step()
-    return original(*args, **kwargs)
+    recording.begin_step(batch)
+    return original(scheduler, batch, **kwargs)
 
 
 def admit(original: Callable[[Scheduler, Req], None], scheduler: Scheduler, request: Req) -> None:

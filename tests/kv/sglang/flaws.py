@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from sglang_recover.rank.kept_kv import adoption, chains, recording, rows, sealer
+from sglang_recover.rank.kept_kv import adoption, chains, recording, rows, sealer, state_recorder
 
 
 def delay_the_device():
@@ -51,6 +51,7 @@ FLAWS = {
     "none": _nothing,
     "seals early": _seal_before_the_step,
     "never withdraws": _without(sealer.Sealer, "withdraw"),
+    "overwrites a checkpoint": _without(state_recorder.StateRecorder, "begin_step"),
     "ignores a flush": _without(sealer.Sealer, "withdraw_all"),
     "leaves dropped rows sealed": _without(rows.Rows, "free"),
     "follows stale links": _follow_any_link,

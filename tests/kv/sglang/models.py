@@ -37,6 +37,7 @@ def write_mla(directory):
     ranks = {"q_lora_rank": 32, "kv_lora_rank": 64}
     heads = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
     config = transformers.DeepseekV2Config(**_SIZES, **ranks, **heads, first_k_dense_replace=2)
+    config.moe_layer_freq = 1
     scaling = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
     config.rope_parameters = config.rope_parameters | scaling  # SGLang needs it on a CPU
     _save(config, directory)

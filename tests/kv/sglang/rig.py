@@ -55,7 +55,7 @@ class Rig:
 
     def __init__(self, model, **settings):
         pages.borrow = table.borrow = _lend
-        hooks.apply([*_HOOKS, seeds.enqueue, *recording.HOOKS])
+        hooks.apply([*_HOOKS, ours.run_batch, seeds.enqueue, *recording.HOOKS])
         arguments = sglang.ServerArgs(model_path=str(model), **SETTINGS | settings)
         arguments.resolve_once()
         ranks = sglang.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
@@ -63,7 +63,7 @@ class Rig:
 
         self.scheduler = object.__new__(sglang.Scheduler)
         assignment = SimpleNamespace(keep_kv=True, engine="e1")
-        self.lifeline = SimpleNamespace(assignment=assignment, place="rank 0")
+        self.lifeline = SimpleNamespace(assignment=assignment, place="rank 0", rank_device="host")
         self.pools = kv.Pools(torch.device("cpu"))
         self.keeper = Keeper(self.scheduler, self.pools, self.lifeline)
         self.memory = RankMemory(self.pools, self.keeper, inherited=None)
@@ -72,6 +72,7 @@ class Rig:
         self.scheduler.__init__(arguments, ports)
         _remove_files_of(ports)
         self.keeper.begin()
+        assert self.keeper._layout, self.keeper._why_none_kept
         self.pools.park()
         type(self.scheduler.output_streamer).stream_output = lambda *args, **kwargs: None
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from llm_recover.errors import RecoverError
 from llm_recover.memory import open_backend
 from llm_recover.memory.backend import Access, Backend
 from llm_recover.memory.kv import Filler, KvRegion, retry_while_reclaiming
-from llm_recover.pytorch.device.storage import device_name, storage_at
+from llm_recover.pytorch.device.storage import bytes_of, device_name, storage_at
+from llm_recover.system.units import GIB, round_up
 
 Shapes = Sequence[torch.Size]
 
@@ -36,11 +38,23 @@ _FACTORIES = (
     _aten.ones.default,
     _aten.full.default,
 )
+_MOST_ON_A_SHELF = 256
+_LARGEST_SHELF = 128 * GIB
+
+
+@dataclass(eq=False)
+class _Shelf:
+    """Addresses for tensors of one size, side by side, so that one view can cover many layers."""
+
+    address: int
+    size: int
+    used: int = 0
 
 
 @dataclass
 class _Buffer:
     region: KvRegion
+    shelf: _Shelf
     tensor: torch.Tensor
     writes: list[Callable[[], object]] = field(default_factory=list)
 
@@ -70,6 +84,7 @@ class CapturedKv:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers: dict[int, _Buffer] = {}  # by the index of each in `shapes`
+        self._shelves: defaultdict[int, list[_Shelf]] = defaultdict(list)  # by the tensors' size
         self._is_allocating = False
         self._fillers: defaultdict[object, Filler] = defaultdict(lambda: Filler(self.backend))
         self._filler_bytes = 0
@@ -126,6 +141,29 @@ class CapturedKv:
             for index, buffer in self._buffers.items()
         }
 
+    def stack(self, views: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Joins neighbours among these byte views of its tensors, along a new first axis.
+
+        It copies nothing, and joins the same ones in each engine.
+        """
+        buffers = {buffer.region.address: buffer for buffer in self._buffers.values()}
+
+        def row_of(numbered: tuple[int, torch.Tensor]) -> object:
+            number, view = numbered
+            buffer = buffers[view.untyped_storage().data_ptr()]
+            origin = view.data_ptr() - number * buffer.region.size
+            return buffer.shelf, origin, view.shape, view.stride()
+
+        stacks = []
+        for _, row in groupby(enumerate(views), key=row_of):
+            first, *others = [view for _, view in row]
+            count = 1 + len(others)
+            region = buffers[first.untyped_storage().data_ptr()].region
+            whole = bytes_of(storage_at(region.address, count * region.size, first.device))
+            strides = region.size, *first.stride()
+            stacks.append(whole.as_strided((count, *first.shape), strides, first.storage_offset()))
+        return stacks
+
     def back_warm_up_pages(self, shapes: Shapes) -> None:
         """For the slots of a cache with these shapes. What is written beyond them is lost."""
         spans = self.spans(shapes)
@@ -163,7 +201,11 @@ class CapturedKv:
         """Give the addresses back too. The tensors must not be used again."""
         while self._buffers:
             _, buffer = self._buffers.popitem()
-            buffer.region.close()
+            buffer.region.drop()
+        while self._shelves:
+            _, shelves = self._shelves.popitem()
+            for shelf in shelves:
+                self.backend.unreserve(shelf.address, shelf.size)
 
     def _put_pages(self, put: Callable[[], None], gap_access: Access) -> None:
         self.park()
@@ -215,12 +257,15 @@ class CapturedKv:
         self.shapes.append(like.shape)
         if not like.numel():
             return factory(*args, **kwargs)
-        region = KvRegion(self.backend, like.nbytes)
+        size = round_up(like.nbytes, self.backend.granularity)
+        shelf = self._shelf_for(size)
+        region = KvRegion(self.backend, size, shelf.address + shelf.used)
+        shelf.used += size
         storage = storage_at(region.address, like.nbytes, self._device)
         tensor = torch.empty(0, dtype=like.dtype, device=self._device)
         tensor.set_(storage, 0, like.shape, like.stride())
         # The engine may reshape its tensor in place, so we keep an alias.
-        buffer = _Buffer(region, tensor.detach())
+        buffer = _Buffer(region, shelf, tensor.detach())
         self._buffers[len(self.shapes) - 1] = buffer
         value = _initial_value(factory, args)
         if value:  # new pages hold zeros already
@@ -228,6 +273,13 @@ class CapturedKv:
         self._fill_gaps(buffer)
         self._repeat_writes(buffer)
         return tensor
+
+    def _shelf_for(self, size: int) -> _Shelf:
+        shelves = self._shelves[size]
+        if not shelves or shelves[-1].used == shelves[-1].size:
+            room = size * min(max(_LARGEST_SHELF // size, 1), _MOST_ON_A_SHELF)
+            shelves.append(_Shelf(self.backend.reserve(room), room))
+        return shelves[-1]
 
     def _written_buffer(
         self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]

@@ -11,8 +11,8 @@ next engine follows the links.
 
 Start at `keeper`, which maps the pages that `layout` describes, and takes them over.
 
-- Writing: the hooks in `recording` tell the `recorder` what happens to requests. The `sealer` reads
-  their pages from the device, and fills `rows` and `namespaces`.
+- Writing: the hooks in `recording` tell the `recorder`, or the `state_recorder`, what happens to
+  requests. The `sealer` reads their pages from the device, and fills `rows` and `namespaces`.
 - Reading: `chains` follows the links, and `adoption` fills the tree and the allocators.
 - `coverage` says what cannot be kept, and `adapters` gives LoRA adapters lasting names.
 """

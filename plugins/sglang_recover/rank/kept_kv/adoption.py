@@ -46,7 +46,7 @@ class Adoption:
         matches = []
         for pool in self._layout.pools:
             rows = self._intact[(self._intact >= pool.rows.start) & (self._intact < pool.rows.stop)]
-            checksums = block_checksums(pool.tensors, self._upload(rows - pool.rows.start))
+            checksums = block_checksums(pool.stacks, self._upload(rows - pool.rows.start))
             matches.append(rows[checksums.cpu().numpy() == self._rows.checksum[rows]])
         self._intact = np.concatenate(matches)
 

@@ -23,6 +23,7 @@ from sglang_recover.rank.kept_kv.adoption import Adoption
 from sglang_recover.rank.kept_kv.layout import Layout, NotKeptError
 from sglang_recover.rank.kept_kv.recorder import Recorder
 from sglang_recover.rank.kept_kv.sealer import Sealer
+from sglang_recover.rank.kept_kv.state_recorder import StateRecorder
 from sglang_recover.rank.kv import Pools
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Keeper:
         if layout := self._covered_layout():
             padding = torch.zeros(1, dtype=torch.int64, device=self._generations.device)
             for pool in layout.pools:
-                block_checksums(pool.tensors, padding)
+                block_checksums(pool.stacks, padding)
 
     def take_over(self, timeout: float, verdict: KvVerdict) -> Promotion:
         phases: dict[str, float] = {}
@@ -150,7 +151,8 @@ class Keeper:
         scheduler: Scheduler = self._scheduler
         sealer = Sealer(scheduler, layout, self._generations, self._rows)
         is_private = scheduler.tree_cache.disable
-        recording.start(Recorder(scheduler, layout, sealer, self._namespaces, clock, is_private))
+        kind = StateRecorder if layout.states else Recorder
+        recording.start(kind(scheduler, layout, sealer, self._namespaces, clock, is_private))
 
 
 def _from_all_ranks(value: _T) -> list[_T]:

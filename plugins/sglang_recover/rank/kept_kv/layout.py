@@ -22,11 +22,14 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
 from llm_recover.engine.rank.captured_kv import CapturedKv
+from llm_recover.system.units import MIB
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.kv.state_storage import StateStorage
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigResult
     from sglang.srt.mem_cache.memory_pool import KVCache
+
+_MOST_STACKED_BYTES = 8 * MIB  # of one page in one view, which bounds a checksum's scratch memory
 
 
 class NotKeptError(Exception):
@@ -40,6 +43,7 @@ class Pool:
     allocator: Any
     rows: range  # in the table, one for each page
     tensors: list[Tensor]  # bytes, with one row for each page
+    stacks: list[Tensor]  # the same bytes in a few views, as pages by layers by bytes
 
 
 class Layout:
@@ -68,7 +72,7 @@ class Layout:
         return self.pools[-1].rows.stop if self.pools else 0
 
     def describe(self) -> object:
-        shapes = [[list(tensor.shape) for tensor in pool.tensors] for pool in self.pools]
+        shapes = [[list(tensor.shape) for tensor in pool.stacks] for pool in self.pools]
         return [self.page_size, str(self.allocator.dtype), shapes]
 
     def _add_token_pools(self, caches: list[Any]) -> None:
@@ -96,7 +100,13 @@ class Layout:
     def _add_token_pool(self, allocator: Any, caches: list[Any]) -> Pool:
         pages = allocator.size // self.page_size + 1
         tensors = [tensor for cache in caches for tensor in self._by_page(cache)]
-        return self._add_pool(allocator, pages, tensors)
+        if any(len(tensor) < pages for tensor in tensors):
+            raise NotKeptError("one of its KV pools has fewer slots than its allocator")
+        addresses = {_address_of(tensor) for tensor in tensors}
+        if not addresses <= self._captured.addresses:
+            raise NotKeptError("a part of its KV pools lies in torch's own memory")
+        self.addresses |= addresses
+        return self._add_pool(allocator, pages, self._captured.stack(tensors))
 
     def _by_page(self, cache: KVCache) -> Iterator[Tensor]:
         """A tensor has a row for each token, or already one for each page."""
@@ -120,15 +130,20 @@ class Layout:
             drafted = [cache.intermediate_ssm, *cache.intermediate_conv_window]
             self._scratch += [tensor for tensor in drafted if tensor is not None]
         states = [tensor for tensor in (*cache.conv, cache.temporal) if tensor.numel()]
-        tensors = [_as_bytes(layer, len(layer)) for tensor in states for layer in tensor]
-        self.states = self._add_pool(storage.slots, storage.slots.size + 1, tensors)
+        stacks = [_as_bytes(tensor, *tensor.shape[:2]) for tensor in states]
+        self.states = self._add_pool(storage.slots, storage.slots.size + 1, stacks)
+        self.addresses.update(_address_of(tensor) for tensor in states)
 
-    def _add_pool(self, allocator: Any, pages: int, tensors: list[Tensor]) -> Pool:
-        if any(len(tensor) < pages for tensor in tensors):
-            raise NotKeptError("one of its KV pools has fewer slots than its allocator")
-        self.addresses.update(_address_of(tensor) for tensor in tensors)
+    def _add_pool(self, allocator: Any, pages: int, stacks: list[Tensor]) -> Pool:
+        """Each of `stacks` is layers by pages by bytes."""
+        tensors = [layer[:pages] for stack in stacks for layer in stack]
+        views = [
+            layers[:, :pages].transpose(0, 1)
+            for stack in stacks
+            for layers in stack.split(max(_MOST_STACKED_BYTES // stack.shape[2], 1))
+        ]
         rows = range(self.row_count, self.row_count + pages)
-        pool = Pool(allocator, rows, [tensor[:pages] for tensor in tensors])
+        pool = Pool(allocator, rows, tensors, views)
         self.pools.append(pool)
         return pool
 
@@ -143,10 +158,10 @@ def _tensors_of(cache: Any) -> list[Tensor]:
     raise NotKeptError(f"the pages of SGLang's {type(cache).__name__} are not kept")
 
 
-def _as_bytes(tensor: Tensor, rows: int) -> Tensor:
+def _as_bytes(tensor: Tensor, *rows: int) -> Tensor:
     if not tensor.is_contiguous():
         raise NotKeptError("the layers of its KV pools are interleaved")
-    return tensor.view(rows, -1).view(torch.uint8)
+    return tensor.view(*rows, -1).view(torch.uint8)
 
 
 def _address_of(tensor: Tensor) -> int:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_spec
 
 from sglang_recover.rank.kept_kv.layout import Layout
@@ -34,7 +33,10 @@ class _Progress:
     number: int
     retractions: int
     described: int
-    linked: int = 0  # a hit's links are renewed too, since the tree may have replaced a page there
+    # So many have their final links. None until the links of its hit have been renewed, which is
+    # needed where the tree has replaced a page by an equal one.
+    linked: int | None = None
+    tracked: int | None = None  # the tokens before its recurrent state that was last described
 
 
 class Recorder:
@@ -57,7 +59,6 @@ class Recorder:
         self._namespaces = namespaces
         self._lookahead = int(self._tree.tree_core.is_eagle)
         self._step = clock
-        self._next_round = clock + STEPS_BETWEEN_ROUNDS
         self._request_numbers = count(clock)
         self._progress: WeakKeyDictionary[Req, _Progress] = WeakKeyDictionary()
         tokens_in_step = get_spec().speculative_num_draft_tokens or 1
@@ -71,17 +72,13 @@ class Recorder:
         used = self._step if request.finished() else self._step + self.lag
         self._relink(request, progress, used)
         self._describe([(request, progress, cached)], used)
-        progress.linked = cached
-        if self._layout.states:
-            core = self._tree.tree_core
-            state = core.get_component_device_value(request.last_node, ComponentType.MAMBA)
-            if state is not None:
-                self.sealer.describe_state(state, request.kv.req_pool_idx, cached)
+
+    def begin_step(self, batch: ScheduleBatch) -> None:
+        """Before its kernels are queued. They write no sealed page, since each was freed first."""
 
     def finish_step(self, batch: ScheduleBatch) -> None:
         self._step += 1
-        if self._step >= self._next_round:
-            self._next_round = self._step + STEPS_BETWEEN_ROUNDS
+        if self._is_time_for_a_round():
             self._note_running(self._scheduler.running_batch.reqs)
             self.sealer.submit()
         if batch.forward_mode.is_extend():
@@ -89,18 +86,26 @@ class Recorder:
             self.sealer.submit()
         self.sealer.seal_arrived()
 
+    def _is_time_for_a_round(self) -> bool:
+        return self._step % STEPS_BETWEEN_ROUNDS == 0
+
     def _note_running(self, requests: Iterable[Req]) -> None:
-        if self._layout.states:  # pages beyond the last state in the tree are of no use
-            return
+        page_size = self._layout.page_size
+        self._note_own_pages(
+            (request, min(request.kv.kv_committed_len, request.seqlen - 1) // page_size)
+            for request in requests
+            if self._is_ordinary(request)
+        )
+
+    def _note_own_pages(self, counts: Iterable[tuple[Req, int]]) -> None:
+        """So many pages of each running request, of which the tree need not have all."""
         used = self._step + self.lag  # so that they are evicted last
         wanted = []
-        for request in filter(self._is_ordinary, requests):
+        for request, pages in counts:
             progress = self._progress_of(request, request.kv.cache_protected_len)
-            if not progress.linked:
+            if progress.linked is None:
                 self._relink(request, progress, used)
-                progress.linked = request.kv.cache_protected_len // self._layout.page_size
-            computed = min(request.kv.kv_committed_len, request.seqlen - 1)
-            wanted.append((request, progress, computed // self._layout.page_size))
+            wanted.append((request, progress, pages))
         self._describe(wanted, used)
 
     def _is_ordinary(self, request: Req) -> bool:
@@ -126,8 +131,10 @@ class Recorder:
         return progress
 
     def _relink(self, request: Req, progress: _Progress, used: int) -> None:
-        if progress.linked < progress.described:
-            self.sealer.relink(request.kv.req_pool_idx, progress.linked, progress.described, used)
+        start = progress.linked or 0
+        if start < progress.described:
+            self.sealer.relink(request.kv.req_pool_idx, start, progress.described, used)
+        progress.linked = request.kv.cache_protected_len // self._layout.page_size
 
     def _describe(self, wanted: list[tuple[Req, _Progress, int]], used: int) -> None:
         """Each request's pages, up to the given count."""

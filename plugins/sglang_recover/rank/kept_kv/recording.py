@@ -28,6 +28,11 @@ def start(recorder: Recorder) -> None:
     _recorder = recorder
 
 
+def begin_step(batch: ScheduleBatch) -> None:
+    if _recorder:
+        _recorder.begin_step(batch)
+
+
 def free_slots(original: _Original, allocator: TokenToKVPoolAllocator, free_index: Tensor) -> None:
     # A group's slots come here again when it ends.
     if _recorder and allocator.free_group is None:

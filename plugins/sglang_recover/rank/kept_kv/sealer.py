@@ -125,7 +125,7 @@ class Sealer:
             parts = [words for note in notes for words in (note.own, note.link)]
             for pool in self._layout.pools:
                 if pages := [n.pages for n in notes if n.pool is pool and n.pages is not None]:
-                    parts.append(block_checksums(pool.tensors, torch.cat(pages)))
+                    parts.append(block_checksums(pool.stacks, torch.cat(pages)))
             words = async_d2h(torch.cat(parts))
             arrival = device.Event()
             arrival.record()
