@@ -26,7 +26,7 @@ from tests.kv.sglang.models import VOCABULARY
 STREAMS = 5
 LENGTH = 56
 TOLERANCE = 1e-3
-COUNTS = "tokens", "wrong", "resumed", "cached", "shared", "unfinished adoptions"
+COUNTS = "tokens", "wrong", "crashes", "resumed", "cached", "shared", "unfinished adoptions"
 TRACED = "sglang_recover.rank.kept_kv", "llm_recover.engine.kv"
 
 
@@ -104,11 +104,11 @@ class Series:
         self.counts = dict(zip(COUNTS, shared(len(COUNTS), 1), strict=True))
 
     def run(self, lives):
-        """It stops at the first error, since a flawed engine may go on to crash."""
+        """It stops at the first error."""
         for seed in range(lives):
             ending = in_child(Life(self, seed).live)
-            assert ending in (-signal.SIGKILL, -signal.SIGPROF), f"life {seed} ended with {ending}"
-            if self.counts["wrong"]:
+            self.counts["crashes"] += ending not in (-signal.SIGKILL, -signal.SIGPROF)
+            if self.counts["wrong"] or self.counts["crashes"]:
                 break
         return {"lives": seed + 1} | {name: int(count[0]) for name, count in self.counts.items()}
 
