@@ -1,1 +1,1 @@
-"""What only SGLang needs to keep its KV cache. `rig` and `kills` run in its environment."""
+"""What only SGLang needs to keep its KV cache. `kills` runs in its environment."""

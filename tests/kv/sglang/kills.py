@@ -13,13 +13,14 @@ import os
 import random
 import signal
 import sys
-import traceback
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from harness.sglang_rig import in_child
 from llm_recover.contract.kv import KvVerdict
+from sglang_recover.rank.kept_kv import recorder
 from tests.kv.sglang import flaws, setups
 from tests.kv.sglang.models import VOCABULARY
 
@@ -47,19 +48,6 @@ PROMPTS = make_prompts()
 def shared(*shape, kind=np.int64):
     memory = mmap.mmap(-1, int(np.prod(shape)) * np.dtype(kind).itemsize)
     return np.frombuffer(memory, kind).reshape(shape)
-
-
-def in_child(function, *args):
-    """Returns the child's exit code, or minus its signal."""
-    if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    try:
-        function(*args)
-        sys.stdout.flush()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
 
 
 def die_at_line(number):
@@ -132,7 +120,7 @@ class Life:
         self.take_over()
         if self.seed % 8 in (1, 5):
             die_at_line(random.randrange(4000))
-        signal.setitimer(signal.ITIMER_PROF, random.uniform(0.001, 0.35))  # as abrupt as SIGKILL
+        signal.setitimer(signal.ITIMER_PROF, random.uniform(0.001, 0.2))  # as abrupt as SIGKILL
         if self.seed % 16 == 6:
             assert self.rig.scheduler.flush_cache()
         for stream in range(STREAMS):
@@ -204,6 +192,7 @@ def run_setup(directory, name, cases):
 
 def main():
     torch.set_num_threads(1)
+    recorder.STEPS_BETWEEN_ROUNDS = 6  # a life is short
     directory, *arguments = sys.argv[1:]
     cases = [argument.split(":") for argument in arguments]
     failures = [

@@ -22,8 +22,8 @@ def _save(config, directory):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(directory)
 
 
-def write_dense(directory, **sizes):
-    _save(transformers.LlamaConfig(**_SIZES | sizes), directory)
+def write_dense(directory):
+    _save(transformers.LlamaConfig(**_SIZES), directory)
 
 
 def write_windowed(directory):

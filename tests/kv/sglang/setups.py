@@ -6,9 +6,9 @@ import torch
 from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.runtime_context import mamba_cache_chunk_size
 
+from harness.sglang_rig import Rig
 from sglang_recover.cpu import SglangCpuPlatform
 from tests.kv.sglang import models
-from tests.kv.sglang.rig import Rig
 
 _SMALL = {
     "max_total_tokens": 896,

@@ -25,8 +25,8 @@ FLAGS = (
     *("--mem-fraction-static", "0.7"),
 )
 PROMPT = kept_kv.prompt_of(300, seed=1)
-TOKENS = 48
-GRAPHS_BEFORE_THE_FAULT = 28  # one for each token, so a round of sealing lies among them
+TOKENS = 56
+GRAPHS_BEFORE_THE_FAULT = 44  # one for each token, so a round of sealing lies among them
 
 
 def kill(replica):

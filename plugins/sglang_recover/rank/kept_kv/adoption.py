@@ -34,8 +34,9 @@ class Adoption:
         self._rows = rows
         self._device = generations.device
         self._sealed = rows.sealed()
-        now = generations[: self._sealed.max(initial=0) + 1].cpu().numpy()
-        self._intact = self._sealed[rows.own[self._sealed] >> 32 == now[self._sealed]]
+        self._end = int(self._sealed.max(initial=0)) + 1  # no later row is sealed
+        now = generations[: self._end].cpu().numpy()
+        self._intact = self._sealed[(rows.own[: self._end] >> 32 == now)[self._sealed]]
 
     @property
     def clock(self) -> int:
@@ -68,7 +69,7 @@ class Adoption:
 
     def free_the_rest(self) -> None:
         """Returns with only the kept pages' rows sealed, and only those out of the free lists."""
-        is_free = np.ones(self._sealed.max(initial=0) + 1, bool)
+        is_free = np.ones(self._end, bool)
         is_free[self._plan.pages[self._is_kept]] = False
         for pool in self._layout.pools[1:]:
             companions = self._plan.companions[self._is_kept]

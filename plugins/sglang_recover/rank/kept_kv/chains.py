@@ -64,7 +64,9 @@ class _Run:
 def plan(layout: Layout, rows: Rows, namespaces: Namespaces, intact: Integers) -> Plan:
     """`intact` are the rows that may be kept, in order."""
     pages = _rows_of(layout.full, intact)
-    pages = pages[np.argsort(rows.place[pages])]
+    places = rows.place[pages]
+    last_request = places.max(initial=0) >> POSITION_BITS
+    pages = _sorted_by_place(pages, places)
     forest = _Forest(rows, pages)
     companions = np.zeros(len(pages), np.int64)
     if other := layout.windows or layout.states:
@@ -81,9 +83,25 @@ def plan(layout: Layout, rows: Rows, namespaces: Namespaces, intact: Integers) -
     for index in np.argsort(rows.used[tips]).tolist():
         if is_named[index]:
             insertions += _insertions(layout, leaves[index], by_number[numbers[index]], companions)
-    last_request = rows.place[pages[-1:]].max(initial=0) >> POSITION_BITS
     clock = int(rows.used[tips].max(initial=last_request)) + 1
     return Plan(pages, companions, insertions, clock)
+
+
+def _sorted_by_place(pages: Integers, places: Integers) -> Integers:
+    """Sorting packed words takes a third of `argsort`'s time.
+
+    A request's number may lose its uppermost bits. If two then mingle, there are only more runs.
+    """
+    positions = places & POSITION_MASK
+    page_bits = int(pages.max(initial=0)).bit_length()
+    words = places >> POSITION_BITS
+    words <<= int(positions.max(initial=0)).bit_length()
+    words |= positions
+    words <<= page_bits
+    words |= pages
+    words.sort()
+    words &= (1 << page_bits) - 1
+    return words
 
 
 class _Forest:

@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_s
 
 from sglang_recover.rank import kv
 from sglang_recover.rank.kept_kv.layout import Layout
+from sglang_recover.rank.kept_kv.rows import POSITION_MASK
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -29,6 +30,7 @@ def obstacle(scheduler: Scheduler, layout: Layout) -> str | None:
         (algorithm not in _SPECULATION, f"the drafts of {algorithm} are not kept"),
         (get_parallel().attn_cp_size > 1, "its ranks divide the context between them"),
         (len(tree.window_slots()) > 1, "the model has several sliding windows"),
+        (scheduler.model_config.context_len > POSITION_MASK, "its context is too long"),
         (tree.request_mamba_only, "its radix cache holds no recurrent states"),
         (
             features.enable_return_routed_experts

@@ -9,6 +9,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_spec
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 # Between two looks at the running requests. Their tokens since the last are computed again.
-STEPS_BETWEEN_ROUNDS = 16
+STEPS_BETWEEN_ROUNDS = 32
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Recorder:
         self._tree: UnifiedRadixCache = scheduler.tree_cache
         self._layout = layout
         self._namespaces = namespaces
-        self._lookahead = int(self._tree.tree_core.is_eagle)
+        self._has_bigrams: bool = self._tree.tree_core.is_eagle
         self._step = clock
         self._request_numbers = count(clock)
         self._progress: WeakKeyDictionary[Req, _Progress] = WeakKeyDictionary()
@@ -138,7 +139,6 @@ class Recorder:
 
     def _describe(self, wanted: list[tuple[Req, _Progress, int]], used: int) -> None:
         """Each request's pages, up to the given count."""
-        page_size = self._layout.page_size
         spans = []
         tokens = array("q")
         for request, progress, stop in wanted:
@@ -151,9 +151,18 @@ class Recorder:
                 continue
             row = request.kv.req_pool_idx
             spans.append(Span(row, start, stop - start, progress.number, namespace))
-            tokens += _key_tokens(request, start * page_size, stop * page_size + self._lookahead)
+            tokens += self._keys(request, start, stop)
         if spans:
             self.sealer.describe(spans, tokens, used)
+
+    def _keys(self, request: Req, start: int, stop: int) -> array[int]:
+        """Of these pages, in turn. With bigram keys each has the next page's first token too."""
+        page_size = self._layout.page_size
+        if not self._has_bigrams:
+            return _key_tokens(request, start * page_size, stop * page_size)
+        tokens = np.asarray(_key_tokens(request, start * page_size, stop * page_size + 1))
+        keys = np.column_stack([tokens[:-1].reshape(-1, page_size), tokens[page_size::page_size]])
+        return array("q", keys.tobytes())
 
 
 def _key_tokens(request: Req, start: int, stop: int) -> array[int]:

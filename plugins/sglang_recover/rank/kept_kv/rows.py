@@ -37,7 +37,7 @@ def columns(tokens_in_key: int) -> dict[str, DTypeLike]:
 
 
 def references(generations: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return torch.add(rows.long(), generations[rows], alpha=ROW_MASK + 1)
+    return torch.add(rows, generations.take(rows), alpha=ROW_MASK + 1)
 
 
 class Rows:

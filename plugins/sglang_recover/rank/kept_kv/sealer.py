@@ -77,26 +77,21 @@ class Sealer:
     def describe(self, spans: list[Span], tokens: array[int], used: int) -> None:
         """The steps that fill these pages must be launched before the next `submit`.
 
-        `tokens` has those of each span in turn, and with bigram keys one more after each.
+        `tokens` has those of each page's key in turn.
         """
         layout = self._layout
-        page_size = layout.page_size
         request_rows, firsts, counts, request_numbers, namespaces = np.array(spans).T
-        span_of = np.arange(len(spans)).repeat(counts)
-        counted = np.arange(len(span_of))
-        positions = counted + (firsts + counts - counts.cumsum())[span_of]
-        cells = request_rows[span_of] * self._slots.shape[1] + positions * page_size
-        cells_before = cells - page_size * (positions > 0)
-        slots = self._slots.take(self._upload(np.array([cells, cells_before])))
+        # For each page, where it and the page before it are in `req_to_token`.
+        positions = np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
+        cells = np.array([positions, np.maximum(positions - 1, 0)]) * layout.page_size
+        cells += (request_rows * self._slots.shape[1]).repeat(counts)
+        slots = self._slots.take(async_h2d_tensor(torch.from_numpy(cells), self._slots.device))
         pages = self._pages_of(slots)
-        own, link = references(self._generations, pages)
-
-        key_length = self._rows.tokens.shape[1]
-        token_starts = counted * page_size + span_of * (key_length - page_size)
+        own, link = references(self._generations, pages).unbind()
         columns = {
-            "place": request_numbers[span_of] << POSITION_BITS | positions,
-            "namespace": namespaces[span_of],
-            "tokens": np.asarray(tokens)[token_starts[:, None] + np.arange(key_length)],
+            "place": (request_numbers << POSITION_BITS).repeat(counts) | positions,
+            "namespace": namespaces.repeat(counts),
+            "tokens": np.frombuffer(tokens, np.int64).reshape(len(positions), -1),
         }
         self._notes.append(_Note(layout.full, own, link, pages[0], used, columns))
         if layout.windows:
@@ -158,10 +153,6 @@ class Sealer:
     def _pages_of(self, slots: Tensor) -> Tensor:
         page_size = self._layout.page_size
         return slots.long() if page_size == 1 else slots.long() // page_size
-
-    def _upload(self, values: Integers) -> Tensor:
-        uploaded: Tensor = async_h2d_tensor(torch.from_numpy(values), self._slots.device)
-        return uploaded
 
     def _unpack(self, parcel: _Parcel) -> None:
         words = _Reader(parcel.words.numpy())

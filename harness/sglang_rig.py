@@ -4,6 +4,8 @@ Its KV memory is lent by name, so a forked child finds what the last child left 
 """
 
 import os
+import sys
+import traceback
 from array import array
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,6 +52,19 @@ def _new_memory(size):
     return descriptor
 
 
+def in_child(function, *args):
+    """Returns the child's exit code, or minus its signal."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        function(*args)
+        sys.stdout.flush()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
 class Rig:
     """It ends up parked. A child then calls `keeper.take_over`, and `serve`."""
 
@@ -79,7 +94,7 @@ class Rig:
     def finish_load(self):
         pass
 
-    def send(self, name, prompt, output, length, salt):
+    def send(self, name, prompt, output, length, salt, logprobs=True):
         """Returns SGLang's request."""
         if output:
             seeds.announce(name, " ".join(map(str, output)))
@@ -94,7 +109,7 @@ class Rig:
                 mm_inputs=None,
                 token_type_ids=None,
                 sampling_params=sampling,
-                return_logprob=True,
+                return_logprob=logprobs,
                 logprob_start_len=-1,
                 top_logprobs_num=0,
                 token_ids_logprob=None,
