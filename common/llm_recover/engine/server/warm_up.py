@@ -10,7 +10,8 @@ logger = logging.getLogger(__name__)
 
 _PROMPT = "Name three rivers and the seas that they flow into."
 _REQUESTS: dict[str, dict[str, object]] = {
-    "/v1/completions": {"prompt": _PROMPT, "temperature": 0, "stream": True},
+    # For its first log-probabilities vLLM parses the whole tokenizer. No flag forbids a count of 0.
+    "/v1/completions": {"prompt": _PROMPT, "temperature": 0, "logprobs": 0, "stream": True},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": _PROMPT}], "stream": True},
 }
 _CONNECT_ATTEMPTS = 600
