@@ -14,8 +14,8 @@ from harness.checkpoints import write_llama
 from harness.engines import EngineKind, Protected
 from harness.snapshots import why_no_snapshots
 
-TAIL_TOKENS = 16  # a block of vLLM
 _MOST_ANSWER_TOKENS = 1000  # the first stream runs on while the others are prefilled
+_SPARE_TOKENS = 32  # an engine keeps a few of its context free
 _TOKEN_BYTES = 2048  # of the model's KV cache
 
 
@@ -36,7 +36,7 @@ class Grid:
         obstacle = why_no_snapshots()
         if obstacle:
             say(f"Each kill costs a full start, because {obstacle}")
-        length = max(self.contexts) + _MOST_ANSWER_TOKENS + 2 * TAIL_TOKENS
+        length = max(self.contexts) + _MOST_ANSWER_TOKENS + _SPARE_TOKENS
         most = max(self.streams)
         kv_tokens = (most + 1) * length
         model = directory / "model"
@@ -60,11 +60,11 @@ class Grid:
 def _measure_cell(replica: Protected, keep_kv: bool, count: int, context: int) -> Cell:
     """The prompts are prefilled first, so that their streams begin together."""
     prompts = [uncached_prompt(context) for _ in range(count)]
-    other_tails = [prompt[:-TAIL_TOKENS] + uncached_prompt(TAIL_TOKENS) for prompt in prompts]
+    as_at_kill = [prompt + uncached_prompt(streams.TOKENS_UNTIL_KILL) for prompt in prompts]
     replica.wait_for("parked", interval=0.25)
     settle()
-    prefill = streams.seconds_to_first_tokens(replica, prompts)
-    tails = streams.seconds_to_first_tokens(replica, other_tails)
+    prefill = streams.seconds_to_first_tokens(replica, as_at_kill)
+    tails = streams.seconds_to_first_tokens(replica, as_at_kill)  # all whole blocks are cached now
     requests = [replica.request(prompt, _MOST_ANSWER_TOKENS, logprobs=1) for prompt in prompts]
     killed = streams.kill_under(replica, requests)
     return Cell(

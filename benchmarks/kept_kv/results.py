@@ -23,7 +23,7 @@ class Cell(Struct):
     streams: int
     context: int  # the tokens of each prompt
     prefill: float  # of all prompts, uncached
-    tails: float  # the same when only their last tokens are uncached
+    tails: float  # the same again, when only what fills no block is uncached
     decode_step: float
     pause: float  # the longest in any stream
     recovery: Recovery

@@ -13,10 +13,10 @@ from llm_recover.servers.client import Answer, CompletionClient
 
 Request = Mapping[str, object]
 
-# The tokens of the slowest stream.
-_UNTIL_STEADY = 4
-_UNTIL_KILL = 24
-_AFTER_KILL = 16
+# Of the slowest stream.
+_TOKENS_UNTIL_STEADY = 4
+TOKENS_UNTIL_KILL = 24
+_TOKENS_AFTER_KILL = 16
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,12 @@ class _Watch:
         slowest = min(counts)
         if self._at_kill:
             gains = [count - before for count, before in zip(counts, self._at_kill, strict=True)]
-            if min(gains) >= _AFTER_KILL:
+            if min(gains) >= _TOKENS_AFTER_KILL:
                 raise _Enough
         elif self._steady is None:
-            if slowest >= _UNTIL_STEADY:
+            if slowest >= _TOKENS_UNTIL_STEADY:
                 self._steady = now, slowest
-        elif slowest >= _UNTIL_KILL and slowest > self._steady[1]:
+        elif slowest >= TOKENS_UNTIL_KILL and slowest > self._steady[1]:
             since, token = self._steady
             self.decode_step = (now - since) / (slowest - token)
             self._at_kill = counts
