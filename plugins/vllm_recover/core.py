@@ -131,7 +131,7 @@ def _take_over_kv(core: EngineCoreProc, timeout: float, verdict: KvVerdict) -> P
     takeover = Takeover(_scheduler_of(core), Pools(core.model_executor))
     if not assignment.keep_kv:
         return takeover.without_keeping(timeout)
-    borrow = functools.partial(borrow_table, assignment.engine, "blocks")
+    borrow = functools.partial(borrow_table, "blocks")
     promotion = takeover.keeping(timeout, verdict, borrow)
     if takeover.recorder:
         wrap(core, "_notify_idle_state_callbacks", functools.partial(_when_idle, takeover.recorder))

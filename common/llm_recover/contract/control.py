@@ -157,7 +157,6 @@ class FoundResponse(Message):
 class BorrowKvPages(Message):
     """Gets a `KvLoan` of the allocations that the last engine had under this name, or new ones."""
 
-    engine: str
     name: str
     device: str
     sizes: list[int]
@@ -166,7 +165,6 @@ class BorrowKvPages(Message):
 class BorrowKvTable(Message):
     """The same for one piece of host memory. A new one holds zeros."""
 
-    engine: str
     name: str
     size: int
 

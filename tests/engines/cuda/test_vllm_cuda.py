@@ -197,7 +197,7 @@ class TestEager:
         with gpu.hold(gpu.memory_bytes - gpu.used_bytes() - gpu.context_bytes - 2 * MIB):
             assert "no shadow could be prepared" in replica.wait_for_alert()
             assert tokens(replica) == first.tokens
-        assert "out of memory" in replica.log
+        replica.wait_for_log("out of memory")
 
 
 def test_a_fixed_kv_size_is_kept_and_the_output_is_stock_also_from_a_clone(tmp_path, request):
@@ -274,7 +274,7 @@ def test_a_shadow_is_held_to_its_budget(tmp_path):
     with protected(tmp_path, "--enforce-eager", "--recover-shadow-memory", "275MiB") as replica:
         replica.wait_for("serving")
         assert "no shadow could be prepared" in replica.wait_for_alert()
-        assert re.search(r"out of memory.* allowed", replica.log)
+        assert re.search(r"out of memory.* allowed", replica.wait_for_log(" allowed"))
         assert tokens(replica)
 
 

@@ -43,7 +43,7 @@ def test_the_second_process_killed_alone(replica, stock):
 def test_after_an_exception_in_the_worker_the_shadow_serves(kind, replica, stock):
     reason = fail_and_check(replica, stock, signal_worker(kind, signal.SIGUSR1))
     assert "raised RuntimeError" in reason
-    assert "RuntimeError: an injected fault" in replica.log
+    replica.wait_for_log("RuntimeError: an injected fault")
     assert replica.wait_for("parked").started_from == "snapshot"
 
 
@@ -79,7 +79,7 @@ def test_a_clone_logs_under_its_own_name_and_samples_on_its_own(replica, stock):
 def test_a_deadlocked_worker_and_its_stack(kind, replica, stock):
     reason = fail_and_check(replica, stock, signal_worker(kind, signal.SIGRTMIN), "hang")
     assert "made no progress" in reason
-    assert " in deadlock_if_armed" in replica.log
+    replica.wait_for_log(" in deadlock_if_armed")
 
 
 @pytest.mark.long_on("vllm")
@@ -119,7 +119,7 @@ def test_gms_and_both_engines_die_and_the_snapshot_rung_answers(replica, stock):
 
     with an_idle_prompt_is_kept(replica):
         fail_and_check(replica, stock, kill_all, path="snapshot")
-    assert "taken over the same pages" in replica.log
+    replica.wait_for_log("taken over the same pages")
 
 
 @pytest.mark.long_on("sglang")

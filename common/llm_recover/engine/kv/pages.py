@@ -50,11 +50,10 @@ class KvPages:
             close_all(descriptors)
 
     def _borrow(self) -> tuple[str, list[int]]:
-        assignment = self._lifeline.assignment
         own_pages: tuple[str, list[int]] = secrets.token_hex(16), []
-        if not assignment.keep_kv:
+        if not self._lifeline.assignment.keep_kv:
             return own_pages
         sizes = [len(span) for granules in self._granules.values() for span in granules]
         device = self._lifeline.rank_device
         name = str(self._lifeline.place)
-        return borrow(control.BorrowKvPages(assignment.engine, name, device, sizes)) or own_pages
+        return borrow(control.BorrowKvPages(name, device, sizes)) or own_pages

@@ -61,10 +61,10 @@ def size_of(rows: int, columns: Mapping[str, DTypeLike]) -> int:
     return _HEADER_BYTES + sum(_column_bytes(rows, kind) for kind in (np.uint8, *columns.values()))
 
 
-def borrow_table(engine: str, name: str, rows: int, columns: Mapping[str, DTypeLike]) -> KvTable:
+def borrow_table(name: str, rows: int, columns: Mapping[str, DTypeLike]) -> KvTable:
     """For the process that will write it, in an engine that is about to serve."""
     size = size_of(rows, columns)
-    loan = borrow(control.BorrowKvTable(engine, name, size))
+    loan = borrow(control.BorrowKvTable(name, size))
     assert loan is not None
     _, descriptors = loan
     try:

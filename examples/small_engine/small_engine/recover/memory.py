@@ -66,7 +66,7 @@ class CacheMemory:
         if not assignment.keep_kv:
             self._pages.zero()
             return None
-        table = borrow_table(assignment.engine, "blocks", self.layout.blocks, COLUMNS)
+        table = borrow_table("blocks", self.layout.blocks, COLUMNS)
         pools = {"pages": self._pages.id, "layout": repr(self.layout)}
         self.kept = KeptCache(self._cache, table)
         if verdict is KvVerdict.EMPTY or not table.is_about(pools):

@@ -126,14 +126,13 @@ class Keeper:
         return self._layout
 
     def _borrow_tables(self, layout: Layout) -> None:
-        engine = self._lifeline.assignment.engine
         place = self._lifeline.place
         tokens_in_key = layout.page_size + self._scheduler.tree_cache.tree_core.is_eagle
         self._rows = rows.Rows(
-            borrow_table(engine, f"rows of {place}", layout.row_count, rows.columns(tokens_in_key))
+            borrow_table(f"rows of {place}", layout.row_count, rows.columns(tokens_in_key))
         )
         self._namespaces = namespaces.Namespaces(
-            borrow_table(engine, f"namespaces of {place}", namespaces.ROWS, namespaces.COLUMNS)
+            borrow_table(f"namespaces of {place}", namespaces.ROWS, namespaces.COLUMNS)
         )
         self._subject = {
             "pages": _from_all_ranks(self._pages.id),
