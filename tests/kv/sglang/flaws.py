@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from sglang_recover.rank.kept_kv import adoption, chains, recording, rows, sealer, state_recorder
+from sglang_recover.rank.kept_kv import adoption, recording, rows, sealer, state_recorder
 
 
 def delay_the_device():
@@ -34,15 +34,6 @@ def _seal_before_the_step(rig):
     rig.scheduler.run_batch = seal_and_run
 
 
-def _follow_any_link(rig):
-    find = chains._Forest.find
-
-    def find_by_row(forest, links):
-        return find(forest, forest._rows.own[links & rows.ROW_MASK])
-
-    chains._Forest.find = find_by_row
-
-
 def _without(owner, method):
     return lambda rig: setattr(owner, method, _nothing)
 
@@ -54,7 +45,6 @@ FLAWS = {
     "overwrites a checkpoint": _without(state_recorder.StateRecorder, "begin_step"),
     "ignores a flush": _without(sealer.Sealer, "withdraw_all"),
     "leaves dropped rows sealed": _without(rows.Rows, "free"),
-    "follows stale links": _follow_any_link,
     "does not verify": _without(adoption.Adoption, "drop_changed_pages"),
     "does not zero": _without(adoption.Adoption, "zero_the_rest"),
 }

@@ -27,6 +27,8 @@ from tests.kv.sglang.models import VOCABULARY
 STREAMS = 5
 LENGTH = 56
 TOLERANCE = 1e-3
+# Another batch can tip a key's rounding to 8 bits. With nothing kept, that gives 0.02 too.
+FP8_TOLERANCE = 0.05
 COUNTS = "tokens", "wrong", "crashes", "resumed", "cached", "shared", "unfinished adoptions"
 TRACED = "sglang_recover.rank.kept_kv", "llm_recover.engine.kv"
 
@@ -174,11 +176,13 @@ class Life:
 
     def compare(self, request, number, delivered):
         reference = self.series.reference
+        is_fp8 = self.rig.scheduler.tp_worker.model_runner.kv_cache_dtype.itemsize == 1
+        tolerance = FP8_TOLERANCE if is_fp8 else TOLERANCE
         for at in range(delivered, len(request.output_ids)):
             error = request.logprob.output_token_logprobs_val[at] - reference.logprobs[number, at]
             is_right = request.output_ids[at] == reference.tokens[number, at]
             self.series.counts["tokens"] += 1
-            self.series.counts["wrong"] += not (is_right and abs(error) < TOLERANCE)
+            self.series.counts["wrong"] += not (is_right and abs(error) < tolerance)
 
 
 def run_setup(directory, name, cases):

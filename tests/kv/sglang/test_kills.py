@@ -21,7 +21,6 @@ FLAWS = [
     ("overlap", "never withdraws"),
     ("overlap", "ignores a flush"),
     ("overlap", "leaves dropped rows sealed"),
-    ("overlap", "follows stale links"),
     ("overlap", "does not verify"),
     ("window", "does not zero"),
     ("hybrid-one-slot", "overwrites a checkpoint"),
@@ -52,6 +51,13 @@ def assert_right_and_cached(counts):
 def test_a_few_dozen_kills_change_no_log_probability(tmp_path):
     for counts in kill(tmp_path, [("overlap", "none", 32), ("paged-window", "none", 24)]):
         assert_right_and_cached(counts)
+
+
+def test_a_page_whose_predecessor_was_filled_anew_is_not_kept():
+    """The kills never meet this, since a request's pages are freed from its end."""
+    python = ROOT / ".venv-sglang" / "bin" / "python"
+    result = run(python, "-m", "tests.kv.sglang.stale_link", env=cpu_environment(), cwd=ROOT)
+    assert result.stdout.splitlines()[-1:] == ["[[1, 2, 3], [1, 2]]"], result.stderr
 
 
 @pytest.mark.long
