@@ -43,13 +43,16 @@ def exception(replica, workload):
     return "an exception in a serving engine"
 
 
-def send_poison(replica, workload, number):
+def send_poison(replica, workload, number, has_had_company):
     """Twice. Returns how that ended."""
     body = workload.poison(replica, number)
     statuses = [
         replica.http.post("/v1/completions", json=body, timeout=TIMEOUT_SECONDS).status_code
         for _ in range(2)
     ]
+    # If another ends its first run, the evidence falls short, and it is first given up in doubt.
+    if statuses == [503, 422] and has_had_company():
+        return "refused"
     return "refused" if statuses == [422, 422] else f"got {statuses}"
 
 

@@ -136,7 +136,12 @@ class _Run:
                 return faults.pause_all(replica, seconds)
 
     def _poison(self, number):
-        outcome = faults.send_poison(self._replica, self._workload, number)
+        follows_another = not all(poison.done() for poison in self._poisons[:number])
+
+        def has_had_company():
+            return follows_another or len(self._poisons) > number + 1
+
+        outcome = faults.send_poison(self._replica, self._workload, number, has_had_company)
         self.report.requests["poison", outcome] += 1
 
     def _wait_for_answers(self, kinds):

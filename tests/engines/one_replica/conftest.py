@@ -1,6 +1,6 @@
 import pytest
 
-from harness.engines import Protected, cpu_environment
+from harness.engines import SGLANG, Protected, cpu_environment
 from harness.snapshots import snapshot_variables
 from tests.engines import stream_cases
 from tests.engines.answers import answers
@@ -13,6 +13,8 @@ def start(kind, criu, tmp_path_factory):
     """Starts replicas that have the same snapshot."""
     snapshots = snapshot_variables(tmp_path_factory.mktemp("snapshots"))
     env = cpu_environment(**snapshots, **kind.forking, VLLM_ENABLE_RESPONSES_API_STORE=1)
+    if kind is SGLANG:  # or its first grammar runs a C++ compiler for longer than the hang timeout
+        env["TORCHDYNAMO_DISABLE"] = "1"
     flags = *kind.cpu_flags, *kind.fault_flags, *kind.abort_flags, *stream_cases.FLAGS[kind.name]
     flags += "--recover-hang-timeout", SHARED_HANG_TIMEOUT
 
