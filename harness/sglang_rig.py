@@ -18,7 +18,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from llm_recover.contract.control import BorrowKvTable
 from llm_recover.engine.kv import pages, table
-from sglang_recover import hooks
+from sglang_recover import hooks, seed
 from sglang_recover.rank import kv, seeds
 from sglang_recover.rank import scheduler as ours
 from sglang_recover.rank.kept_kv import recording
@@ -34,6 +34,7 @@ SETTINGS = {
     "log_level": "error",
     "watchdog_timeout": 9999,
 }
+SECRET = "secret"
 _HOOKS = [kv.region, ours.configure_kv, ours.init_memory_pools, ours.settle_kv, ours.admit]
 
 _lent = {}
@@ -77,7 +78,7 @@ class Rig:
         sglang.publish(arguments, role="scheduler", ranks=ranks)
 
         self.scheduler = object.__new__(sglang.Scheduler)
-        assignment = SimpleNamespace(keep_kv=True, engine="e1")
+        assignment = SimpleNamespace(keep_kv=True, engine="e1", secret=SECRET)
         self.lifeline = SimpleNamespace(assignment=assignment, place="rank 0", rank_device="host")
         self.pools = kv.Pools(torch.device("cpu"))
         self.keeper = Keeper(self.scheduler, self.pools, self.lifeline)
@@ -96,13 +97,12 @@ class Rig:
 
     def send(self, name, prompt, output, length, salt, logprobs=True):
         """Returns SGLang's request."""
-        if output:
-            seeds.announce(name, " ".join(map(str, output)))
         sampling = SamplingParams(temperature=0, max_new_tokens=length, ignore_eos=True)
         sampling.normalize(None)
         self.scheduler.handle_generate_request(
             TokenizedGenerateReqInput(
                 rid=name,
+                routing_key=seed.wrap(SECRET, list(output), None),
                 input_text=None,
                 input_ids=array("q", prompt),
                 input_embeds=None,

@@ -6,7 +6,8 @@ SGLang calls the two entry points below, and the supervisor uses `command.PLUGIN
 - the launcher: `flags` and `refusals`;
 - the API server: the package `server`, with the classes of its routes in `routes`;
 - each scheduler: the package `rank`, which the API server reaches through `rank_calls`;
-- the detokenizer: `detokenizer`.
+- each of several tokenizer workers: `worker_app`, and then the same as the API server;
+- the detokenizer and the data-parallel controller: `relays`.
 
 `coupling` lists what we use of SGLang, with the reason for each hook.
 """

@@ -69,6 +69,7 @@ class SglangPlugin:
             queue_gauge="sglang:num_queue_reqs",
             takes_api_key=True,
             kv_tokens=("/server_info", r'"max_total_num_tokens":\s*(\d+)'),
+            inspector="sglang_recover.inspector",
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:

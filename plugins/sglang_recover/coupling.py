@@ -9,6 +9,7 @@ from llm_recover.coupling import Coupling, Patch
 _ALLOCATORS = "sglang.srt.mem_cache.allocator"
 _ALLOCATOR = f"{_ALLOCATORS}.base.BaseTokenToKVPoolAllocator"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_CONTROLLER = "sglang.srt.managers.data_parallel_controller.DataParallelController"
 _DETOKENIZER = "sglang.srt.managers.detokenizer_manager.DetokenizerManager"
 _FIELDS = "sglang.srt.arg_groups.fields"
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
@@ -53,7 +54,7 @@ _IN_THE_API_SERVER = [
     ),
     Patch(
         "sglang.srt.server_args.PortArgs.init_new",
-        "server.frontend.report_leftovers",
+        "leftovers.report",
         "A killed engine leaves its socket files behind, and a file in /dev/shm.",
     ),
     Patch(
@@ -104,6 +105,16 @@ _IN_THE_SCHEDULER = [
         "rank.scheduler.handle_rpc_request",
         "Its own parking (/checkpoint/*) needs torch-memory-saver and an admin key, opens routes "
         "that we would have to hide, and leaves a paused scheduler spinning.",
+    ),
+    Patch(
+        f"{_SCHEDULER}._pp_finish_flush",
+        "rank.calls.finish_turn",
+        "A pipeline's stage may wait for the others only once it has passed a call on to them.",
+    ),
+    Patch(
+        "sglang.srt.disaggregation.kv_events.EventPublisherFactory.create",
+        "rank.events.create_publisher",
+        "A publisher under another name would hide the ports from routers that ask for them.",
     ),
     Patch(
         f"{_SCHEDULER}._finish_generate_request",
@@ -208,11 +219,26 @@ _FOR_THE_KEPT_CACHE = [
         "A request would give up the window that its last sealed token needs.",
     ),
 ]
-_IN_THE_DETOKENIZER = [
+_IN_THE_RELAYS = [
     Patch(
         f"{_DETOKENIZER}.event_loop",
-        "detokenizer.event_loop",
+        "relays.detokenize",
         "The process must join the supervisor, and no ping passes through it to show a hang.",
+    ),
+    Patch(
+        f"{_DETOKENIZER}.multi_http_worker_event_loop",
+        "relays.detokenize_for_several",
+        "The same with several tokenizer workers.",
+    ),
+    Patch(
+        f"{_CONTROLLER}.__init__",
+        "relays.start_controller",
+        "The process must join the supervisor, and makes socket files for each scheduler.",
+    ),
+    Patch(
+        f"{_CONTROLLER}.event_loop",
+        "relays.control",
+        "After an exception SGLang only signals the API server, which then exits slowly.",
     ),
 ]
 
@@ -222,6 +248,7 @@ def _members(owner: str, names: str) -> list[str]:
 
 
 _ASSIGNED = [
+    *_members(_CONTROLLER, "_request_dispatcher"),
     *_members(_DETOKENIZER, "_request_dispatcher"),
     *_members(f"{_LOADER}.BaseModelLoader", "load_model preloaded_weights_bytes"),
     *_members(_MANAGER, "load_lora_adapter unload_lora_adapter server_status"),
@@ -240,10 +267,15 @@ _ASSIGNED = [
     *_members(_SCHEDULER, "idle_sleeper max_req_input_len"),
     *_members(f"{_FIELDS}.model.Model", "model_path revision"),
     *_members(f"{_FIELDS}.serving.Serving", "served_model_name tokenizer_path"),
+    "sglang.srt.layers.dp_attention.memcpy_func",
     "sglang.srt.layers.moe.fused_moe_native.moe_forward_native",
     "sglang.srt.managers.io_struct.LoadLoRAAdapterReqInput.lora_path",
-    "sglang.srt.managers.io_struct.TokenizedGenerateReqInput.input_ids",
-    "sglang.srt.managers.req.Req.logprob_start_len",
+    "sglang.srt.managers.io_struct.TokenizedEmbeddingReqInput.routed_dp_rank",
+    *_members(
+        "sglang.srt.managers.io_struct.TokenizedGenerateReqInput",
+        "input_ids routed_dp_rank routing_key",
+    ),
+    *_members("sglang.srt.managers.req.Req", "logprob_start_len routing_key"),
     *_members(
         "sglang.srt.managers.req.ReqLogprob",
         """input_token_logprobs_val input_token_logprobs_idx input_top_logprobs_val
@@ -256,7 +288,6 @@ _ASSIGNED = [
     ),
 ]
 _USED_IN_THE_API_SERVER = [
-    f"{_MANAGER}.rpc_communicator",
     *_members(_RESPONSES, "background_tasks enable_response_store tool_server"),
     *_members(f"{_PROTOCOL}.ResponsesRequest", "previous_response_id store stream tools"),
     *_members(f"{_HTTP_SERVER}._GlobalState", "template_manager tokenizer_manager"),
@@ -308,7 +339,6 @@ _USED_IN_THE_SCHEDULER = [
     *_members("sglang.srt.managers.req.ReqLogprob", "token_ids_logprob top_logprobs_num"),
     "sglang.srt.constrained.base_grammar_backend.BaseGrammarObject.accept_token",
     "sglang.srt.distributed.parallel_state.GroupCoordinator.cpu_group",
-    "sglang.srt.managers.schedule_batch.ScheduleBatch.is_empty",
     "sglang.srt.runtime_context._ConfigBag.override",
     # The fields behind `get_device()`, `get_exec()` and so on.
     *_members(f"{_FIELDS}.device.Device", "device gpu_id"),
@@ -318,7 +348,8 @@ _USED_IN_THE_SCHEDULER = [
     *_members(f"{_FIELDS}.model.Model", "kv_cache_dtype model_loader_extra_config"),
     *_members(
         f"{_FIELDS}.parallel.Parallel",
-        "attn_dp_enabled dp_rank moe_ep_size pp_rank tp_rank tp_size world_group",
+        """attn_cp_group attn_dp_enabled attn_dp_rank attn_tp_group dp_rank dp_size moe_ep_size
+        num_dp_ranks pp_group pp_rank pp_size tp_rank tp_size world_group""",
     ),
     *_members(f"{_FIELDS}.schedule.Schedule", "max_mamba_cache_size page_size"),
     *_members(
@@ -337,7 +368,7 @@ COUPLING = Coupling(
         *_IN_THE_API_SERVER,
         *_IN_THE_SCHEDULER,
         *_FOR_THE_KEPT_CACHE,
-        *_IN_THE_DETOKENIZER,
+        *_IN_THE_RELAYS,
     ],
     assigned=_ASSIGNED,
     used=[*_USED_IN_THE_API_SERVER, *_USED_IN_THE_SCHEDULER],
@@ -347,7 +378,6 @@ COUPLING = Coupling(
         "sglang.srt.model_executor.model_runner_components.kv_pool_runtime.compute_post_capture_kv_resize",
     ],
     dynamic=[
-        f"{_MANAGER}.rpc_communicator",
         *_members("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE", "w13_weight w2_weight"),
     ],
     flag_sources=["sglang.srt.server_args", "sglang.cli.serve"],

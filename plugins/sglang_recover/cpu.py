@@ -49,8 +49,20 @@ class SglangCpuPlatform(CpuDeviceMixin, SRTPlatform):
         register_attention_backend("torch_native")(CpuAttention)
         if get_parallel().moe_ep_size > 1:
             fused_moe_native.moe_forward_native = _forward_own_experts
+        if get_parallel().attn_dp_enabled:
+            _exchange_tokens_on_cpu()
         if get_lora().enable_lora:
             _never_pin()
+
+
+def _exchange_tokens_on_cpu() -> None:
+    """For data-parallel attention. SGLang has this code, but takes it only in its CPU build."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.layers import dp_attention
+
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
 
 
 @functools.cache

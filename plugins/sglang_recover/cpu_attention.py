@@ -15,6 +15,11 @@ from typing_extensions import override
 
 class CpuAttention(TorchNativeAttnBackend):
     @override
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """The length of a request that only pads a batch, as under data-parallel attention."""
+        return 1
+
+    @override
     def _run_sdpa_forward_extend(
         self,
         query: Tensor,

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from sglang.srt.environ import envs
+
 from llm_recover import options
+from llm_recover.contract.roles import Role
+from llm_recover.engine.server import several
+from llm_recover.system import ports
 from llm_recover.system.console import exit_on_error
 from sglang_recover import refusals
 from sglang_recover.command import SERVE_COMMAND, endpoint_of
@@ -15,9 +21,16 @@ from sglang_recover.server import inputs
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
+WORKER_APP_MODULE = "sglang_recover.worker_app"
+USERS_APP_VARIABLE = "LLM_RECOVER_SGLANG_APP"
+
 
 def add_flags(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
     original(parser)
+    add_own_flags(parser)
+
+
+def add_own_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Recovery", "Fast failover, from llm-recover.")
     group.add_argument(
         SERVE_COMMAND.switch,
@@ -30,8 +43,28 @@ def add_flags(original: Callable[..., None], parser: argparse.ArgumentParser) ->
 def act_on_flags(
     original: Callable[..., ServerArgs], cls: type[ServerArgs], args: argparse.Namespace
 ) -> ServerArgs:
+    role = Role.LAUNCHER if args.tokenizer_worker_num > 1 else Role.SERVER
+    check = refusals.check_arguments
     with exit_on_error("llm-recover"):
-        if SERVE_COMMAND.activate(args, args.enable_recover, refusals.check_arguments, endpoint_of):
+        if SERVE_COMMAND.activate(args, args.enable_recover, check, endpoint_of, role):
             args.ssl_keyfile_password = None  # the gateway's alone, as the key is
             inputs.use_pinned(args)
+            _take_own_ports(args)
+            if role is Role.LAUNCHER:
+                _prepare_tokenizer_workers(args)
     return original(cls, args)
+
+
+def _take_own_ports(args: argparse.Namespace) -> None:
+    """On one host nobody outside the engine needs these, and a shadow could not have the same."""
+    args.nccl_port = None  # SGLang then finds a free one
+    args.dist_init_addr = None
+    if (args.attn_dp_size or 1) > 1:  # it would count from --port
+        args.dist_init_addr = f"127.0.0.1:{ports.claim_block()}"
+
+
+def _prepare_tokenizer_workers(args: argparse.Namespace) -> None:
+    several.announce(args.tokenizer_worker_num)
+    args.enable_http_worker_reuseport = False  # they share a Unix socket
+    os.environ[USERS_APP_VARIABLE] = envs.SGLANG_HTTP_SERVER_APP_PATH.get()
+    envs.SGLANG_HTTP_SERVER_APP_PATH.set(f"{WORKER_APP_MODULE}:app")

@@ -11,6 +11,7 @@ their process needs.
 import sys
 from collections.abc import Callable, Iterable
 
+from setproctitle import getproctitle
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from llm_recover.engine.supervision import is_supervised
@@ -37,12 +38,13 @@ def for_launcher() -> list[Hook]:
 
 
 def for_api_server() -> list[Hook]:
+    from sglang_recover import leftovers
     from sglang_recover.server import frontend, prompts, resume, unstreamed
 
     return [
         frontend.bind_private_socket,
         frontend.leave_warm_up_to_agent,
-        frontend.report_leftovers,
+        leftovers.report,
         resume.dispatch,
         resume.stream_outputs,
         resume.abort_request,
@@ -52,7 +54,7 @@ def for_api_server() -> list[Hook]:
 
 
 def for_scheduler() -> list[Hook]:
-    from sglang_recover.rank import kv, loader, scheduler, seeds
+    from sglang_recover.rank import calls, events, kv, loader, scheduler, seeds
     from sglang_recover.rank.kept_kv import recording
 
     return [
@@ -70,6 +72,8 @@ def for_scheduler() -> list[Hook]:
         scheduler.run_event_loop,
         scheduler.run_batch,
         scheduler.handle_rpc_request,
+        calls.finish_turn,
+        events.create_publisher,
         scheduler.admit,
         seeds.enqueue,
         *recording.HOOKS,
@@ -77,15 +81,25 @@ def for_scheduler() -> list[Hook]:
 
 
 def for_detokenizer() -> list[Hook]:
-    from sglang_recover import detokenizer
+    from sglang_recover import relays
 
-    return [detokenizer.event_loop]
+    return [relays.detokenize, relays.detokenize_for_several]
+
+
+def for_controller() -> list[Hook]:
+    from sglang_recover import relays
+
+    return [relays.start_controller, relays.control]
 
 
 def register() -> None:
     """Called while plugins load. SGLang applies their hooks together, afterwards."""
     if PLUGIN.recognises(sys.orig_argv):
         lists = [for_launcher]
+    elif "sglang_recover.worker_app" in sys.modules:
+        lists = []  # that module places them
+    elif getproctitle() == "sglang::data_parallel_controller":
+        lists = [for_controller]
     elif "sglang.srt.managers.scheduler" in sys.modules:
         lists = [for_scheduler, for_detokenizer]  # a detokenizer may have imported that module too
     else:
@@ -103,13 +117,17 @@ def register() -> None:
 
 def place_api_server_hooks(original: Hook, *args: object, **kwargs: object) -> object:
     """The launcher goes on to become the API server, once it has resolved its arguments."""
-    global _api_server_has_hooks
     resolved = original(*args, **kwargs)
+    place_in_api_server()
+    return resolved
+
+
+def place_in_api_server() -> None:
+    global _api_server_has_hooks
     if not _api_server_has_hooks:
         _api_server_has_hooks = True
         with exit_on_error("llm-recover"):
             apply(for_api_server())
-    return resolved
 
 
 def apply(hooks: Iterable[Hook]) -> None:

@@ -1,16 +1,37 @@
-"""What the API server asks of the schedulers, over SGLang's own RPC.
+"""What the API server asks of the schedulers, and how they reply.
 
-A request carries a method's name and its keyword arguments. `SchedulerRank` implements the methods,
-in a module that the API server does not import, because that would import the model loader.
+A call goes over SGLang's own RPC, which brings it to all ranks between the same two steps. Each
+rank replies on a socket of ours: SGLang's replies lack the earlier stages of a pipeline, and do not
+say which data-parallel rank has sent them.
+
+`SchedulerRank` implements the methods, in a module that the API server does not import, because
+that would import the model loader.
 """
 
+from pathlib import Path
 from typing import Protocol
 
+from msgspec import Raw, Struct
+
+from llm_recover.contract.control import Assignment
 from llm_recover.contract.kv import Promotion
 from llm_recover.contract.plans import RankPlan
+from llm_recover.contract.roles import Place
 
 # It tells our requests from SGLang's own.
 PREFIX = "recover_"
+CALL_NUMBER = "call"  # among a request's parameters
+
+
+class Reply(Struct):
+    call: int
+    place: Place
+    cache: int  # ranks with the same number have the same requests, and divide one KV cache
+    result: Raw
+
+
+def reply_address(assignment: Assignment) -> str:
+    return f"ipc://{Path(assignment.http_socket).with_name('ranks.sock')}"
 
 
 class RankCalls(Protocol):
@@ -31,10 +52,4 @@ class RankCalls(Protocol):
         """Take over the KV cache by the `KvVerdict`, and admit requests.
 
         It waits at most `timeout` seconds for room.
-        """
-
-    def recover_seed(self, rid: str, tokens: str) -> None:
-        """The request `rid`, which comes next, has this output already. It gets no reply.
-
-        The token ids are separated by spaces, since SGLang's RPC carries no lists.
         """

@@ -2,26 +2,27 @@
 
 import argparse
 
+from sglang.srt.disaggregation.kv_events import KVEventsConfig
 from sglang.srt.environ import envs
 
 from llm_recover.engine.refusals import (
     CONNECTS,
-    NEEDS_DECODER,
-    NO_DATA_PARALLELISM,
-    NO_PIPELINE,
+    NO_CANARY,
     OFFLOADS,
     ONE_HOST,
-    ONE_SERVER,
     OWN_MEMORY,
+    PYTHON_SERVER,
     WRITES_WEIGHTS,
+    Row,
+    event_rows,
     refuse,
 )
 
 # Flags that are refused whenever they are given, by reason.
 REFUSED_IF_SET = {
-    ONE_SERVER: ("grpc_mode", "grpc_port", "enable_http2", "encoder_only"),
+    PYTHON_SERVER: ("grpc_mode", "grpc_port", "enable_http2", "encoder_only"),
     ONE_HOST: ("use_ray",),
-    NEEDS_DECODER: ("is_embedding", "dllm_algorithm"),
+    NO_CANARY: ("dllm_algorithm",),
     OWN_MEMORY: (
         "enable_memory_saver",
         "checkpoint_prepare_on_startup",
@@ -40,10 +41,7 @@ REFUSED_IF_SET = {
         "ple_offload_embedding",
     ),
     CONNECTS: (
-        "nccl_port",
-        "dist_init_addr",
         "gated_launch_port",
-        "kv_events_config",
         "enable_hierarchical_cache",
         "enable_hisparse",
         "enable_lmcache",
@@ -55,12 +53,8 @@ REFUSED_IF_SET = {
     "a shadow has too little KV cache for them": ("warmups",),
 }
 _REFUSED_ABOVE_ONE = {
-    "tokenizer_worker_num": ONE_SERVER,
-    "detokenizer_worker_num": ONE_SERVER,
+    "detokenizer_worker_num": "the router before them cannot be watched",
     "nnodes": ONE_HOST,
-    "dp_size": NO_DATA_PARALLELISM,
-    "attn_dp_size": NO_DATA_PARALLELISM,
-    "pp_size": NO_PIPELINE,
 }
 
 
@@ -70,15 +64,20 @@ def _flag(name: str) -> str:
 
 def check_arguments(args: argparse.Namespace) -> None:
     given = vars(args)
-    rows: list[tuple[object, str, str]] = []
+    rows: list[Row] = []
     for reason, names in REFUSED_IF_SET.items():
         for name in names:
             rows.append((given[name], _flag(name), reason))
     for name, reason in _REFUSED_ABOVE_ONE.items():
         count = given[name] or 1
         rows.append((count > 1, _flag(name), reason))
+    if args.kv_events_config:
+        events = KVEventsConfig.from_cli(args.kv_events_config)
+        rows += event_rows(events.publisher, [events.endpoint, events.replay_endpoint])
+    publishes_load = (args.load_publish_endpoint or "").strip().lower() not in ("", "off")
     refuse(
         *rows,
+        (publishes_load, "--load-publish-endpoint", CONNECTS),
         (
             str(args.speculative_algorithm).upper() == "UNO",
             "--speculative-algorithm UNO",
@@ -92,7 +91,7 @@ def check_arguments(args: argparse.Namespace) -> None:
             "--startup-weight-load-mode overlap",
             WRITES_WEIGHTS,
         ),
-        (envs.SGLANG_RUST_SERVER.get(), "SGLANG_RUST_SERVER", ONE_SERVER),
+        (envs.SGLANG_RUST_SERVER.get(), "SGLANG_RUST_SERVER", PYTHON_SERVER),
         (
             envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get(),
             "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING",

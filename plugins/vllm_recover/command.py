@@ -75,6 +75,7 @@ class VllmPlugin(EnginePlugin):
             queue_gauge="vllm:num_requests_waiting",
             takes_api_key=True,
             kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
+            inspector="vllm_recover.inspector",
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:

@@ -19,9 +19,10 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.request import Request, RequestStatus
 
 from llm_recover.contract.kv import KvVerdict, Promotion
-from llm_recover.contract.roles import Role
+from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline
 from llm_recover.engine.kv.table import borrow_table
+from vllm_recover.kv import events
 from vllm_recover.kv.pools import Pools
 from vllm_recover.kv.recorder import Recorder
 from vllm_recover.kv.takeover import Takeover
@@ -83,7 +84,7 @@ def recover_has_work(core: EngineCoreProc) -> bool:
 
 
 def run_busy_loop(original: Callable[[EngineCoreProc], None], core: EngineCoreProc) -> None:
-    line = lifeline.join(Role.CORE)
+    line = lifeline.join(Role.CORE, Place(dp=core.vllm_config.parallel_config.data_parallel_index))
     lifeline.die_on_signals()
     with line.failures_reported():
         if line.assignment.is_shadow:
@@ -127,19 +128,30 @@ def seed_grammar(
 
 
 def _take_over_kv(core: EngineCoreProc, timeout: float, verdict: KvVerdict) -> Promotion:
-    assignment = lifeline.join(Role.CORE).assignment
-    takeover = Takeover(_scheduler_of(core), Pools(core.model_executor))
-    if not assignment.keep_kv:
-        return takeover.without_keeping(timeout)
-    borrow = functools.partial(borrow_table, "blocks")
-    promotion = takeover.keeping(timeout, verdict, borrow)
-    if takeover.recorder:
-        wrap(core, "_notify_idle_state_callbacks", functools.partial(_when_idle, takeover.recorder))
+    line = lifeline.join(Role.CORE)
+    promotion = _map_kv(core, line, timeout, verdict)
+    events.begin(_scheduler_of(core), line)
     return promotion
 
 
-def _when_idle(recorder: Recorder, original: Callable[[], None]) -> None:
-    recorder.catch_up()
+def _map_kv(
+    core: EngineCoreProc, line: lifeline.Lifeline, timeout: float, verdict: KvVerdict
+) -> Promotion:
+    takeover = Takeover(_scheduler_of(core), Pools(core.model_executor))
+    if not line.assignment.keep_kv:
+        return takeover.without_keeping(timeout)
+    borrow = functools.partial(borrow_table, f"blocks of DP {line.place.dp}")
+    promotion = takeover.keeping(timeout, verdict, borrow)
+    if takeover.recorder:
+        when_idle = functools.partial(_when_idle, core, takeover.recorder)
+        wrap(core, "_notify_idle_state_callbacks", when_idle)
+        wrap(core, "execute_dummy_batch", when_idle)
+    return promotion
+
+
+def _when_idle(core: EngineCoreProc, recorder: Recorder, original: Callable[[], None]) -> None:
+    if not (core.scheduler.has_requests() or core.batch_queue):
+        recorder.catch_up()
     original()
 
 

@@ -21,7 +21,7 @@ _RESPONSES = "vllm.entrypoints.openai.responses.serving.OpenAIServingResponses"
 _CPU_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_moe.CPUUnquantizedExperts"
 _VERIFICATION = "vllm.v1.worker.gpu.spec_decode.adaptive_verification.AdaptiveVerificationManager"
 
-# `patching.apply` applies each of these five groups. A replacement takes the original first.
+# `patching.apply` applies each of these groups. A replacement takes the original first.
 
 IN_LAUNCHER = [
     Patch(
@@ -31,6 +31,13 @@ IN_LAUNCHER = [
     ),
 ]
 IN_SUPERVISED_LAUNCHER = [
+    Patch(
+        "vllm.v1.engine.coordinator.DPCoordinator.__init__",
+        "coordinator.start",
+        "Its process must join the supervisor, and loads no plugins.",
+    ),
+]
+IN_LAUNCHER_AND_SERVERS = [
     Patch(
         f"{_ENGINE_ARGS}.create_engine_config",
         "config.create_engine_config",
@@ -83,6 +90,16 @@ IN_CORE = [
         "The engine core's class cannot be chosen, and nothing announces its failure in time.",
     ),
     Patch(
+        "vllm.v1.engine.core.DPEngineCoreProc.run_busy_loop",
+        "core.run_busy_loop",
+        "The core of data-parallel experts has a loop of its own.",
+    ),
+    Patch(
+        "vllm.distributed.kv_events.EventPublisherFactory.create",
+        "kv.events.create_publisher",
+        "A publisher under another name would hide the ports from routers that ask for them.",
+    ),
+    Patch(
         f"{_CORE}.preprocess_add_request",
         "core.seed_request",
         "No request can bring output with it.",
@@ -133,8 +150,18 @@ APPLIED_LOCALLY = [
     ),
     Patch(
         f"{_CORE}._notify_idle_state_callbacks",
-        "core._take_over_kv",
+        "core._map_kv",
         "vLLM's callbacks for an idle engine run only once.",
+    ),
+    Patch(
+        f"{_CORE}.execute_dummy_batch",
+        "core._map_kv",
+        "A rank of data-parallel experts never goes idle while another works.",
+    ),
+    Patch(
+        "vllm.v1.engine.coordinator.DPCoordinatorProc.run_coordinator",
+        "coordinator.start",
+        "A spawned process finds its function by name, and so would find vLLM's own.",
     ),
     *(
         Patch(
@@ -167,6 +194,7 @@ COUPLING = Coupling(
     patches=[
         *IN_LAUNCHER,
         *IN_SUPERVISED_LAUNCHER,
+        *IN_LAUNCHER_AND_SERVERS,
         *IN_EVERY_PROCESS,
         *IN_API_SERVER,
         *IN_CORE,
@@ -213,7 +241,10 @@ COUPLING = Coupling(
         "vllm.config.CompilationConfig.static_forward_context",
         "vllm.config.CompilationConfig.static_all_moe_layers",
         "vllm.renderers.base.BaseRenderer.clear_mm_cache_async",
-        "vllm.v1.engine.core_client.AsyncMPClient.call_utility_async",
+        *_members(
+            "vllm.v1.engine.core_client.DPLBAsyncMPClient",
+            *("_call_utility_async", "call_utility_all_async", "get_core_engine_for_request"),
+        ),
         "vllm.v1.engine.detokenizer.IncrementalDetokenizer.update",
         "vllm.v1.structured_output.StructuredOutputManager.accept_tokens",
         "vllm.v1.worker.gpu.model_runner.GPUModelRunner.profile_run",

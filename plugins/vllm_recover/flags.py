@@ -1,9 +1,14 @@
 """`--plugin recover` and `--recover-*` on vLLM's parser, and what follows from them."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from llm_recover import options
+from llm_recover.contract.roles import Role
+from llm_recover.engine.server import several
 from llm_recover.system.console import exit_on_error
 from vllm_recover import patching, refusals
 from vllm_recover.command import SERVE_COMMAND, endpoint_of
@@ -17,16 +22,20 @@ def add_flags(
 ) -> argparse.ArgumentParser:
     parser = original(parser)
     if "--headless" in parser._option_string_actions:  # a server's parser
-        group = parser.add_argument_group("Recovery", "Fast failover, from llm-recover.")
-        group.add_argument(
-            "--plugin",
-            choices=["recover"],
-            default=argparse.SUPPRESS,
-            help="Keep serving when the engine crashes or hangs.",
-        )
-        options.add_flags(group)
+        add_own_flags(parser)
         patching.wrap(parser, "parse_known_args", _parse_known_args)
     return parser
+
+
+def add_own_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Recovery", "Fast failover, from llm-recover.")
+    group.add_argument(
+        "--plugin",
+        choices=["recover"],
+        default=argparse.SUPPRESS,
+        help="Keep serving when the engine crashes or hangs.",
+    )
+    options.add_flags(group)
 
 
 def _parse_known_args(
@@ -44,9 +53,24 @@ def _parse_known_args(
 
 def _act_on(args: argparse.Namespace) -> None:
     switched_on = "plugin" in args
-    assignment = SERVE_COMMAND.activate(args, switched_on, refusals.check_arguments, endpoint_of)
-    if assignment:
-        inputs.use_pinned(args)
-        args.uds = assignment.http_socket
-        # Last means outermost, so that the user's middleware sees the real client.
-        args.middleware = [*args.middleware, "vllm_recover.server.frontend.Middleware"]
+    servers = count_servers(args)
+    role = Role.LAUNCHER if servers > 1 else Role.SERVER
+    check = refusals.check_arguments
+    assignment = SERVE_COMMAND.activate(args, switched_on, check, endpoint_of, role)
+    if not assignment:
+        return
+    inputs.use_pinned(args)
+    args.uds = assignment.http_socket
+    # Last means outermost, so that the user's middleware sees the real client.
+    args.middleware = [*args.middleware, "vllm_recover.server.frontend.Middleware"]
+    if servers > 1:
+        several.announce(servers)
+        # Two engines must not add up their metrics, and a killed one would leave its folder.
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(Path(assignment.http_socket).parent)
+
+
+def count_servers(args: argparse.Namespace) -> int:
+    """Only `vllm serve` starts several, and by default one for each data-parallel rank."""
+    if SERVE_COMMAND.server_module in sys.orig_argv:
+        return 1
+    return int(args.api_server_count or args.data_parallel_size)

@@ -10,19 +10,19 @@ from vllm import envs
 
 from llm_recover.engine.refusals import (
     CONNECTS,
-    NEEDS_DECODER,
-    NO_DATA_PARALLELISM,
-    NO_PIPELINE,
+    NO_CANARY,
     OFFLOADS,
     ONE_HOST,
-    ONE_SERVER,
     OWN_MEMORY,
+    PYTHON_SERVER,
     WRITES_WEIGHTS,
+    Row,
+    event_rows,
     refuse,
 )
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig
+    from vllm.config import KVEventsConfig, ModelConfig
     from vllm.v1.kv_cache_interface import KVCacheGroup
 
 
@@ -31,12 +31,11 @@ def check_arguments(args: argparse.Namespace) -> None:
     # much of vLLM.
     from vllm_recover import compat
 
-    data_parallel = args.data_parallel_size > 1 or args.data_parallel_rank is not None
+    has_remote_ranks = args.data_parallel_size_local not in (None, args.data_parallel_size)
     refuse(
-        (args.api_server_count not in (None, 1), "--api-server-count", ONE_SERVER),
-        (args.headless, "--headless", ONE_SERVER),
-        (args.grpc, "--grpc", ONE_SERVER),
-        (envs.VLLM_USE_RUST_FRONTEND, "VLLM_USE_RUST_FRONTEND", ONE_SERVER),
+        (args.headless or args.api_server_count == 0, "--headless", ONE_HOST),
+        (args.grpc, "--grpc", PYTHON_SERVER),
+        (envs.VLLM_USE_RUST_FRONTEND, "VLLM_USE_RUST_FRONTEND", PYTHON_SERVER),
         (args.worker_cls != "auto", "--worker-cls", "use --worker-extension-cls, which works"),
         (args.nnodes > 1, "--nnodes", ONE_HOST),
         (
@@ -44,9 +43,22 @@ def check_arguments(args: argparse.Namespace) -> None:
             "this --distributed-executor-backend",
             ONE_HOST,
         ),
-        (data_parallel, "--data-parallel-size", NO_DATA_PARALLELISM),
-        (args.pipeline_parallel_size > 1, "--pipeline-parallel-size", NO_PIPELINE),
+        (args.data_parallel_backend != "mp", "this --data-parallel-backend", ONE_HOST),
+        (has_remote_ranks, "a --data-parallel-size-local below the size", ONE_HOST),
+        (args.data_parallel_start_rank, "--data-parallel-start-rank", ONE_HOST),
+        (args.data_parallel_rank is not None, "--data-parallel-rank", ONE_HOST),
+        (args.data_parallel_external_lb, "--data-parallel-external-lb", ONE_HOST),
+        (
+            args.data_parallel_multi_port_external_lb,
+            "--data-parallel-multi-port-external-lb",
+            "a replica has one port",
+        ),
         (args.enable_fault_tolerance, "--enable-fault-tolerance", "both would handle a failure"),
+        (
+            args.enable_extensible_kv_cache is False,
+            "--no-enable-extensible-kv-cache",
+            "parking needs that cache",
+        ),
         (args.enable_sleep_mode, "--enable-sleep-mode", OWN_MEMORY),
         (args.enable_cumem_allocator, "--enable-cumem-allocator", OWN_MEMORY),
         (args.checkpoint_prepare_on_startup, "--checkpoint-prepare-on-startup", OWN_MEMORY),
@@ -58,19 +70,25 @@ def check_arguments(args: argparse.Namespace) -> None:
         (args.offload_group_size, "--offload-group-size", OFFLOADS),
         (args.kv_transfer_config, "--kv-transfer-config", CONNECTS),
         (args.kv_offloading_size, "--kv-offloading-size", CONNECTS),
-        (args.kv_events_config, "--kv-events-config", CONNECTS),
+        *_event_rows(args.kv_events_config),
         (args.ec_transfer_config, "--ec-transfer-config", CONNECTS),
         (args.ec_events_config, "--ec-events-config", CONNECTS),
         (compat.shares_model_with_peers(args), "--model-share-config", CONNECTS),
     )
 
 
+def _event_rows(events: KVEventsConfig | None) -> list[Row]:
+    if not (events and events.enable_kv_cache_events):
+        return []
+    return event_rows(events.publisher, [events.endpoint, events.replay_endpoint])
+
+
 def check_model(model_config: ModelConfig) -> None:
     refuse(
         (
-            model_config.runner_type != "generate" or model_config.is_encoder_decoder,
+            model_config.is_encoder_decoder,
             f"the model {model_config.model}",
-            NEEDS_DECODER,
+            NO_CANARY,
         ),
     )
 

@@ -92,7 +92,7 @@ def test_a_renamed_overridden_method_fails_the_start_and_the_doctor_by_name(tmp_
 def test_every_kind_of_use_is_missed_when_it_is_renamed(tmp_path, file, name):
     edited_vllm(tmp_path, file, name, "renamed")
     missing = SourceCheck(COUPLING, tmp_path / "vllm", metadata.version("vllm")).missing()
-    assert [found.rpartition(".")[2] for found in missing] == [name]
+    assert {found.rpartition(".")[2] for found in missing} == {name}
 
 
 @pytest.mark.slow
@@ -155,7 +155,9 @@ def test_each_patch_names_code_of_ours(installed):
 
 def attributes_set_by(node):
     match node:
-        case ast.Attribute(value=ast.Name("self" | "args" | "step" | "generation" | "module")):
+        case ast.Attribute(
+            value=ast.Name("self" | "args" | "step" | "generation" | "module" | "found")
+        ):
             return []  # objects of our own, and parsed flags
         case ast.Attribute(ctx=ast.Store(), attr=name):
             return [name]

@@ -15,7 +15,7 @@ def test_places_are_unique_and_sort_as_the_world_ranks_do():
     places = []
     for dp in range(2):
         parallel = SimpleNamespace(
-            data_parallel_rank=dp, tensor_parallel_size=2, prefill_context_parallel_size=2
+            data_parallel_index=dp, tensor_parallel_size=2, prefill_context_parallel_size=2
         )
         places += [place_of(rank, parallel) for rank in range(12)]  # three pipeline stages
     assert places == sorted(set(places))

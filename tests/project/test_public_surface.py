@@ -58,7 +58,12 @@ OPTIONS = {
 SWITCHES = ["keep-kv", "wait-for-shadow", "snapshot-compression", "snapshot-multi-gpu"]
 
 # These take every option and an engine's command, and the flags that are listed here.
-COMMANDS_AROUND_AN_ENGINE = {"serve": [], "drill": ["--json", "--kills"], "snapshot create": []}
+COMMANDS_AROUND_AN_ENGINE = {
+    "serve": [],
+    "check": ["--json"],
+    "drill": ["--json", "--kills"],
+    "snapshot create": [],
+}
 
 # Each parameter: its flags or its name, then its variable and its default, if it has them.
 DIR = "--dir --recover-dir $LLM_RECOVER_DIR"

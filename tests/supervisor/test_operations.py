@@ -33,6 +33,7 @@ ASSIGNMENT = control.Assignment(
     beside_primary=False,
     keep_kv=True,
     seed=0,
+    secret="secret",
 )
 
 

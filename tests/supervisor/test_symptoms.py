@@ -89,7 +89,20 @@ async def start(tmp_path, monkeypatch):
         path = tmp_path / "control.sock"
         http_socket = str(tmp_path / "e1" / "http.sock")
         assignment = control.Assignment(
-            "e1", http_socket, Endpoint("", 0), [], 60, 0, None, [], False, False, False, True, 0
+            "e1",
+            http_socket,
+            Endpoint("", 0),
+            [],
+            60,
+            0,
+            None,
+            [],
+            False,
+            False,
+            False,
+            True,
+            0,
+            "",
         )
         observer = Observer()
         engine = EngineHandle(assignment, "cold", ProcessTree("e1", sandbox), 60, observer)

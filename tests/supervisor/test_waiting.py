@@ -49,7 +49,20 @@ def test_an_engine_outlasts_a_pause_in_its_start_and_in_a_command():
 
     async def live():
         assignment = control.Assignment(
-            "e1", "http.sock", Endpoint("", 0), [], 60, 0, None, [], False, False, False, True, 0
+            "e1",
+            "http.sock",
+            Endpoint("", 0),
+            [],
+            60,
+            0,
+            None,
+            [],
+            False,
+            False,
+            False,
+            True,
+            0,
+            "",
         )
         engine = EngineHandle(assignment, "cold", FakeEngine(None, "e1", None), 60, Observer())
         assert await engine.require(slow_command(), "answer", 60) == "done"

@@ -65,6 +65,25 @@ def serve(context: typer.Context) -> None:
 
 
 @app.command(**_TAKES_A_COMMAND)
+def check(context: typer.Context) -> None:
+    """Say whether a command can be protected. It needs no GPU and no weights."""
+    import msgspec
+
+    from llm_recover.cli import check as command
+
+    parser = engine_command.parser_for("check", check.__doc__)
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parsed = engine_command.parse(parser, context.args)
+    with exit_on_error("llm-recover"):
+        verdict = command.check(parsed.command, options.given_flags(parsed))
+    if parsed.json:
+        print(msgspec.json.encode(verdict).decode())
+    else:
+        command.print_verdict(verdict)
+    raise SystemExit(0 if verdict.can_be_protected else 2)
+
+
+@app.command(**_TAKES_A_COMMAND)
 def drill(context: typer.Context) -> None:
     """Run a command stock and protected, kill it under load, and compare the answers."""
     from llm_recover.cli import drill as command

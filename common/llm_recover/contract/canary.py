@@ -19,6 +19,9 @@ _TOKENS = 32
 # Scored after the prompt, so that the decode path is proven too.
 DECODED_TOKENS = 3
 
+_FEWEST_IN_EMBEDDING = 16
+_POOLED_VALUES = 256
+
 
 def canary_tokens(vocabulary_size: int, limit: int) -> list[int]:
     """Fixed token ids, `limit` at most. They avoid both ends, where special tokens live."""
@@ -49,6 +52,22 @@ class Canary(Struct, frozen=True):
                 f"{self.dtype} and its own spread allow {reference.tolerance:.4g}"
             )
         return None
+
+
+def joined(by_rank: Sequence[Canary]) -> Canary:
+    """Each data-parallel rank is then compared with the same rank of the first engine."""
+    return Canary(by_rank[0].dtype, [score for rank in by_rank for score in rank.logprobs])
+
+
+def of_pooled(dtype: str, output: Sequence[float]) -> Canary:
+    """For a model that gives an embedding or scores, and no log-probabilities.
+
+    An embedding is scaled until its values are about 1, which is what the tolerances are for.
+    """
+    scale = 1.0
+    if len(output) >= _FEWEST_IN_EMBEDDING:
+        scale = math.sqrt(statistics.fmean(value * value for value in output)) or 1
+    return Canary(dtype, [value / scale for value in output[:_POOLED_VALUES]])
 
 
 def summarise(runs: Sequence[Canary]) -> Canary:

@@ -8,6 +8,7 @@ from typing import Any
 
 from llm_recover.contract.canary import Canary
 from llm_recover.contract.client_state import Adapter, Setting
+from llm_recover.contract.kv_events import Announced, KvEvents, ListAnnounced
 from llm_recover.contract.operations import AnyOperation
 from llm_recover.contract.pins import Input, Location
 from llm_recover.contract.plans import KvPlan, RankPlan
@@ -59,6 +60,7 @@ class Assignment(Message):
     beside_primary: bool
     keep_kv: bool
     seed: int  # for a clone's random state; the ranks of one engine must share theirs
+    secret: str  # known to this engine's processes alone
     canary: Canary | None = None  # the one to reproduce; None for the first engine
 
     @property
@@ -214,10 +216,10 @@ class GetStatus(Message):
 # What an engine says that concerns the whole replica.
 News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice | RunsLoader
 BorrowKv = BorrowKvPages | BorrowKvTable
-_OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News | BorrowKv
-_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse
+_OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News | BorrowKv | KvEvents
+_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse | ListAnnounced
 ToSupervisor = Join | GetStatus | FailOver | _FromEngine | _OnLifeline
-_ToEngine = Pinned | Saved | FoundResponse | KvLoan | Descriptors
+_ToEngine = Pinned | Saved | FoundResponse | KvLoan | Descriptors | Announced
 FromSupervisor = Assignment | Command | Resume | Status | Refused | _ToEngine
 
 SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)

@@ -1,5 +1,6 @@
 """What an engine is told about the KV cache that it takes over, and what it found there."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from msgspec import Struct
@@ -17,3 +18,15 @@ class Promotion(Struct, frozen=True):
     phases: dict[str, float]  # the seconds that each took
     kept_tokens: int = 0  # in the engine's prefix cache now
     why_none_kept: str | None = None  # if the engine knows more than the verdict says
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.phases.values())
+
+
+def all_together(promotions: Sequence[Promotion]) -> Promotion:
+    """Of data-parallel ranks, which have a cache each and took them over at the same time."""
+    slowest = max(promotions, key=lambda promotion: promotion.seconds)
+    kept_tokens = sum(promotion.kept_tokens for promotion in promotions)
+    reasons = [promotion.why_none_kept for promotion in promotions if promotion.why_none_kept]
+    return Promotion(slowest.phases, kept_tokens, reasons[0] if reasons else None)

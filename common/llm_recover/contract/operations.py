@@ -33,6 +33,8 @@ class Check(Operation[None]):
 class Ping(Operation[bool]):
     """Waits for the scheduler's loop, and answers whether that has work."""
 
+    dp: int | None = None  # only that of this data-parallel rank
+
 
 class Promote(Operation[Promotion]):
     """Takes over the KV cache, which no earlier engine can write any more, and resumes."""

@@ -71,6 +71,8 @@ class Service:
     # size in tokens, as a route and a pattern whose group finds that in the reply.
     takes_api_key: bool = False
     kv_tokens: tuple[str, str] | None = None
+    # For `check`: the module that gives an `Inspection` of the command, with the engine imported.
+    inspector: str | None = None
 
 
 def idle_seconds(variable: str) -> int:
@@ -110,6 +112,11 @@ def plugin_for(command: Sequence[str]) -> EnginePlugin:
     for plugin in plugins.values():
         if plugin.recognises(command):
             return plugin
+    if dynamo := next((word for word in command if word.startswith("dynamo.")), None):
+        raise UsageError(
+            f"{dynamo} has no HTTP server for the gateway to stand before; run the engine's own "
+            "serve command, with the same flags but for Dynamo's"
+        )
     raise UsageError(
         f"{' '.join(command[:2])!r} is not the serve command of a supported engine "
         f"({', '.join(sorted(plugins))}); for example: llm-recover serve -- vllm serve MODEL"

@@ -7,6 +7,9 @@ from msgspec import Struct
 
 class Role(Enum):
     SERVER = "API server"  # runs the agent, and so speaks for the engine as a whole
+    FURTHER_SERVER = "further API server"  # one of several on a socket; it only takes requests
+    LAUNCHER = "launcher"  # starts the others, where it is no API server itself
+    COORDINATOR = "DP coordinator"  # balances the data-parallel ranks, or hands requests to them
     CORE = "engine core"  # schedules for all the workers
     WORKER = "worker"  # runs its part of the model
     SCHEDULER = "scheduler"  # schedules for itself, and runs its part of the model
@@ -30,4 +33,6 @@ def title_of(role: Role, place: Place) -> str:
     """How messages name a process."""
     if role in (Role.WORKER, Role.SCHEDULER):
         return f"{role.value} of {place}"
+    if role is Role.CORE and place.dp:
+        return f"{role.value} of DP {place.dp}"
     return str(role.value)

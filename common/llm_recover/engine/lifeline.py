@@ -35,7 +35,7 @@ class Lifeline:
         self.place = place
         self.before_suspend: list[Callable[[], None]] = []
         self.after_resume: list[Callable[[], None]] = []
-        self._role = role
+        self.role = role
         self._sending = threading.Lock()
         self._tether: list[int] = []
         self._offers = Offers()
@@ -67,7 +67,7 @@ class Lifeline:
         return self._loans.wait()
 
     def report_fatal(self, reason: str, fits_rebuild: bool = False) -> None:
-        title = title_of(self._role, self.place)
+        title = title_of(self.role, self.place)
         self.send(control.Fatal(f"the {title} {reason}", fits_rebuild))
 
     def report_leftover(self, path: str) -> None:
@@ -114,7 +114,7 @@ class Lifeline:
         # The supervisor has the deadline.
         channel = Channel(unix.connect(control_socket(), timeout=None), control.CLIENT)
         engine = os.environ[control.ENGINE_VARIABLE]
-        join = control.Join(engine, self._role, self.place, list(self._offers.ranks))
+        join = control.Join(engine, self.role, self.place, list(self._offers.ranks))
         channel.send(join, [self._notice.descriptor])
         assignment = channel.receive()
         if not isinstance(assignment, control.Assignment):
@@ -180,9 +180,13 @@ def join(role: Role, place: Place | None = None) -> Lifeline:
 
     A process with several roles is known by the one of its first call.
     """
-    if os.getpid() not in _lifelines:
+    if not has_joined():
         _lifelines[os.getpid()] = Lifeline(role, place or Place())
     return _lifelines[os.getpid()]
+
+
+def has_joined() -> bool:
+    return os.getpid() in _lifelines
 
 
 def borrow(request: control.BorrowKv) -> loans.Loan | None:

@@ -1,21 +1,47 @@
 """Why recovery cannot work with some of an engine's flags."""
 
+from collections.abc import Iterable
+
 from llm_recover.errors import UsageError
 
 # Reasons that hold for any engine.
-ONE_SERVER = "the gateway talks to one Python HTTP/1 server for each engine"
+PYTHON_SERVER = "the gateway talks only to an engine's Python HTTP/1 servers"
 ONE_HOST = "a replica must run on one host, in processes that the supervisor starts"
-NO_DATA_PARALLELISM = "run one protected replica for each rank"
-NO_PIPELINE = "use tensor parallelism"
 OWN_MEMORY = "recovery manages the engine's memory"
 WRITES_WEIGHTS = "it writes to weights, which are shared read-only"
 OFFLOADS = "offloaded weights cannot be shared with a shadow"
 CONNECTS = "a primary and its shadow would claim the same peers, ports or KV pages"
-NEEDS_DECODER = "the canary needs a decoder that generates text"
+NO_CANARY = "the canary needs a text decoder, or a model that embeds or scores text"
+
+Row = tuple[object, str, str]  # whether it applies, the flag, and why recovery cannot work with it
 
 
-def refuse(*rows: tuple[object, str, str]) -> None:
-    """Each row is: whether it applies, the flag, and why recovery cannot work with it."""
-    found = [f"{name}: {reason}" for applies, name, reason in rows if applies]
-    if found:
-        raise UsageError("recovery cannot be combined with " + "; or with ".join(found))
+class RefusalError(UsageError):
+    def __init__(self, causes: list[str]) -> None:
+        super().__init__("recovery cannot be combined with " + "; or with ".join(causes))
+        self.causes = causes
+
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        return type(self), (self.causes,)
+
+
+def refuse(*rows: Row) -> None:
+    if causes := [f"{name}: {reason}" for applies, name, reason in rows if applies]:
+        raise RefusalError(causes)
+
+
+def event_rows(publisher: str | None, endpoints: Iterable[str | None]) -> list[Row]:
+    """For `--kv-events-config`."""
+    is_elusive = any(each and (each.endswith(":0") or "inproc:" in each) for each in endpoints)
+    return [
+        (
+            publisher not in ("zmq", "null"),
+            f"the publisher {publisher} in --kv-events-config",
+            "it would publish a shadow's warm-up; use zmq",
+        ),
+        (
+            is_elusive,
+            "port 0 or inproc in --kv-events-config",
+            "the supervisor publishes the events; name a port",
+        ),
+    ]

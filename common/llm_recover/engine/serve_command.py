@@ -144,6 +144,7 @@ class ServeCommand:
         switched_on: bool,
         check: Callable[[argparse.Namespace], None],
         endpoint_of: Callable[[argparse.Namespace], Endpoint],
+        role: Role = Role.SERVER,
     ) -> Assignment | None:
         """Act on the engine's parsed flags: run as stock, become the supervisor, or join it."""
         if options.is_on(options.STOCK_VARIABLE, os.environ) and not is_supervised():
@@ -155,7 +156,7 @@ class ServeCommand:
         check(args)
         if not is_supervised():
             hand_over_to_supervisor()
-        assignment = lifeline.join(Role.SERVER).assignment
+        assignment = lifeline.join(role).assignment
         if endpoint_of(args) != assignment.endpoint:
             raise UsageError(
                 f"{self.name} reads its address as {endpoint_of(args)}, but we listen on "

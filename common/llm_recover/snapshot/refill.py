@@ -31,6 +31,7 @@ class Refill(msgspec.Struct):
 
 def refill(ranks: Sequence[Refill], timeout: float) -> None:
     """Writes the sets that GMS lacks. As in an engine, rank 0 leases first and commits last."""
+    ranks = list({rank.key: rank for rank in ranks}.values())  # data-parallel ones may share a set
     leases = [
         Lease(Path(rank.gms_socket), rank.key, Want.EITHER, timeout, rank.label) for rank in ranks
     ]

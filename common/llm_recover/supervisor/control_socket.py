@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from contextlib import closing, suppress
 
 from llm_recover.contract import control
+from llm_recover.contract.kv_events import Announced, ListAnnounced
 from llm_recover.contract.pins import Location
 from llm_recover.contract.status import Status
 from llm_recover.errors import ProtocolError, RecoverError
@@ -44,6 +45,8 @@ async def serve_connection(replica: Replica, sock: socket.socket) -> None:
                 await channel.send(control.Saved())
             case control.FindResponse(response_id):
                 await channel.send(control.FoundResponse(responses.find(response_id)))
+            case ListAnnounced(port):
+                await channel.send(Announced(replica.kv_events.announced(port)))
             case control.GetStatus():
                 changes = await inputs.changes()
                 await channel.send(status_of(replica, tuple(changes)))

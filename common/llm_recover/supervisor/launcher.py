@@ -116,5 +116,6 @@ class Launcher:
             beside_primary=start.beside_primary,
             keep_kv=self.options.keep_kv,
             seed=secrets.randbits(32),
+            secret=secrets.token_hex(16),
             canary=baseline.canary,
         )

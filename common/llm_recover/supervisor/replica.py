@@ -5,6 +5,7 @@ import logging
 
 from llm_recover.contract import control
 from llm_recover.contract.kv import KvVerdict
+from llm_recover.contract.kv_events import KvEvents
 from llm_recover.contract.plans import Rung
 from llm_recover.errors import RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
@@ -16,6 +17,7 @@ from llm_recover.supervisor.client_state.sharing import ClientState
 from llm_recover.supervisor.devices.integrity import Integrity
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.link import Link
+from llm_recover.supervisor.kv.events import EventRelay
 from llm_recover.supervisor.kv.lender import KvLender
 from llm_recover.supervisor.launcher import Launcher
 from llm_recover.supervisor.state.alerts import Alerts
@@ -50,6 +52,7 @@ class Replica:
         self.recoveries = Recoveries()
         self.integrity = Integrity(self.baseline, self.report)
         self.kv = KvLender(launcher.gms, lambda: self.policy.state.kv.holder)
+        self.kv_events = EventRelay()
         self._gms_deaths_before_start = 0
         self._tasks = Tasks(on_error=lambda: self._end(1))
         self.client_state = ClientState(
@@ -69,6 +72,7 @@ class Replica:
         self.report(events.Stopped())
         await self._tasks.finish()
         self.kv.fence.close()
+        await self.kv_events.close()
 
     def engine_ready(self, engine: EngineHandle, ready: control.Ready) -> None:
         if difference := self.baseline.difference_in_inputs(ready):
@@ -111,6 +115,12 @@ class Replica:
 
     def lend_kv(self, engine: EngineHandle, link: Link, request: control.BorrowKv) -> None:
         self._tasks.spawn(self.kv.lend(engine.id, link, request))
+
+    def publish(self, engine: EngineHandle, batch: KvEvents) -> None:
+        try:
+            self.kv_events.publish(batch)
+        except RecoverError as error:
+            engine.fail("exit", str(error))
 
     def _carry_out(self, action: actions.Action) -> None:
         spawn = self._tasks.spawn

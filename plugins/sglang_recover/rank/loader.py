@@ -20,7 +20,6 @@ from transformers import PreTrainedConfig
 from llm_recover.contract.pins import name_in
 from llm_recover.engine.rank.models import ModelSource, undone_on_failure
 from llm_recover.engine.rank.weights import Checkpoint
-from llm_recover.engine.refusals import NEEDS_DECODER, refuse
 from llm_recover.pytorch.graph.reach import ExistingObjects
 from llm_recover.pytorch.reader import ModelReader
 
@@ -45,7 +44,6 @@ _on_built: list[Callable[[nn.Module], None]] = []
 def describe_checkpoint(
     loader: stock.BaseModelLoader, model: ModelConfig, device: torch.device
 ) -> Checkpoint:
-    refuse((not model.is_generation, f"the model {model.model_path}", NEEDS_DECODER))
     layout = msgspec.to_builtins(build_load_spec(model, checkpoint_id="-", device=device))
     facts = {
         "engine": f"sglang {metadata.version('sglang')}, torch {torch.__version__}",
@@ -53,6 +51,7 @@ def describe_checkpoint(
         "loader": [str(loader.load_config.load_format), get_model().model_loader_extra_config],
         "kernels": [get_exec().kernel.attention_backend, get_model().kv_cache_dtype],
         "context": model.context_len,
+        "generates": model.is_generation,
         "draft": [str(getattr(get_spec(), flag)) for flag in _DRAFT_FLAGS],
         "draft's configuration": _draft_configuration(),
     }

@@ -6,16 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from sglang.srt.managers.io_struct import RpcReqInput, RpcReqOutput
-from sglang.srt.managers.scheduler import control_request_all_gather_object
 from torch import nn
 
 from llm_recover.engine import progress
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.system.units import GIB
 from sglang_recover import rank_calls
-from sglang_recover.rank import seeds
+from sglang_recover.rank import calls, events, seeds
 from sglang_recover.rank.kept_kv import adapters, recording
 from sglang_recover.rank.loader import SglangSource
 from sglang_recover.rank.scheduler_rank import SchedulerRank
@@ -52,36 +50,34 @@ def run_event_loop(original: _Original, scheduler: Scheduler) -> None:
         if _rank.inherited:
             _rank.enter_warm_up()
         else:
+            events.begin(scheduler, _rank.lifeline)
             _rank.keeper.begin()
         original(scheduler)
 
 
 def run_batch(
-    original: _Original, scheduler: Scheduler, batch: ScheduleBatch, **kwargs: object
+    original: _Original, scheduler: Scheduler, batch: ScheduleBatch, *args: object, **kwargs: object
 ) -> object:
     progress.count_step()
     recording.begin_step(batch)
-    return original(scheduler, batch, **kwargs)
+    return original(scheduler, batch, *args, **kwargs)
 
 
 def admit(original: Callable[[Scheduler, Req], None], scheduler: Scheduler, request: Req) -> None:
-    if _rank.lifeline.assignment.keep_kv:
+    assignment = _rank.lifeline.assignment
+    if assignment.keep_kv:
         adapters.name_by_contents(scheduler, request)
-    seeds.sow(scheduler, request)
+    seeds.sow(scheduler, request, assignment.secret)
     original(scheduler, request)
 
 
 def handle_rpc_request(
     original: _Original, scheduler: Scheduler, request: RpcReqInput
 ) -> RpcReqOutput | None:
-    """Ours get every rank's result as their reply. An exception in one ends the scheduler."""
     if not request.method.startswith(rank_calls.PREFIX):
         return original(scheduler, request)
-    result = getattr(_rank, request.method)(**request.parameters)
-    if request.method == SchedulerRank.recover_seed.__name__:
-        return None
-    results = control_request_all_gather_object(result)
-    return RpcReqOutput(success=True, message=msgspec.json.encode(results).decode())
+    calls.take(_rank, _rank.lifeline, request)
+    return None
 
 
 def get_model_loader(original: _Original, *args: object, **kwargs: object) -> BaseModelLoader:

@@ -18,7 +18,7 @@ from llm_recover.engine.rank.devices import refuse_exclusive_mode
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
 from llm_recover.errors import RecoverError, UsageError
-from sglang_recover.rank import kv, loader, seeds
+from sglang_recover.rank import events, kv, loader, peers
 from sglang_recover.rank.kept_kv.keeper import Keeper
 from sglang_recover.rank.memory import GpuRankMemory, RankMemory
 from sglang_recover.rank_calls import RankCalls
@@ -37,10 +37,12 @@ class SchedulerRank(RankCalls):
         self._scheduler: Scheduler = scheduler
         self._server_args = server_args
         place = _own_place()
-        self._world_rank: int = place.pp * get_parallel().tp_size + place.tp
+        parallel = get_parallel()
+        self._world_rank: int = place.pp * parallel.tp_size + place.tp
+        self._number: int = place.dp * parallel.pp_size * parallel.tp_size + self._world_rank
         self.lifeline = lifeline.join(Role.SCHEDULER, place)
         self._assignment = self.lifeline.assignment
-        self.inherited: KvPlan | None = self._assignment.inherited_kv(self._world_rank)
+        self.inherited: KvPlan | None = self._assignment.inherited_kv(self._number)
         self._device = _own_device()
         self._on_gpu = self._device.type == "cuda"
         self.pools = kv.Pools(self._device)
@@ -88,6 +90,7 @@ class SchedulerRank(RankCalls):
         self._admit_only_warm_up()
         self.keeper.rehearse()
         # Without a sleeper an idle scheduler spins. The other ranks block until rank 0 wakes.
+        scheduler.idle_sleeper = None
         if self._world_rank == 0:
             scheduler.idle_sleeper = IdleSleeper([scheduler.ipc_channels.recv_from_tokenizer])
 
@@ -99,7 +102,7 @@ class SchedulerRank(RankCalls):
 
     def recover_has_work(self) -> bool:
         scheduler: Scheduler = self._scheduler
-        queued = scheduler.waiting_queue or not scheduler.running_batch.is_empty()
+        queued = scheduler.waiting_queue or peers.running_requests(scheduler)
         return bool(queued and not scheduler.pause_state.paused)
 
     def recover_warm_up(self) -> None:
@@ -115,19 +118,17 @@ class SchedulerRank(RankCalls):
 
     def recover_promote(self, timeout: float, verdict: int) -> Promotion:
         self.memory.promote()
+        events.begin(self._scheduler, self.lifeline)
         promotion = self.keeper.take_over(timeout, KvVerdict(verdict))
         self._scheduler.max_req_input_len = self._serving_input_limit
         self._scheduler.idle_sleeper = self._serving_sleeper
         return promotion
 
-    def recover_seed(self, rid: str, tokens: str) -> None:
-        seeds.announce(rid, tokens)
-
     def _open_weights(self, target: loader.SglangSource) -> None:
         self.memory.begin_load()
         checkpoint = loader.describe_checkpoint(target.loader, target.model_config, self._device)
         group = get_parallel().world_group.cpu_group
-        self._weights = RankWeights(self.lifeline, checkpoint, self._device, group)
+        self._weights = RankWeights(self.lifeline, checkpoint, self._device, group, self._number)
         self._models = Models(self._weights, self._assignment.run_loader, logger)
         self._has_target = True
 

@@ -6,21 +6,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from sglang_recover import seed
+
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler import Scheduler
 
-_announced: dict[str, list[int]] = {}  # the earlier output, by request id
 _seeded: WeakSet[Req] = WeakSet()  # until their grammars have seen that output
 
 
-def announce(rid: str, tokens: str) -> None:
-    """This comes apart from the request, since a client could set any field of that."""
-    _announced[rid] = [int(token) for token in tokens.split()]
-
-
-def sow(scheduler: Scheduler, request: Req) -> None:
-    if tokens := _announced.pop(request.rid, None):
+def sow(scheduler: Scheduler, request: Req, secret: str) -> None:
+    tokens, request.routing_key = seed.unwrap(secret, request.routing_key)
+    if tokens:
         request.output_ids.extend(tokens)
         for token in tokens:
             scheduler.batch_result_processor._maybe_update_reasoning_tokens(request, token)
@@ -33,7 +30,6 @@ def enqueue(
     original: Callable[..., None], scheduler: Scheduler, request: Req, **kwargs: object
 ) -> None:
     """Only now is the request's grammar compiled, so that it can catch up with the output."""
-    _announced.pop(request.rid, None)  # if it was refused before `sow`
     if request in _seeded:
         _seeded.remove(request)
         if request.grammar:

@@ -3,45 +3,47 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
-import msgspec
 from fastapi import FastAPI
 from sglang.srt.entrypoints import http_server
-from sglang.srt.managers.io_struct import GenerateReqInput, RpcReqInput
-from sglang.srt.managers.load_snapshot import shm_path_for
 from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
-from sglang.srt.runtime_context import get_serving
+from sglang.srt.runtime_context import get_parallel, get_serving
 
-from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
-from llm_recover.contract.kv import KvVerdict, Promotion
+from llm_recover.contract.canary import Canary, joined
+from llm_recover.contract.kv import KvVerdict, Promotion, all_together
 from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
+from llm_recover.engine.server import several, warm_up
 from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
-from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.errors import RecoverError
 from llm_recover.system import unix
 from sglang_recover import routes
 from sglang_recover.rank_calls import RankCalls
-from sglang_recover.server import responses
+from sglang_recover.server import canary, responses
 from sglang_recover.server.lora import SglangAdapterHost
+from sglang_recover.server.schedulers import Schedulers
 
 if TYPE_CHECKING:
-    from sglang.srt.server_args import PortArgs, ServerArgs
+    from sglang.srt.server_args import ServerArgs
 
-_Result = TypeVar("_Result")
+
+def add_middleware(application: FastAPI) -> None:
+    application.add_middleware(AgentMiddleware, make_engine=SglangEngine)
 
 
 def bind_private_socket(original: object, server_args: ServerArgs) -> socket.socket:
-    http_server.app.add_middleware(AgentMiddleware, make_engine=SglangEngine)
+    if not several.are_launched():
+        add_middleware(http_server.app)
     return unix.bind(Path(lifeline.join(Role.SERVER).assignment.http_socket))
 
 
@@ -49,23 +51,14 @@ def leave_warm_up_to_agent(original: object, **kwargs: object) -> None:
     """`SglangEngine.warm_up` does the same over the private socket."""
 
 
-def report_leftovers(
-    original: Callable[..., PortArgs], *args: object, **kwargs: object
-) -> PortArgs:
-    ports = original(*args, **kwargs)
-    line = lifeline.join(Role.SERVER)
-    line.report_leftover(shm_path_for(ports.instance_id))
-    for address in vars(ports).values():
-        if isinstance(address, str) and address.startswith("ipc://"):
-            line.report_leftover(address.removeprefix("ipc://"))
-    return ports
-
-
 class SglangEngine(Engine):
     def __init__(self, application: FastAPI, line: lifeline.Lifeline) -> None:
+        self._application = application
         self._state = application.state
         self._line = line
         self._manager: TokenizerManager = http_server.get_global_state().tokenizer_manager
+        if own_address := self._manager.tokenizer_ipc_name:  # one of several workers has it
+            line.report_leftover(own_address.removeprefix("ipc://"))
         # It installs signal handlers, so it must run before ours are installed.
         self._manager.auto_create_handle_loop()
         self._adapter_host = SglangAdapterHost(self._manager)
@@ -94,70 +87,56 @@ class SglangEngine(Engine):
         }
 
     async def warm_up(self) -> None:
-        model = {"model": self._manager.served_model_name}
-        await send_warm_up_requests(self._line.assignment.http_socket, get_serving().api_key, model)
-        await self._manager.freeze_gc()
-        self._manager.server_status = ServerStatus.Up
+        manager = self._manager
+        kind = warm_up.for_decoder if manager.is_generation else warm_up.for_pooling
+        headers = warm_up.key_header(get_serving().api_key)
+        for rank in _data_parallel_ranks():
+            requests = kind({"model": manager.served_model_name, "routed_dp_rank": rank}, headers)
+            await warm_up.send(requests, self._line.assignment.http_socket, self._application)
+        await manager.freeze_gc()
+        manager.server_status = ServerStatus.Up
 
     async def score_canary(self) -> Canary:
-        """Fixed tokens through the prefill path, then a forced one through the decode path."""
-        model = self._manager.model_config
-        tokens = canary_tokens(model.vocab_size, model.context_len - DECODED_TOKENS - 1)
-        request = GenerateReqInput(
-            input_ids=tokens,
-            sampling_params={
-                "temperature": 0,
-                "max_new_tokens": DECODED_TOKENS,
-                "ignore_eos": True,
-                "logit_bias": {str(tokens[0]): 100},
-            },
-            return_logprob=True,
-            logprob_start_len=0,  # which also keeps the prefix cache out
-            token_ids_logprob=tokens[1:2],  # another token, since the forced one's is always 0
-            log_metrics=False,
-        )
-        results = [result async for result in self._manager.generate_request(request, None)]
-        scores = results[-1]["meta_info"]
-        logprobs = [logprob for logprob, *_ in scores["input_token_logprobs"][1:]]
-        logprobs += [step[0][0] for step in scores["output_token_ids_logprobs"]]
-        return Canary(str(model.dtype).removeprefix("torch."), logprobs)
+        return joined([await canary.score(self._manager, rank) for rank in _data_parallel_ranks()])
 
     async def plans(self) -> list[RankPlan]:
-        return await self._call_ranks(RankCalls.recover_plan)
+        return await self._schedulers.call(RankCalls.recover_plan)
 
     async def park(self) -> None:
         # The last answer can arrive before the scheduler has tidied up after it.
-        while not all(await self._call_ranks(RankCalls.recover_is_idle)):
+        while not all(await self._schedulers.call(RankCalls.recover_is_idle)):
             await asyncio.sleep(0.01)
-        await self._call_ranks(RankCalls.recover_park)
+        await self._schedulers.call(RankCalls.recover_park)
 
     async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
-        promotions = await self._call_ranks(
+        by_cache = await self._schedulers.call_by_cache(
             RankCalls.recover_promote, timeout=timeout, verdict=int(verdict)
         )
-        # The ranks have kept the same.
-        return max(promotions, key=lambda promotion: sum(promotion.phases.values()))
+        # The ranks that divide a cache have kept the same.
+        return all_together([max(ranks, key=lambda rank: rank.seconds) for ranks in by_cache])
 
     def check(self) -> None:
         if self._manager.gracefully_exit:
             raise RecoverError("SGLang is shutting down")
 
     async def ping(self) -> bool:
-        return any(await self._call_ranks(RankCalls.recover_has_work))
+        return any(await self._schedulers.call(RankCalls.recover_has_work))
+
+    async def ping_rank(self, dp: int) -> bool:
+        return any(await self._schedulers.call_copy(RankCalls.recover_has_work, dp))
 
     async def release(self) -> None:
         """SGLang has no way to give up its communicators."""
 
     async def enter_warm_up(self) -> None:
-        await self._call_ranks(RankCalls.recover_warm_up)
+        await self._schedulers.call(RankCalls.recover_warm_up)
 
-    async def _call_ranks(
-        self, method: Callable[..., _Result], **parameters: float
-    ) -> list[_Result]:
-        """Run a method of `RankCalls` in every scheduler, and return the results by rank."""
-        request = RpcReqInput(method=method.__name__, parameters=parameters)
-        (reply,) = await self._manager.rpc_communicator(request)
-        if not reply.success:
-            raise RecoverError(reply.message)
-        result_type: Any = method.__annotations__["return"]
-        return msgspec.json.decode(reply.message, type=list[result_type])
+    @functools.cached_property
+    def _schedulers(self) -> Schedulers:
+        return Schedulers(self._manager, self._line)
+
+
+def _data_parallel_ranks() -> Sequence[int | None]:
+    """SGLang warns of a request that names the only one."""
+    count = get_parallel().num_dp_ranks
+    return range(count) if count > 1 else [None]

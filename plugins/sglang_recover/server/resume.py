@@ -14,15 +14,17 @@ from sglang.srt.managers.io_struct import (
     BatchTokenizedEmbeddingReqInput,
     BatchTokenizedGenerateReqInput,
     GenerateReqInput,
-    RpcReqInput,
     TokenizedEmbeddingReqInput,
     TokenizedGenerateReqInput,
 )
+from sglang.srt.runtime_context import get_parallel
 
+from llm_recover.contract.roles import Role
+from llm_recover.engine import lifeline
 from llm_recover.engine.server import tickets
 from llm_recover.resume.journal import Journal, current_journal
-from sglang_recover.rank_calls import RankCalls
-from sglang_recover.server import prompts, salts, sessions, unstreamed
+from sglang_recover import seed
+from sglang_recover.server import canary, prompts, salts, sessions, unstreamed
 from sglang_recover.server.outputs import Output
 from sglang_recover.server.streamed import Stream
 from sglang_recover.server.unstreamed import Whole
@@ -47,23 +49,23 @@ def dispatch(
         sessions.notice(request)
         if isinstance(request, TokenizedGenerateReqInput | TokenizedEmbeddingReqInput):
             tickets.name_request(request.rid)
+            if (rank := canary.wanted_rank.get()) is not None:
+                request.routed_dp_rank = rank
         if isinstance(request, TokenizedGenerateReqInput):
             salts.isolate(request)
         if journal and isinstance(request, TokenizedGenerateReqInput):
-            seed = _prepare(journal, manager, request)
-            if seed is not None:
-                original(manager, seed)
+            _prepare(journal, manager, request)
     return original(manager, message)
 
 
 def _prepare(
     journal: Journal, manager: TokenizerManager, request: TokenizedGenerateReqInput
-) -> RpcReqInput | None:
-    """Opens the request's track. Returns its earlier output, for the scheduler, if it has any."""
+) -> None:
+    """Opens the request's track, and gives it its earlier output if it has any."""
     state: ReqState = manager.rid_to_state[request.rid]
     generation = _open_generation(journal, manager, request, state)
     if generation is None:
-        return None
+        return
     track = generation.track
     journal.generations[request.rid] = generation
     if (first_id := track.first_name(request.rid)) != request.rid:
@@ -76,10 +78,11 @@ def _prepare(
         # Nothing is left to do, but only an answer from the scheduler clears a request's state.
         request.sampling_params = copy.copy(request.sampling_params)
         request.sampling_params.max_new_tokens = 0
-    elif tokens := " ".join(str(token) for step in track.past for token in step.tokens):
-        parameters = {"rid": request.rid, "tokens": tokens}
-        return RpcReqInput(method=RankCalls.recover_seed.__name__, parameters=parameters)
-    return None
+    elif tokens := [token for step in track.past for token in step.tokens]:
+        secret = lifeline.join(Role.SERVER).assignment.secret
+        request.routing_key = seed.wrap(secret, tokens, request.routing_key)
+        if get_parallel().num_dp_ranks > 1:
+            request.routed_dp_rank = generation.first_dp_rank  # which has its KV
 
 
 def _open_generation(

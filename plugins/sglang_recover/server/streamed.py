@@ -16,6 +16,10 @@ class Stream:
     def has_finished(self) -> bool:
         return bool(self.track.past and self.track.past[-1].is_last)
 
+    @property
+    def first_dp_rank(self) -> int | None:
+        return self.track.past[0].changed.get("dp_rank")
+
     async def outputs(self, live: AsyncGenerator[Output, None]) -> AsyncIterator[Output]:
         """First the past, then the engine's."""
         async with aclosing(live):

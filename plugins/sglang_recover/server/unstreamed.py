@@ -42,7 +42,11 @@ class Whole:
         self._recorded = sum(len(step.tokens) for step in self.track.past)
         _wholes[rid] = self
 
-    def record_news(self) -> None:
+    @property
+    def first_dp_rank(self) -> int | None:
+        return self.track.past[0].prefill.get("dp_rank")
+
+    def record_news(self, dp_rank: int | None) -> None:
         state: ReqState = self._state
         count = len(state.output_ids)
         if state.finished or count <= self._recorded or not self.track.journal.resumable:
@@ -57,7 +61,7 @@ class Whole:
             elif scores:
                 self.track.journal.give_up("its log-probabilities are not one for each token")
         if not self._recorded:
-            step.prefill = _prefill(state)
+            step.prefill = _prefill(state) | {"dp_rank": dp_rank}
         self._recorded = count
         self.track.add(step)
 
@@ -115,9 +119,9 @@ async def handle_batch_output(
 ) -> None:
     await original(manager, batch)
     if _wholes:
-        for rid in batch.rids:
+        for index, rid in enumerate(batch.rids):
             if whole := _wholes.get(rid):
-                whole.record_news()
+                whole.record_news(batch.dp_ranks[index] if batch.dp_ranks else None)
 
 
 def _output_logprobs(state: ReqState) -> dict[str, list[Any]]:

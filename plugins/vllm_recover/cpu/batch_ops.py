@@ -46,6 +46,14 @@ def compute_slot_mapping_cpu(
         output[: len(slot)] = cell.masked_fill(slot < 0, padding)
 
 
+def compute_slot_mapping_kernel_impl(
+    starts: Tensor, positions: Tensor, table: Tensor, output: Tensor, block_size: int
+) -> None:
+    """For an encoder's scratch cache, whose table has a row for each request of the batch."""
+    rows = torch.arange(len(starts) - 1)
+    compute_slot_mapping_cpu(table, output, rows, starts, positions, block_size, True, -1)
+
+
 def prepare_pos_seq_lens_cpu(
     slots: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
 ) -> None:
@@ -137,6 +145,7 @@ OPERATORS: list[Callable[..., object]] = [
     init_cpu_memory_env,
     gather_block_table_cpu,
     compute_slot_mapping_cpu,
+    compute_slot_mapping_kernel_impl,
     prepare_pos_seq_lens_cpu,
     prepare_prefill_inputs_cpu,
     combine_sampled_and_draft_tokens_cpu,

@@ -69,15 +69,18 @@ def cpu_attention_with_kv_cache(
     sinks: Tensor | None,
     *_: object,
 ) -> None:
-    if not causal or softcap or alibi_slopes is not None or sinks is not None:
-        raise NotImplementedError("LLM_RECOVER_CPU has only plain causal attention")
+    if softcap or alibi_slopes is not None or sinks is not None:
+        raise NotImplementedError("LLM_RECOVER_CPU has only plain attention")
     spans = pairwise(starts.tolist())
     for (start, stop), length, blocks in zip(spans, lengths.tolist(), block_table, strict=False):
         if start == stop:
             continue
-        visible = torch.ones(stop - start, length, dtype=torch.bool).tril(length - (stop - start))
+        earlier = length - (stop - start)
+        visible = torch.ones(stop - start, length, dtype=torch.bool)
+        if causal:
+            visible = visible.tril(earlier)
         if window > 0:
-            visible = visible.triu(length - (stop - start) - window + 1)
+            visible = visible.triu(earlier - window + 1).tril(earlier + window - 1)
         attended = functional.scaled_dot_product_attention(
             query[None, start:stop].transpose(1, 2),
             _context(key_cache, blocks, length),

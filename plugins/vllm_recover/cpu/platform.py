@@ -30,6 +30,11 @@ class VllmCpuPlatform(CpuPlatform):
 
     @classmethod
     @override
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_recover.cpu.communicator.UnevenCommunicator"
+
+    @classmethod
+    @override
     def import_kernels(cls) -> None:
         from vllm_recover.cpu import operators
 
@@ -59,6 +64,8 @@ class VllmCpuPlatform(CpuPlatform):
     @override
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        # Unless this exists, each data-parallel rank demands a NUMA node of its own.
+        os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
         cache = vllm_config.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             cache.kv_cache_memory_bytes = GIB  # vLLM would take nearly all of the machine's memory

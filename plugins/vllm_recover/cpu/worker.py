@@ -12,7 +12,12 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from llm_recover.contract.plans import KvPlan
 from llm_recover.engine.rank.kv import ParkableKv
 from vllm_recover.rank.block_bytes import BlockBytes, segments_of
+from vllm_recover.rank.encoder_worker import EncoderWorker
 from vllm_recover.rank.worker import RecoverableWorker
+
+
+class CpuEncoderWorker(EncoderWorker, CPUWorker):
+    pass
 
 
 class CpuWorker(RecoverableWorker, CPUWorker):

@@ -79,6 +79,8 @@ class Takeover:
 
 
 def _obstacle(config: VllmConfig) -> str | None:
+    if config.model_config.attn_type == "encoder_only":
+        return "an encoder has no KV cache"
     if not config.cache_config.enable_prefix_caching:
         return "prefix caching is off, and this model cannot have it for each request alone"
     if config.cache_config.use_replayssm:

@@ -61,6 +61,13 @@ def describe_checkpoint(config: VllmConfig) -> Checkpoint:
     facts: dict[str, object] = {
         "engine": f"vllm {vllm.__version__}, torch {torch.__version__}",
         "layout": dataclasses.asdict(key),
+        "division": [
+            parallel.data_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
+            parallel.all2all_backend,
+        ],
         "architecture": model.hf_config.to_json_string(),
         "implementation": [model.model_impl, model.convert_type, model.max_model_len],
         "loader": [load.load_format, normalize_value(load.model_loader_extra_config)],

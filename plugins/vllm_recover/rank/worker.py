@@ -44,7 +44,7 @@ def place_of(rank: int, parallel: ParallelConfig) -> Place:
     """
     workers_per_stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
     stage, within_stage = divmod(rank, workers_per_stage)
-    return Place(dp=parallel.data_parallel_rank, pp=stage, tp=within_stage)
+    return Place(dp=parallel.data_parallel_index, pp=stage, tp=within_stage)
 
 
 class RecoverableWorker(Worker, WorkerCalls):
@@ -56,7 +56,8 @@ class RecoverableWorker(Worker, WorkerCalls):
         self.is_ready = False
         self.pages: KvPages | None = None  # once it serves
         super().__init__(vllm_config=vllm_config, rank=rank, **kwargs)
-        self.inherited = self.assignment.inherited_kv(self.rank)
+        self._number = self.lifeline.place.dp * self.parallel_config.world_size + rank
+        self.inherited = self.assignment.inherited_kv(self._number)
         if self.distributed_init_method.startswith("file://"):
             self.lifeline.report_leftover(self.distributed_init_method.removeprefix("file://"))
 
@@ -73,7 +74,7 @@ class RecoverableWorker(Worker, WorkerCalls):
     def load_model(self, **kwargs: Any) -> None:
         checkpoint = describe_checkpoint(self.vllm_config)
         group = get_world_group().cpu_group
-        self.weights = RankWeights(self.lifeline, checkpoint, self.device, group)
+        self.weights = RankWeights(self.lifeline, checkpoint, self.device, group, self._number)
         models = Models(self.weights, self.assignment.run_loader, logger)
         with loading_through(models, self.vllm_config):
             super().load_model(**kwargs)
@@ -87,7 +88,7 @@ class RecoverableWorker(Worker, WorkerCalls):
         self.warm_up_count: int = min(blocks, kv_cache_config.num_blocks)
         super().initialize_from_config(kv_cache_config)
 
-    # vLLM passes only one rank's exceptions to the core, so these two report their own.
+    # vLLM passes only one rank's exceptions to the core, so these three report their own.
 
     @override
     def execute_model(self, scheduler_output: SchedulerOutput) -> _Output | None:
@@ -102,6 +103,13 @@ class RecoverableWorker(Worker, WorkerCalls):
         with self.lifeline.failures_reported():
             output: _Output = super().sample_tokens(grammar_output)
         return output
+
+    @override
+    def execute_dummy_batch(self) -> object:
+        """An idle rank of data-parallel experts steps along with the busy ones."""
+        progress.count_step()
+        with self.lifeline.failures_reported():
+            return super().execute_dummy_batch()
 
     def recover_plan(self) -> object:
         lifeline.die_on_signals()

@@ -44,7 +44,9 @@ def configure(create: Callable[[EngineArgs], VllmConfig], engine_args: EngineArg
 
 
 def _caching_changes_answers(config: VllmConfig) -> bool:
-    """With it, a recurrent model gets other blocks, chunks and kernels."""
+    """With it, a recurrent model gets other blocks, chunks and kernels, and events name salts."""
+    if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+        return True
     model = config.model_config
     is_recurrent = model.is_hybrid or model.is_attention_free
     return bool(is_recurrent or not model.is_prefix_caching_supported or envs.VLLM_BATCH_INVARIANT)

@@ -5,24 +5,23 @@ from typing import TypeVar, cast
 
 import msgspec
 from fastapi import FastAPI
-from vllm import SamplingParams, envs
-from vllm.inputs import tokens_input
+from vllm import envs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
 
-from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens
-from llm_recover.contract.kv import KvVerdict, Promotion
+from llm_recover.contract.canary import Canary, joined
+from llm_recover.contract.kv import KvVerdict, Promotion, all_together
 from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.engine import lifeline
+from llm_recover.engine.server import warm_up
 from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
-from llm_recover.engine.server.warm_up import send_warm_up_requests
 from llm_recover.resume.asgi import App
 from vllm_recover import compat, core, coupling, patching, routes
 from vllm_recover.rank.calls import WorkerCalls
-from vllm_recover.server import responses
+from vllm_recover.server import canary, responses
 from vllm_recover.server.lora import VllmLoraHost
 
 AnswerT = TypeVar("AnswerT")
@@ -37,12 +36,15 @@ class Middleware(AgentMiddleware):
 
 class VllmEngine(Engine):
     def __init__(self, application: FastAPI, line: lifeline.Lifeline) -> None:
+        self._application = application
         self._state = application.state
         self._line = line
         self._llm: AsyncLLM = self._state.engine_client
+        self._client = cast(AsyncMPClient, self._llm.engine_core)
+        self._ranks = range(len(self._client.core_engines))  # the data-parallel ones
         self._adapter_host = VllmLoraHost(self._state.openai_serving_models)
         RouteKeeper(application, routes.classes(self._state.args.worker_extension_cls), line)
-        responses.share(self._state.openai_serving_responses)
+        responses.share(getattr(self._state, "openai_serving_responses", None))
         patching.apply(coupling.IN_API_SERVER)
 
     @property
@@ -51,7 +53,7 @@ class VllmEngine(Engine):
 
     def describe_inputs(self) -> dict[str, object]:
         args = self._state.args
-        chat = self._state.openai_serving_chat
+        chat = getattr(self._state, "openai_serving_chat", None)  # a pooling model has none
         tokenizer = self._llm.renderer.tokenizer
         return {
             "names and keys": [args.served_model_name, args.api_key],
@@ -61,49 +63,28 @@ class VllmEngine(Engine):
                 compat.chat_template_of(self._state),
                 getattr(tokenizer, "chat_template", None),
             ],
-            "sampling defaults": chat.default_sampling_params,
+            "sampling defaults": chat and chat.default_sampling_params,
         }
 
     async def warm_up(self) -> None:
+        model = self._llm.model_config
         keys = self._state.args.api_key or [envs.VLLM_API_KEY]
-        await send_warm_up_requests(
-            self._line.assignment.http_socket,
-            keys[0],
-            # A chat template may be longer than the blocks that a shadow has before promotion.
-            {"truncate_prompt_tokens": min(256, self._llm.model_config.max_model_len // 2)},
-        )
+        kind = warm_up.for_pooling if model.runner_type == "pooling" else warm_up.for_decoder
+        # A chat template may be longer than the blocks that a shadow has before promotion.
+        extra = {"truncate_prompt_tokens": min(256, model.max_model_len // 2)}
+        for rank in self._ranks:
+            headers = warm_up.key_header(keys[0]) | {"x-data-parallel-rank": str(rank)}
+            socket = self._line.assignment.http_socket
+            await warm_up.send(kind(extra, headers), socket, self._application)
 
     async def score_canary(self) -> Canary:
-        """Fixed tokens through the prefill path, then a forced one through the decode path."""
-        model = self._llm.model_config
-        tokens = canary_tokens(model.get_vocab_size(), model.max_model_len - DECODED_TOKENS)
-        params = SamplingParams(
-            temperature=0,
-            max_tokens=DECODED_TOKENS,
-            ignore_eos=True,
-            allowed_token_ids=tokens[:1],
-            logprobs=0,
-            prompt_logprobs=0,
-            skip_reading_prefix_cache=True,
-            detokenize=False,
-        )
-        outputs = self._llm.generate(tokens_input(tokens), params, "llm-recover-canary")
-        result = [output async for output in outputs][-1]
+        by_rank = [await canary.score(self._llm, rank) for rank in self._ranks]
         # vLLM starts this task with its first request.
         assert self._llm.output_handler is not None
         self._llm.output_handler.add_done_callback(
             lambda _: self._line.report_fatal("stopped handling the engine's output")
         )
-        decoded = result.outputs[0]
-        assert result.prompt_logprobs is not None
-        assert decoded.logprobs is not None
-        scores = []
-        scored_tokens = [*tokens[1:], *decoded.token_ids]
-        positions = [*result.prompt_logprobs[1:], *decoded.logprobs]
-        for token, position in zip(scored_tokens, positions, strict=True):
-            assert position is not None  # only the prompt's first has no score
-            scores.append(position[token].logprob)
-        return Canary(str(model.dtype).removeprefix("torch."), scores)
+        return joined(by_rank)
 
     async def plans(self) -> list[RankPlan]:
         return msgspec.convert(await self._call_workers(WorkerCalls.recover_plan), list[RankPlan])
@@ -111,29 +92,35 @@ class VllmEngine(Engine):
     async def park(self) -> None:
         await self._llm.pause_generation(mode="wait", clear_cache=False)
         await self._llm.renderer.clear_mm_cache_async()
-        await self._call_core(core.recover_park)
+        await self._call_cores(core.recover_park)
 
     async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
-        answer = await self._call_core(core.recover_promote, timeout, verdict.value)
-        return msgspec.convert(answer, Promotion)
+        answers = await self._call_cores(core.recover_promote, timeout, verdict.value)
+        return all_together(msgspec.convert(answers, list[Promotion]))
 
     def check(self) -> None:
         if self._llm.errored:
             raise self._llm.dead_error
 
     async def ping(self) -> bool:
-        return await self._call_core(core.recover_has_work)
+        return any(await self._call_cores(core.recover_has_work))
+
+    async def ping_rank(self, dp: int) -> bool:
+        method = core.recover_has_work.__name__
+        its_core = self._client.core_engines[dp]
+        return bool(await self._client._call_utility_async(method, engine=its_core))
 
     async def release(self) -> None:
         await self._call_workers(WorkerCalls.recover_release)
 
     async def enter_warm_up(self) -> None:
-        await self._call_core(core.recover_warm_up)
+        await self._call_cores(core.recover_warm_up)
 
-    async def _call_core(self, method: Callable[..., AnswerT], *args: object) -> AnswerT:
-        client = cast(AsyncMPClient, self._llm.engine_core)
-        answer: AnswerT = await client.call_utility_async(method.__name__, *args)
-        return answer
+    async def _call_cores(self, method: Callable[..., AnswerT], *args: object) -> list[AnswerT]:
+        """All at once: the cores of data-parallel experts wait for each other."""
+        answers: list[AnswerT] = await self._client.call_utility_all_async(method.__name__, *args)
+        return answers
 
-    async def _call_workers(self, method: Callable[[WorkerCalls], object]) -> object:
-        return await self._llm.collective_rpc(method.__name__)
+    async def _call_workers(self, method: Callable[[WorkerCalls], object]) -> list[object]:
+        by_core = await self._client.call_utility_all_async("collective_rpc", method.__name__)
+        return [answer for answers in by_core for answer in answers]

@@ -6,8 +6,8 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from llm_recover.engine.server.responses import SharedResponses
 
 
-def share(serving: OpenAIServingResponses) -> None:
-    if serving.enable_store:
+def share(serving: OpenAIServingResponses | None) -> None:
+    if serving and serving.enable_store:
         SharedResponses(serving, ["response_store", "msg_store"], _fail)
 
 

@@ -15,11 +15,12 @@ from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollec
 from llm_recover.engine.server import tickets
 from llm_recover.resume.journal import Journal, current_journal
 from vllm_recover.core import SEED_KEY
-from vllm_recover.server import cache_keys, prompts, unloaded_lora
+from vllm_recover.server import cache_keys, data_parallel, prompts, unloaded_lora
 from vllm_recover.server.streamed import Stream
 from vllm_recover.server.unstreamed import Whole
 
 _adding: ContextVar[Stream | Whole | None] = ContextVar("adding", default=None)
+_llm: ContextVar[AsyncLLM] = ContextVar("llm")
 
 
 async def add_request(
@@ -34,6 +35,7 @@ async def add_request(
     journal = current_journal.get()
     generation = _open_generation(journal, llm, params) if journal else None
     token = _adding.set(generation)
+    _llm.set(llm)
     try:
         live = await original(llm, request_id, prompt, params, *args, **kwargs)
     finally:
@@ -89,6 +91,8 @@ def register_choice(
             processor._finish_request(state)
             request.abort_immediately = True
             return
+    if generation:
+        data_parallel.keep_rank(_llm.get(), generation.track.journal, request, state)
     tokens = generation.catch_up(state) if generation else []
     cache_keys.add_salt(request, state, has_output=bool(tokens))
     if tokens:

@@ -62,6 +62,7 @@ def test_a_production_command_passes(kind, short_context, tiny_model, taken_port
         config |= {"uds": str(tmp_path / "live.sock"), "ssl-cert-reqs": 2}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     flags = *kind.cpu_flags, *short_context, *kind.switch, "--config", tmp_path / "config.yaml"
+    flags += ("--enable-ssl-refresh",)
     env = cpu_environment(LLM_RECOVER=1, **kind.forking)
     report = run_drill(kind, tiny_model, taken_port, *flags, env=env)
     assert_passed(report)

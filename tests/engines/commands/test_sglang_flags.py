@@ -13,16 +13,14 @@ pytestmark = pytest.mark.engine
 
 PYTHON = ROOT / ".venv-sglang" / "bin" / "python"
 REFUSED = [
-    "--tokenizer-worker-num 2",
+    "--detokenizer-worker-num 2",
     "--nnodes 2",
-    "--dp-size 2",
-    "--pp-size 2",
     "--enable-http2",
     "--enable-memory-saver",
     "--enable-eplb",
     "--cpu-offload-gb 1",
     "--offload-group-size 2",
-    "--nccl-port 1",
+    '--kv-events-config {"publisher":"mine"}',
     "--disaggregation-mode prefill",
     "--weight-cache-mode client",
     "--startup-weight-load-mode overlap",
@@ -52,7 +50,7 @@ from sglang_recover import hooks
 parser = argparse.ArgumentParser(add_help=False)
 ServerArgs.add_cli_args(parser)
 placed = [hooks.place_api_server_hooks, *hooks.for_launcher(), *hooks.for_api_server()]
-placed += [*hooks.for_scheduler(), *hooks.for_detokenizer()]
+placed += [*hooks.for_scheduler(), *hooks.for_detokenizer(), *hooks.for_controller()]
 names = [f"{hook.__module__}.{hook.__name__}" for hook in placed]
 flags = [flag for flag in parser._option_string_actions if flag not in REMOVED_FLAGS]
 print(json.dumps([names, flags]))
@@ -91,7 +89,7 @@ def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(
         "import os, sys\n"
         "if 'LLM_RECOVER_ENGINE_ID' in os.environ and 'sglang.launch_server' in sys.orig_argv:\n"
         "    from sglang_recover import hooks\n"
-        "    hook = 'sglang_recover.server.frontend.report_leftovers'\n"
+        "    hook = 'sglang_recover.leftovers.report'\n"
         "    hooks.TARGETS[hook] = 'sglang.srt.entrypoints.http_server.moved'\n"
     )
     result = launch(tmp_path, "--enable-recover")

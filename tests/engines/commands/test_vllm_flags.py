@@ -41,14 +41,15 @@ def test_the_reviewed_flags_are_those_of_the_real_parser(parser):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--api-server-count 2",
         "--headless",
         "--grpc",
         "--worker-cls my.Worker",
         "--nnodes 2",
         "--distributed-executor-backend ray",
-        "--data-parallel-size 2",
-        "--pipeline-parallel-size 2",
+        "--data-parallel-size-local 1 -dp 2",
+        "--data-parallel-rank 0",
+        "--data-parallel-backend ray",
+        "--no-enable-extensible-kv-cache",
         "--enable-fault-tolerance",
         "--enable-sleep-mode",
         "--enable-cumem-allocator",
@@ -61,7 +62,7 @@ def test_the_reviewed_flags_are_those_of_the_real_parser(parser):
         "--offload-group-size 2",
         '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
         "--kv-offloading-size 1",
-        "--kv-events-config {}",
+        '--kv-events-config {"enable_kv_cache_events":true,"endpoint":"tcp://*:0"}',
         "--ec-transfer-config {}",
         "--ec-events-config {}",
         "--model-share-config {}",
@@ -70,7 +71,7 @@ def test_the_reviewed_flags_are_those_of_the_real_parser(parser):
 def test_what_cannot_work_is_refused_by_name(parser, flags):
     from vllm_recover.refusals import check_arguments
 
-    check_arguments(parser.parse_args(["m", "-tp", "2", "--load-format", "dummy", "--enable-lora"]))
+    check_arguments(parser.parse_args(["m", "-dp", "2", "--load-format", "dummy", "--enable-lora"]))
     with pytest.raises(UsageError, match=flags.split()[0]):
         check_arguments(parser.parse_args(["m", *flags.split()]))
 

@@ -7,6 +7,7 @@ The forks stop once they have their models. Only the supervisor is missing.
 import importlib
 import json
 import os
+import secrets
 import signal
 import sys
 import traceback
@@ -44,6 +45,7 @@ def _assign(job):
         beside_primary=False,
         keep_kv=False,
         seed=0,
+        secret=secrets.token_hex(16),
     )
     lifeline._lifelines[os.getpid()] = SimpleNamespace(
         assignment=assignment,

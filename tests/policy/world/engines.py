@@ -16,6 +16,7 @@ _pids = itertools.count(2**22 + 1)  # above any real one
 class FakeLink:
     def __init__(self, engine, role):
         self.role = role
+        self.place = Place()
         self.ranks = [Place()] if role is Role.WORKER else []
         self.pid = next(_pids)
         self.ended = asyncio.Event()

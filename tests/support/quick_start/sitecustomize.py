@@ -9,10 +9,12 @@ gc.set_threshold(200_000, 50, 100)
 
 
 def _load_sglang_plugins_anew():
-    """As a spawned process does. Its command line tells them that it is not the launcher."""
+    """As a spawned process does. Its command line and title tell them that it is not its parent."""
     if plugins := sys.modules.get("sglang.srt.plugins"):
         plugins._plugins_loaded = False
         sys.orig_argv = [sys.executable]
+        if titles := sys.modules.get("setproctitle"):
+            titles.setproctitle("python")
 
 
 if "FORK_WORKERS" in os.environ:  # on a CPU, an engine would import itself again in each process

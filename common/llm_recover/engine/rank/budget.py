@@ -9,6 +9,7 @@ from llm_recover.system.units import MIB, format_bytes
 _ESTIMATE_MARGIN = 1.15
 # For what the driver loads later on a shadow's behalf: kernels, communicator buffers.
 _DRIVER_RESERVE = 128 * MIB
+USUAL_CONTEXT_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Footprint:
         """The part that a cap on torch's allocator does not cover."""
         return self.outside_allocator + self.warm_up_kv + _DRIVER_RESERVE
 
+    @property
+    def estimate(self) -> int:
+        """Of what a shadow needs."""
+        return self.fixed + int(self.allocator_peak * _ESTIMATE_MARGIN)
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -35,8 +41,7 @@ class Budget:
 
     @property
     def per_shadow(self) -> int:
-        estimate = self.footprint.fixed + int(self.footprint.allocator_peak * _ESTIMATE_MARGIN)
-        return self.chosen_shadow_memory or estimate
+        return self.chosen_shadow_memory or self.footprint.estimate
 
     @property
     def shadow_allocator_limit(self) -> int:

@@ -4,14 +4,12 @@ import logging
 
 import torch
 
+from llm_recover.engine.rank.budget import USUAL_CONTEXT_BYTES
 from llm_recover.errors import DeviceError
 from llm_recover.pytorch.device.storage import device_name
 from llm_recover.system import device_usage
-from llm_recover.system.units import MIB
 
 logger = logging.getLogger(__name__)
-
-_USUAL_CONTEXT_BYTES = 512 * MIB
 
 
 def used_by_device() -> dict[str, int]:
@@ -30,7 +28,7 @@ def context_bytes(device: torch.device, used_before: dict[str, int]) -> int:
     free, total = torch.cuda.mem_get_info(device)
     # The growth is too small if the context is older than `used_before`, or if another process has
     # freed memory since.
-    floor = min(total - free, _USUAL_CONTEXT_BYTES)
+    floor = min(total - free, USUAL_CONTEXT_BYTES)
     return max(grown - torch.cuda.memory_reserved(device), floor)
 
 

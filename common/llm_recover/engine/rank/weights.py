@@ -5,7 +5,6 @@ write leases. Rank 0 also commits last: a model counts as committed only when al
 """
 
 import logging
-import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +44,11 @@ class Checkpoint:
 
 
 class RankWeights:
-    """One rank's lease. `group` holds all ranks of the engine, and runs on the CPU."""
+    """One rank's lease. `group` holds all ranks that divide one model, and runs on the CPU.
+
+    An engine with several copies of the model has a group for each. It then gives each rank's
+    `number` among all. Copies on the same devices come by the same sets.
+    """
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class RankWeights:
         checkpoint: Checkpoint,
         device: torch.device,
         group: dist.ProcessGroup,
+        number: int | None = None,
     ) -> None:
         claim_device(lifeline, device_name(device))
         self.lifeline = lifeline
@@ -61,11 +65,12 @@ class RankWeights:
         self._group = group
         assignment = lifeline.assignment
         self._rank = dist.get_rank(group)
+        self._number = self._rank if number is None else number
         self._socket = server_for(map(Path, assignment.gms_sockets), device_name(device))
         attach_only = assignment.is_shadow and not assignment.reload_weights
         if attach_only:
             # A replica keeps the weights that it started with, whatever happens on disk.
-            inherited = assignment.plans[self._rank].weights
+            inherited = assignment.plans[self._number].weights
             self._files = inherited.files
             source = inherited.source
         else:
@@ -109,12 +114,12 @@ class RankWeights:
     def _identify_source(self) -> str:
         """A fingerprint of rank 0's files and of every rank's device, the same in all ranks."""
         assignment = self.lifeline.assignment
-        if assignment.is_shadow and self._files != assignment.plans[self._rank].weights.files:
+        if assignment.is_shadow and self._files != assignment.plans[self._number].weights.files:
             raise RecoverError("the weight files are not those that this replica started with")
         if self._files and not assignment.reload_weights:
             files = ascii(sorted(self._files.items()))
         else:
-            files = secrets.token_hex(16)  # so that no set that GMS holds already can match
+            files = assignment.secret  # so that no set that GMS holds already can match
         files_by_rank, devices = zip(*self.gather((files, device_name(self.device))), strict=True)
         return fingerprint({"files": files_by_rank[0], "devices": devices})
 
@@ -126,7 +131,7 @@ class RankWeights:
 
     def _reattach(self) -> None:
         """In a clone the plan may name another GMS, and another GPU under the same ordinal."""
-        self.plan = self.lifeline.assignment.plans[self._rank].weights
+        self.plan = self.lifeline.assignment.plans[self._number].weights
         self.region.attach(Lease(Path(self.plan.gms_socket), self.plan.key, Want.READ, 0))
 
     def _open_together(self, timeout: float) -> SharedWeights:

@@ -7,7 +7,9 @@ from llm_recover.contract import control, loaded, operations
 from llm_recover.contract.canary import SCORINGS, Canary, summarise
 from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.plans import RankPlan
+from llm_recover.contract.roles import Role
 from llm_recover.engine.lifeline import Lifeline
+from llm_recover.engine.server import several
 from llm_recover.engine.server.adapters import AdapterHost, LoadedAdapters
 
 
@@ -24,7 +26,10 @@ class Engine(Protocol):
         """Run whatever the first real request would otherwise wait for."""
 
     async def score_canary(self) -> Canary:
-        """Score `canary_tokens` alone and uncached. It may be asked several times."""
+        """Score `canary_tokens` alone and uncached, on each data-parallel rank in turn.
+
+        It may be asked several times.
+        """
 
     async def plans(self) -> list[RankPlan]: ...
 
@@ -39,6 +44,10 @@ class Engine(Protocol):
 
     async def ping(self) -> bool:
         """Once the scheduler's loop has come round: whether it has requests that could run."""
+
+    async def ping_rank(self, dp: int) -> bool:
+        """The same for one data-parallel rank. Only an engine that has several is asked."""
+        return await self.ping()
 
     async def release(self) -> None:
         """Parked, give up what a CUDA checkpoint cannot hold, apart from the weights."""
@@ -64,7 +73,10 @@ class Agent:
         with self._lifeline.failures_reported():
             self._loaded = loaded.digests(self._engine.describe_inputs())
             await self._engine.warm_up()
-            await self._report_ready()
+            several.report_warm()
+            if self._lifeline.role is Role.SERVER:
+                await several.until_all_are_warm()
+                await self._report_ready()
 
     async def _report_ready(self) -> None:
         canary = await self._score_canary()
@@ -84,9 +96,11 @@ class Agent:
     async def _check(self, _: operations.Check) -> None:
         self._engine.check()
 
-    async def _ping(self, _: operations.Ping) -> bool:
+    async def _ping(self, ping: operations.Ping) -> bool:
         self._engine.check()
-        return await self._engine.ping()
+        if ping.dp is None:
+            return await self._engine.ping()
+        return await self._engine.ping_rank(ping.dp)
 
     async def _promote(self, promote: operations.Promote) -> Promotion:
         self._engine.check()

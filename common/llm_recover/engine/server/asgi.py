@@ -9,9 +9,8 @@ import uvicorn
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from llm_recover.contract.http import restore_client
-from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
-from llm_recover.engine.server import inputs, tickets
+from llm_recover.engine.server import inputs, several, tickets
 from llm_recover.engine.server.agent import Agent, Engine
 from llm_recover.resume.asgi import App, AsgiMessage, Receive, Send
 from llm_recover.resume.frames import RESUMABLE_ROUTES
@@ -46,7 +45,7 @@ class AgentMiddleware:
         await self._app(scope, receive, start_agent_too)
 
     def _start_agent(self, application: Any) -> None:
-        line = lifeline.join(Role.SERVER)
+        line = several.join()
         with line.failures_reported():
             engine = self._make_engine(application, line)
         for signum in (signal.SIGTERM, signal.SIGINT):

@@ -23,6 +23,10 @@ def typed_name(path: str) -> str:
     return _typed_names.get(path, path)
 
 
+def all_typed_names() -> dict[str, str]:
+    return dict(_typed_names)
+
+
 def remember(path: str, name: str) -> None:
     if path != name:
         _typed_names[path] = name

@@ -1,37 +1,105 @@
-"""Takes an engine's first-request costs, such as imports and templates, before it is needed."""
+"""Takes an engine's first-request costs, such as imports and templates, before it is needed.
+
+A refusal is fine: the model may have no chat template, or the user a guard of their own.
+"""
 
 import asyncio
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import aiohttp
+import msgspec
+
+from llm_recover.engine.server import several
+from llm_recover.resume.asgi import App, AsgiMessage, starting_with
 
 logger = logging.getLogger(__name__)
 
 _PROMPT = "Name three rivers and the seas that they flow into."
-_REQUESTS: dict[str, dict[str, object]] = {
+_DECODER_BODIES: list[tuple[str, dict[str, object]]] = [
     # For its first log-probabilities vLLM parses the whole tokenizer. No flag forbids a count of 0.
-    "/v1/completions": {"prompt": _PROMPT, "temperature": 0, "logprobs": 0, "stream": True},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": _PROMPT}], "stream": True},
+    ("/v1/completions", {"prompt": _PROMPT, "temperature": 0, "logprobs": 0, "stream": True}),
+    # Kernels are compiled anew for the likeliest tokens, and for a batch.
+    ("/v1/completions", {"prompt": _PROMPT, "temperature": 0, "logprobs": 1}),
+    ("/v1/completions", {"prompt": [_PROMPT] * 2, "temperature": 0, "logprobs": 1}),
+    ("/v1/chat/completions", {"messages": [{"role": "user", "content": _PROMPT}], "stream": True}),
+]
+_POOLING_BODIES: dict[str, dict[str, object]] = {
+    "/v1/embeddings": {"input": _PROMPT},
+    "/v1/rerank": {"query": _PROMPT, "documents": [_PROMPT]},
 }
 _CONNECT_ATTEMPTS = 600
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    body: Mapping[str, object]
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+def for_decoder(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:
+    short = {**extra, "max_tokens": 2}
+    return [Request(path, body | short, headers) for path, body in _DECODER_BODIES]
+
+
+def for_pooling(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:
+    return [Request(path, {**body, **extra}, headers) for path, body in _POOLING_BODIES.items()]
+
+
+def key_header(api_key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {api_key}"} if api_key else {}
 
 
 async def send_warm_up_requests(
     socket: str, api_key: str | None, extra: Mapping[str, object]
 ) -> None:
-    """A refusal is fine: the model may have no chat template, or the user a guard of their own."""
+    """For a decoder with one API server and one data-parallel rank."""
+    await _over_socket(socket, for_decoder(extra, key_header(api_key)))
+
+
+async def send(requests: list[Request], socket: str, application: App) -> None:
+    """To this process's server. A socket that it shares could lead to another."""
+    if not several.are_launched():
+        await _over_socket(socket, requests)
+        return
+    await _until_listening(socket)
+    for request in requests:
+        await _call(application, request)
+
+
+async def _over_socket(socket: str, requests: list[Request]) -> None:
     await _until_listening(socket)
     async with aiohttp.ClientSession(
         connector=aiohttp.UnixConnector(socket),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         timeout=aiohttp.ClientTimeout(total=None),  # the supervisor has the deadline
     ) as session:
-        for path, body in _REQUESTS.items():
-            request = {**body, **extra, "max_tokens": 2}
-            async with session.post(f"http://localhost{path}", json=request) as response:
+        for request in requests:
+            url = f"http://localhost{request.path}"
+            async with session.post(url, json=request.body, headers=request.headers) as response:
                 await response.read()
-                logger.debug("warm-up of %s: status %d", path, response.status)
+                logger.debug("warm-up of %s: status %d", request.path, response.status)
+
+
+async def _call(application: App, request: Request) -> None:
+    headers = {"host": "localhost", "content-type": "application/json", **request.headers}
+    scope = {
+        "type": "http",
+        "http_version": "1.1",
+        "scheme": "http",
+        "method": "POST",
+        "path": request.path,
+        "query_string": b"",
+        "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
+    }
+
+    async def note(message: AsgiMessage) -> None:
+        if "status" in message:
+            logger.debug("warm-up of %s: status %d", request.path, message["status"])
+
+    body = msgspec.json.encode(request.body)
+    await application(scope, starting_with(body, asyncio.get_running_loop().create_future), note)
 
 
 async def _until_listening(socket: str) -> None:

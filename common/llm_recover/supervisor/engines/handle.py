@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from llm_recover.contract import control, operations
 from llm_recover.contract.kv import KvVerdict, Promotion
+from llm_recover.contract.kv_events import KvEvents
 from llm_recover.contract.plans import RankPlan, Source
 from llm_recover.contract.roles import Role
 from llm_recover.errors import RecoverError
@@ -44,6 +45,8 @@ class Observer(Protocol):
     def hear(self, news: control.News) -> None: ...
 
     def lend_kv(self, engine: "EngineHandle", link: Link, request: control.BorrowKv) -> None: ...
+
+    def publish(self, engine: "EngineHandle", events: KvEvents) -> None: ...
 
 
 class EngineHandle:
@@ -219,6 +222,8 @@ class EngineHandle:
                 self._observer.hear(message)
             case control.BorrowKvPages() | control.BorrowKvTable():
                 self._observer.lend_kv(self, link, message)
+            case KvEvents():
+                self._observer.publish(self, message)
             case control.Ready() if not self._awaits_last_words:
                 self._become_ready(message)
 

@@ -3,14 +3,16 @@
 An engine hangs if for the whole timeout any of these holds:
 
 - one of its processes is stopped, or its lifeline thread cannot answer;
-- the API server's event loop does not come round;
+- an API server's event loop does not come round;
 - a process is stuck in one quick task, as a detokenizer may be;
-- the scheduler has work or does not answer, and the model completes no step and no layer.
+- the scheduler has work or does not answer, and the model completes no step and no layer. Each
+  data-parallel rank is judged alone, so that one's steps hide no other's hang.
 """
 
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, Protocol
@@ -77,9 +79,9 @@ class HangWatch:
         self._on_error = on_error
         self._pulse = _Question(operations.Pulse(), self._question_failed)
         self._check = _Question(operations.Check(), self._question_failed)
-        self._ping = _Question(operations.Ping(), self._question_failed)
+        self._pings: dict[int, _Question[bool]] = {}  # by data-parallel rank, as are the steps
+        self._steps: Counter[int] = Counter()
         self._printers: list[asyncio.Task[Any]] = []
-        self._steps = 0
 
     async def until_hung(self) -> str:
         try:
@@ -87,7 +89,8 @@ class HangWatch:
         finally:
             self._pulse.cancel()
             self._check.cancel()
-            self._ping.cancel()
+            for ping in self._pings.values():
+                ping.cancel()
             for printer in self._printers:
                 printer.cancel()
 
@@ -122,12 +125,22 @@ class HangWatch:
         if not self._engine.is_ready:  # loading may keep a process from answering for any time
             return await asyncio.to_thread(self._stopped_processes)
         signs = self._signs_in_answers()
-        for link in self._engine.links:
-            self._pulse.ask_again(link)
-        for server in self._engine.links.servers:
-            self._check.ask_again(server)
-            self._ping.ask_again(server)
+        self._ask_again()
         return signs
+
+    def _ask_again(self) -> None:
+        links = self._engine.links
+        for link in links:
+            self._pulse.ask_again(link)
+        for server in links.all_servers:
+            self._check.ask_again(server)
+        ranks = links.data_parallel_ranks
+        for rank in ranks - self._pings.keys():
+            ping = operations.Ping(rank if len(ranks) > 1 else None)
+            self._pings[rank] = _Question(ping, self._question_failed)
+        for server in links.servers:
+            for question in self._pings.values():
+                question.ask_again(server)
 
     def _stopped_processes(self) -> list[str]:
         try:
@@ -143,15 +156,25 @@ class HangWatch:
         for link, pulse in pulses.items():
             if pulse.task is not None:
                 signs.append(f"{link} was stuck on message {pulse.task}")
-        steps = sum(pulse.steps for pulse in pulses.values())
-        is_progressing = steps != self._steps or self._engine.is_promoting
-        self._steps = steps
-        for server in links.servers:
+        for server in links.all_servers:
             if self._check.is_unanswered(server):
                 signs.append(f"{server} was stuck")
-            has_work = self._ping.is_unanswered(server) or self._ping.answers.get(server)
-            if has_work and not is_progressing:
-                signs.append("the scheduler and its workers made no progress")
+        return signs + self._stalled_schedulers(pulses)
+
+    def _stalled_schedulers(self, pulses: dict[Link, operations.Progress]) -> list[str]:
+        earlier_steps = self._steps
+        self._steps = Counter()
+        for link, pulse in pulses.items():
+            self._steps[link.place.dp] += pulse.steps
+        if self._engine.is_promoting:
+            return []
+        signs = []
+        for rank, ping in self._pings.items():
+            servers = self._engine.links.servers
+            has_work = any(ping.is_unanswered(each) or ping.answers.get(each) for each in servers)
+            if has_work and self._steps[rank] == earlier_steps[rank]:
+                scheduler = f"scheduler of DP {rank}" if len(self._pings) > 1 else "scheduler"
+                signs.append(f"the {scheduler} and its workers made no progress")
         return signs
 
     def _question_failed(self, reason: str) -> None:

@@ -28,6 +28,7 @@ class CommandError(RecoverError):
 class Link:
     def __init__(self, join: control.Join, channel: AsyncChannel[control.ToSupervisor]) -> None:
         self.role = join.role
+        self.place = join.place
         self.ranks = list(join.ranks)  # those whose weights it holds
         self.pid = unix.peer_of(channel.socket).pid
         self.ended = asyncio.Event()

@@ -23,6 +23,14 @@ class Links:
     def servers(self) -> list[Link]:
         return [link for link in self._links if link.role is Role.SERVER]
 
+    @property
+    def all_servers(self) -> list[Link]:
+        return [link for link in self._links if link.role in (Role.SERVER, Role.FURTHER_SERVER)]
+
+    @property
+    def data_parallel_ranks(self) -> set[int]:
+        return {link.place.dp for link in self._links}
+
     def add(self, link: Link) -> None:
         self._links.append(link)
 

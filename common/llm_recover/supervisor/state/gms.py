@@ -61,8 +61,9 @@ class Gms:
 
     def status(self) -> GmsStatus:
         is_dead = self.alert or (self._server and self._server.status is not None)
-        committed = sum(sum(hold.lease.sizes.values()) for hold in self._holds)
-        return GmsStatus(None if is_dead else self._pid, committed)
+        # Data-parallel ranks on one device share a set.
+        sizes = {hold.plan.key: sum(hold.lease.sizes.values()) for hold in self._holds}
+        return GmsStatus(None if is_dead else self._pid, sum(sizes.values()))
 
     async def watch(self) -> None:
         while True:

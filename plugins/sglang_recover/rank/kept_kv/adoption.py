@@ -6,10 +6,11 @@ It may be killed at any line. It changes no kept page, and frees a row before it
 from __future__ import annotations
 
 from array import array
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import xxhash
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
@@ -17,6 +18,7 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from llm_recover.engine.kv.checksums import block_checksums
+from sglang_recover.rank import peers
 from sglang_recover.rank.kept_kv import chains
 from sglang_recover.rank.kept_kv.layout import Layout, Pool
 from sglang_recover.rank.kept_kv.namespaces import Namespaces
@@ -53,16 +55,17 @@ class Adoption:
 
     def choose(self, namespaces: Namespaces) -> None:
         """Rank 0 plans for all, since ranks whose trees differ would stop agreeing on batches."""
-        ranks = get_parallel().world_group
-        if ranks.world_size > 1:
+        if peers.are_several():
             self._intact = self._intact_everywhere()
+        if get_parallel().pp_size > 1:
+            self._intact = self._alike_in_all_stages()
         plan = None
-        if ranks.rank_in_group == 0:
+        if peers.is_first():
             plan = chains.plan(self._layout, self._rows, namespaces, self._intact)
-        self._plan: chains.Plan = ranks.broadcast_object(plan)
+        self._plan = cast(chains.Plan, peers.from_first(plan))
         self._tokens = self._rows.tokens.take(self._plan.pages, axis=0)
-        if ranks.world_size > 1:
-            digests = ranks.all_gather_object(xxhash.xxh3_128_digest(self._tokens))
+        if peers.are_several():
+            digests = peers.gather(xxhash.xxh3_128_digest(self._tokens.data))
             if len(set(digests)) > 1:  # they have not handed out their slots alike
                 self._plan = self._plan._replace(insertions=[])
         self._is_kept = self._plan.is_kept()
@@ -121,17 +124,25 @@ class Adoption:
                 layout.states.allocator.free(params.mamba_value)
 
     def _intact_everywhere(self) -> Integers:
-        """A row that is intact in every rank holds the same tokens in each.
+        """A row that is intact in every rank of a stage holds the same tokens in each.
 
         To fill the page anew one rank needs the others' collectives, which they enter only after
         they have freed it too.
         """
         is_intact = np.zeros(self._intact.max(initial=0) + 1, bool)
         is_intact[self._intact] = True
-        masks = get_parallel().world_group.all_gather_object(np.packbits(is_intact))
+        masks = peers.gather(np.packbits(is_intact))
         shortest = min(len(mask) for mask in masks)
         common = np.bitwise_and.reduce([mask[:shortest] for mask in masks])
         return np.flatnonzero(np.unpackbits(common))
+
+    def _alike_in_all_stages(self) -> Integers:
+        """An early stage may have filled a page anew, while a later one still has it as it was."""
+        own = torch.from_numpy(self._rows.place[self._intact])
+        bounds = torch.stack([own, -own])
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, get_parallel().pp_group.cpu_group)
+        alike: Integers = self._intact[(bounds[0] == -bounds[1]).numpy()]
+        return alike
 
     def _key_of(self, path: list[slice]) -> array[int]:
         page_size = self._layout.page_size

@@ -29,6 +29,10 @@ def obstacle(scheduler: Scheduler, layout: Layout) -> str | None:
         (scheduler.model_config.is_encoder_decoder, "the model has an encoder's cache too"),
         (algorithm not in _SPECULATION, f"the drafts of {algorithm} are not kept"),
         (get_parallel().attn_cp_size > 1, "its ranks divide the context between them"),
+        (
+            get_parallel().pp_size > 1 and len(layout.pools) > 1,
+            "its pipeline's stages have windows or recurrent states",
+        ),
         (len(tree.window_slots()) > 1, "the model has several sliding windows"),
         (scheduler.model_config.context_len > POSITION_MASK, "its context is too long"),
         (tree.request_mamba_only, "its radix cache holds no recurrent states"),

@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
-from sglang.srt.runtime_context import get_parallel
 
 from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.engine.kv.checksums import block_checksums
@@ -18,6 +17,7 @@ from llm_recover.engine.kv.table import OTHER_PAGES, borrow_table
 from llm_recover.engine.lifeline import Lifeline
 from llm_recover.memory.kv import KvRegion
 from llm_recover.pytorch.device.storage import bytes_of, storage_at
+from sglang_recover.rank import peers
 from sglang_recover.rank.kept_kv import coverage, namespaces, recording, rows
 from sglang_recover.rank.kept_kv.adoption import Adoption
 from sglang_recover.rank.kept_kv.layout import Layout, NotKeptError
@@ -29,8 +29,6 @@ from sglang_recover.rank.kv import Pools
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-
-_T = TypeVar("_T")
 
 
 class Keeper:
@@ -82,7 +80,7 @@ class Keeper:
     def take_over(self, timeout: float, verdict: KvVerdict) -> Promotion:
         phases: dict[str, float] = {}
         captured = self._pools.captured
-        layout = self._covered_layout()
+        layout = self._layout
         with _timed(phases, "back_kv"):
             captured.map(self._pages, timeout)
             if layout is None:
@@ -90,7 +88,7 @@ class Keeper:
                 return Promotion(phases, why_none_kept=self._why_none_kept)
             self._borrow_tables(layout)
             tables = self._rows.table, self._namespaces.table
-            is_ours = all(_from_all_ranks(all(t.is_about(self._subject) for t in tables)))
+            is_ours = all(peers.gather(all(t.is_about(self._subject) for t in tables)))
             if verdict is KvVerdict.EMPTY or not is_ours:
                 self._start_anew(zero_pools=captured.initialise)
                 self._record(layout, clock=0)
@@ -120,9 +118,12 @@ class Keeper:
             adoption.fill(tree)
 
     def _covered_layout(self) -> Layout | None:
-        if self._layout and (obstacle := coverage.obstacle(self._scheduler, self._layout)):
+        """The ranks must agree, though the stages of a pipeline have different layers."""
+        if self._layout:
+            self._why_none_kept = coverage.obstacle(self._scheduler, self._layout)
+        if reasons := list(filter(None, peers.gather(self._why_none_kept))):
             self._layout = None
-            self._why_none_kept = obstacle
+            self._why_none_kept = reasons[0]
         return self._layout
 
     def _borrow_tables(self, layout: Layout) -> None:
@@ -135,7 +136,7 @@ class Keeper:
             borrow_table(f"namespaces of {place}", namespaces.ROWS, namespaces.COLUMNS)
         )
         self._subject = {
-            "pages": _from_all_ranks(self._pages.id),
+            "pages": peers.gather(self._pages.id),
             "sglang": self._version,
             "layout": layout.describe(),
         }
@@ -152,12 +153,6 @@ class Keeper:
         is_private = scheduler.tree_cache.disable
         kind = StateRecorder if layout.states else Recorder
         recording.start(kind(scheduler, layout, sealer, self._namespaces, clock, is_private))
-
-
-def _from_all_ranks(value: _T) -> list[_T]:
-    ranks = get_parallel().world_group
-    values: list[_T] = ranks.all_gather_object(value) if ranks.world_size > 1 else [value]
-    return values
 
 
 @contextmanager

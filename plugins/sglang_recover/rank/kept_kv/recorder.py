@@ -13,6 +13,7 @@ import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_spec
 
+from sglang_recover.rank import peers
 from sglang_recover.rank.kept_kv.layout import Layout
 from sglang_recover.rank.kept_kv.namespaces import Namespace, Namespaces
 from sglang_recover.rank.kept_kv.sealer import Sealer, Span
@@ -80,7 +81,7 @@ class Recorder:
     def finish_step(self, batch: ScheduleBatch) -> None:
         self._step += 1
         if self._is_time_for_a_round():
-            self._note_running(self._scheduler.running_batch.reqs)
+            self._note_running(peers.running_requests(self._scheduler))
             self.sealer.submit()
         if batch.forward_mode.is_extend():
             self._note_running(batch.reqs)

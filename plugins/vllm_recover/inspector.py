@@ -1,0 +1,54 @@
+"""Reads a command with vLLM's own parser, and applies a real start's refusals."""
+
+import argparse
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from llm_recover.contract.inspection import Inspection
+from llm_recover.engine import inspection
+from vllm_recover import flags, refusals
+from vllm_recover.command import SERVE_COMMAND
+
+# vLLM's defaults on a large GPU.
+_STEP_TOKENS = 8192
+_STEP_REQUESTS = 1024
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = FlexibleArgumentParser()
+    flags.add_own_flags(ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser")))
+    args: argparse.Namespace = parser.parse_args(["serve", *arguments])
+    return args
+
+
+def inspect(args: argparse.Namespace, found: Inspection) -> None:
+    args.model = args.model_tag or args.model
+    with inspection.noting_refusals(found):
+        refusals.check_arguments(args)
+    found.forced = ["--uds", "--middleware (one more)", "--worker-cls"]
+    found.forced.append("--enable-extensible-kv-cache")
+    found.processes = _count_processes(args)
+    files = args.chat_template, args.tool_parser_plugin, args.reasoning_parser_plugin
+    inspection.note_missing_files(found, *files)
+    with inspection.reading_model(args.model, found), inspection.noting_refusals(found):
+        model = AsyncEngineArgs.from_cli_args(args).create_model_config()
+        refusals.check_model(model)
+        tokens = args.max_num_batched_tokens or _STEP_TOKENS
+        requests = args.max_num_seqs or _STEP_REQUESTS
+        ranks = args.tensor_parallel_size
+        found.step = inspection.step_shape(model.hf_text_config, tokens, requests, ranks)
+
+
+def _count_processes(args: argparse.Namespace) -> int:
+    servers = flags.count_servers(args)
+    workers = args.tensor_parallel_size * args.pipeline_parallel_size
+    workers *= args.prefill_context_parallel_size
+    per_core = 1 + workers if workers > 1 else 1  # a lone worker runs inside its core
+    helpers = (servers > 1) + (args.data_parallel_size > 1)
+    return int(servers + helpers + args.data_parallel_size * per_core)
+
+
+if __name__ == "__main__":
+    inspection.run(SERVE_COMMAND, parse, inspect)
