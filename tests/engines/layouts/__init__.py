@@ -1,0 +1,1 @@
+"""Data and pipeline parallelism, several API servers, pooling models and KV events."""
