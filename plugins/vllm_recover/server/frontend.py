@@ -69,13 +69,15 @@ class VllmEngine(Engine):
     async def warm_up(self) -> None:
         model = self._llm.model_config
         keys = self._state.args.api_key or [envs.VLLM_API_KEY]
-        kind = warm_up.for_pooling if model.runner_type == "pooling" else warm_up.for_decoder
+        kinds = [warm_up.for_decoder, warm_up.for_likeliest_tokens]
+        if model.runner_type == "pooling":
+            kinds = [warm_up.for_pooling]
         # A chat template may be longer than the blocks that a shadow has before promotion.
         extra = {"truncate_prompt_tokens": min(256, model.max_model_len // 2)}
         for rank in self._ranks:
             headers = warm_up.key_header(keys[0]) | {"x-data-parallel-rank": str(rank)}
-            socket = self._line.assignment.http_socket
-            await warm_up.send(kind(extra, headers), socket, self._application)
+            requests = [request for kind in kinds for request in kind(extra, headers)]
+            await warm_up.send(requests, self._line.assignment.http_socket, self._application)
 
     async def score_canary(self) -> Canary:
         by_rank = [await canary.score(self._llm, rank) for rank in self._ranks]

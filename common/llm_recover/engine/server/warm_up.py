@@ -17,14 +17,11 @@ from llm_recover.resume.asgi import App, AsgiMessage, starting_with
 logger = logging.getLogger(__name__)
 
 _PROMPT = "Name three rivers and the seas that they flow into."
-_DECODER_BODIES: list[tuple[str, dict[str, object]]] = [
+_DECODER_BODIES: dict[str, dict[str, object]] = {
     # For its first log-probabilities vLLM parses the whole tokenizer. No flag forbids a count of 0.
-    ("/v1/completions", {"prompt": _PROMPT, "temperature": 0, "logprobs": 0, "stream": True}),
-    # Kernels are compiled anew for the likeliest tokens, and for a batch.
-    ("/v1/completions", {"prompt": _PROMPT, "temperature": 0, "logprobs": 1}),
-    ("/v1/completions", {"prompt": [_PROMPT] * 2, "temperature": 0, "logprobs": 1}),
-    ("/v1/chat/completions", {"messages": [{"role": "user", "content": _PROMPT}], "stream": True}),
-]
+    "/v1/completions": {"prompt": _PROMPT, "temperature": 0, "logprobs": 0, "stream": True},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": _PROMPT}], "stream": True},
+}
 _POOLING_BODIES: dict[str, dict[str, object]] = {
     "/v1/embeddings": {"input": _PROMPT},
     "/v1/rerank": {"query": _PROMPT, "documents": [_PROMPT]},
@@ -41,7 +38,14 @@ class Request:
 
 def for_decoder(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:
     short = {**extra, "max_tokens": 2}
-    return [Request(path, body | short, headers) for path, body in _DECODER_BODIES]
+    return [Request(path, body | short, headers) for path, body in _DECODER_BODIES.items()]
+
+
+def for_likeliest_tokens(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:
+    """For an engine that compiles a kernel for them, once for one request and again for a batch."""
+    body = {**extra, "max_tokens": 2, "temperature": 0, "logprobs": 1}
+    prompts = [_PROMPT], [_PROMPT] * 2
+    return [Request("/v1/completions", body | {"prompt": each}, headers) for each in prompts]
 
 
 def for_pooling(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:
