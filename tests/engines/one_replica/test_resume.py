@@ -51,10 +51,18 @@ def test_sampled_choices_go_on_from_their_own_tokens_and_still_parse(engine, bac
     """An engine that began anew would sample another start, and the pieces would not fit."""
     body = GREEDY | {"prompt": stream_cases.JSON_PROMPT, "n": 2, "temperature": 1.0}
     body |= {"response_format": stream_cases.JSON_FORMAT, "max_tokens": 100}
+    answers = [
+        f'{{"city":"{city}","warm":{warm}}}'
+        for city in ("Oslo", "RiodeJaneiro")
+        for warm in ("true", "false")
+    ]
     for _, stream in cut_in_many_places(engine, background, COMPLETIONS, body)[1]:
         for choice in range(2):
-            assert json.loads(*streams.said(stream, "text", choice)).keys() == {"city", "warm"}
-            assert streams.said(stream, "finish_reason", choice) == ["stop"]
+            text = "".join(streams.said(stream, "text", choice)[0].split())
+            if streams.said(stream, "finish_reason", choice) == ["stop"]:
+                assert text in answers
+            else:  # it may sample white space until its tokens run out
+                assert any(answer.startswith(text) for answer in answers)
 
 
 def test_a_sampled_stream_is_scored_as_the_text_that_the_client_has(engine, replica):
