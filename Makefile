@@ -19,10 +19,11 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: env-$(ENGINE)
 	.venv-$(ENGINE)/bin/llm-recover demo --engine $(ENGINE)
 
-test: lint env-vllm-previous env-sglang try-programs
+test: lint env-vllm-previous env-sglang try-programs .tools/neighbours/.installed
 	$(PYTEST) -m "not gpu and not long" --durations=10
 
-test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs
+test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs .tools/neighbours/.installed
+	-$(MAKE) .tools/verbs/lib
 	$(PYTEST) -m long
 
 check: lint
@@ -61,6 +62,16 @@ criu: .tools/criu
 .tools/ops/haproxy: tools/unpack-debian
 	tools/unpack-debian .tools/ops kubectl:kubectl promtool:promtool systemd:systemd-analyze \
 		haproxy:haproxy
+
+.tools/neighbours/.installed: requirements/neighbours.txt .venv-vllm/.installed
+	$(UV) pip install --quiet --python .venv-vllm --target $(@D) --no-deps -r $<
+	touch $@
+
+# Mooncake links to these, even where it uses TCP.
+.tools/verbs/lib: tools/unpack-debian
+	OWN_RELEASE=1 tools/unpack-debian $(@D) ibverbs-utils:ibv_devices
+	mkdir -p $@
+	find $(@D)/debian \( -name 'libibverbs.so*' -o -name 'libnl*.so*' \) -exec cp -P {} $@ \;
 
 # Without these some tests skip and say why. In CI they fail.
 try-programs:

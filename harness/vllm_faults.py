@@ -1,7 +1,8 @@
 """`harness.faults` in a vLLM worker. Load it with `--worker-extension-cls`.
 
 With EXIT_AFTER_LOADING set, the worker exits as soon as it has its model. With
-PAGE_CACHE_BYTES, the host's available memory is the device's free memory and that much more.
+PAGE_CACHE_BYTES, the host's available memory is the device's free memory and that much more. With
+FOR_OLDER_LMCACHE, a step has a field that LMCache 0.5.7 reads and vLLM has dropped.
 """
 
 import os
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import psutil
 import torch
+from vllm.v1.core.sched.output import CachedRequestData
 from vllm.v1.worker.gpu_worker import Worker
 
 from harness import faults, poison
@@ -72,6 +74,7 @@ def _execute_model(worker, step, execute=Worker.execute_model):
     for request in step.scheduled_new_reqs:
         poison.raise_if_poisoned(request.prompt_token_ids or [])
         _hits.append(request.num_computed_tokens)
+    faults.arm_on_signals()  # LLVM takes SIGUSR1 for itself when Triton first compiles
     faults.before_step(worker.model_runner.get_model())
     return execute(worker, step)
 
@@ -85,6 +88,8 @@ Worker.execute_model = _execute_model
 faults.arm_on_signals()
 faults.stall_before_commit()
 faults.corrupt_reader()
+if "FOR_OLDER_LMCACHE" in os.environ:
+    CachedRequestData.resumed_req_ids = frozenset()
 if "EXIT_AFTER_LOADING" in os.environ:
     Worker.get_kv_cache_layer_configs = lambda _: os._exit(0)
 if "KV_GRAPH" in os.environ:

@@ -110,6 +110,13 @@ class Generation:
                 threading.Event().wait(600)  # an engine's own crash handling is slow
 
 
+def _repeat_at(request, generation):
+    """The event at which this attempt asks to be sent again."""
+    places = generation.body.get("repeat_at", [])
+    attempt = int(request.headers.get(frames.REPEAT_HEADER, 0))
+    return places[attempt] if attempt < len(places) else None
+
+
 async def _as_stream(request, generation):
     engine = generation.engine
     journal = generation.journal
@@ -117,6 +124,10 @@ async def _as_stream(request, generation):
     headers = {"Content-Type": "text/event-stream", JOURNAL_HEADER: frames.STREAM}
     response = web.StreamResponse(headers=headers)
     async for event in generation.events():
+        if event["sequence_number"] == _repeat_at(request, generation):
+            await response.prepare(request)
+            await response.write(frames.REPEAT_FRAME)
+            break
         engine.failing = event["sequence_number"] > 0 and engine.scripted("die-with-errors")
         if engine.failing:
             event = {"error": "the engine is dead"}

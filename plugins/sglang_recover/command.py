@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llm_recover import options
 from llm_recover.contract.plugin import Endpoint, Service, Tls, idle_seconds
-from llm_recover.engine import serve_command
+from llm_recover.engine import lmcache, serve_command
 from llm_recover.engine.server.routes import always_refused, repeatable
 from sglang_recover import routes
 from sglang_recover.coupling import COUPLING
@@ -54,6 +54,7 @@ class SglangPlugin:
         readiness = frozenset(("/health", "/health_generate", "/ping", "/ready"))
         flags = options.given_flags(args)
         tool_server = serve_command.peek("--tool-server", args.engine_arguments)
+        role = serve_command.peek("--disaggregation-mode", args.engine_arguments)
         return Service(
             endpoint_of(args),
             flags,
@@ -66,6 +67,7 @@ class SglangPlugin:
             runs_tools=bool(tool_server or os.environ.get("EXA_API_KEY")),
             steering_routes=routes.STEERING,
             describing_routes=("/v1/models", "/model_info", "/get_model_info"),
+            peer_flag="--disaggregation-mode" if role not in (None, "null") else None,
             queue_gauge="sglang:num_queue_reqs",
             takes_api_key=True,
             kv_tokens=("/server_info", r'"max_total_num_tokens":\s*(\d+)'),
@@ -74,6 +76,7 @@ class SglangPlugin:
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
         variables = {"PROMETHEUS_MULTIPROC_DIR": str(scratch), _KEEP_ALIVE_VARIABLE: "3600"}
+        variables |= lmcache.ENVIRONMENT
         if own_network:
             variables["SGLANG_HOST_IP"] = "127.0.0.1"
         return variables

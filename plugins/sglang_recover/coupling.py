@@ -177,6 +177,33 @@ _IN_THE_SCHEDULER = [
         "It is the first call after graph capture, and the last before the cache's size is read.",
     ),
 ]
+_FOR_CONNECTIONS = [
+    Patch(
+        "sglang.srt.managers.disagg_service.start_disagg_service",
+        "server.disaggregation.role.leave_bootstrap_port",
+        "A shadow cannot have the port, and its ranks would register with the primary's server.",
+    ),
+    Patch(
+        f"{_SCHEDULER}.init_disaggregation",
+        "rank.roles.init_without_role",
+        "It would register a KV cache that a shadow does not have.",
+    ),
+    Patch(
+        "sglang.srt.managers.scheduler.dispatch_event_loop",
+        "rank.roles.run_loops",
+        "In its role's loop a scheduler cannot compute the canary without a peer.",
+    ),
+    Patch(
+        "sglang.srt.mem_cache.kv_cache_builder.build_kv_cache",
+        "rank.scheduler.build_tree",
+        "It would take the host pool and meet the store, which a shadow must not.",
+    ),
+    Patch(
+        "sglang.srt.mem_cache.registry.create_unified_radix_cache",
+        "rank.host_cache.note_context",
+        "The tree does not keep what its host pool is built from.",
+    ),
+]
 _FOR_THE_KEPT_CACHE = [
     Patch(
         f"{_ALLOCATORS}.token.TokenToKVPoolAllocator.free",
@@ -265,6 +292,15 @@ _ASSIGNED = [
     f"{_PROTOCOL}.ResponsesRequest.request_id",
     f"{_PROTOCOL}.ResponsesResponse.created_at",
     *_members(_SCHEDULER, "idle_sleeper max_req_input_len"),
+    *_members(_SCHEDULER, "enable_hicache_storage enable_hierarchical_cache enable_lmcache"),
+    f"{_SCHEDULER}._event_loop_should_restart",
+    f"{_MANAGER}.bootstrap_server",
+    "sglang.srt.disaggregation.decode.DecodePreallocQueue._submit_prefill_recompute",
+    f"{_RUNNER}.kv_offload_fenced_on_forward_stream",
+    *_members(
+        "sglang.srt.managers.cache_controller.HiCacheController",
+        "forward_on_fence_stream load_fence_stream write_fence_stream",
+    ),
     *_members(f"{_FIELDS}.model.Model", "model_path revision"),
     *_members(f"{_FIELDS}.serving.Serving", "served_model_name tokenizer_path"),
     "sglang.srt.layers.dp_attention.memcpy_func",
@@ -273,7 +309,7 @@ _ASSIGNED = [
     "sglang.srt.managers.io_struct.TokenizedEmbeddingReqInput.routed_dp_rank",
     *_members(
         "sglang.srt.managers.io_struct.TokenizedGenerateReqInput",
-        "input_ids routed_dp_rank routing_key",
+        "bootstrap_host bootstrap_room input_ids routed_dp_rank routing_key",
     ),
     *_members("sglang.srt.managers.req.Req", "logprob_start_len routing_key"),
     *_members(
@@ -340,6 +376,7 @@ _USED_IN_THE_SCHEDULER = [
     "sglang.srt.constrained.base_grammar_backend.BaseGrammarObject.accept_token",
     "sglang.srt.distributed.parallel_state.GroupCoordinator.cpu_group",
     "sglang.srt.runtime_context._ConfigBag.override",
+    "sglang.srt.disaggregation.common.conn.CommonKVManager._handle_node_failure",
     # The fields behind `get_device()`, `get_exec()` and so on.
     *_members(f"{_FIELDS}.device.Device", "device gpu_id"),
     *_members(f"{_FIELDS}.exec_.ExecGraph", "enable_torch_compile"),
@@ -367,6 +404,7 @@ COUPLING = Coupling(
         *_IN_THE_LAUNCHER,
         *_IN_THE_API_SERVER,
         *_IN_THE_SCHEDULER,
+        *_FOR_CONNECTIONS,
         *_FOR_THE_KEPT_CACHE,
         *_IN_THE_RELAYS,
     ],

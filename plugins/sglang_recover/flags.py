@@ -50,6 +50,9 @@ def act_on_flags(
             args.ssl_keyfile_password = None  # the gateway's alone, as the key is
             inputs.use_pinned(args)
             _take_own_ports(args)
+            if args.disaggregation_mode == "decode":  # by default a shadow would take a host pool
+                backup = args.disaggregation_decode_retraction_backup
+                args.disaggregation_decode_retraction_backup = backup or "cpu_tensor"
             if role is Role.LAUNCHER:
                 _prepare_tokenizer_workers(args)
     return original(cls, args)

@@ -40,6 +40,7 @@ def for_launcher() -> list[Hook]:
 def for_api_server() -> list[Hook]:
     from sglang_recover import leftovers
     from sglang_recover.server import frontend, prompts, resume, unstreamed
+    from sglang_recover.server.disaggregation import role
 
     return [
         frontend.bind_private_socket,
@@ -50,11 +51,12 @@ def for_api_server() -> list[Hook]:
         resume.abort_request,
         unstreamed.handle_batch_output,
         prompts.identify_media,
+        role.leave_bootstrap_port,
     ]
 
 
 def for_scheduler() -> list[Hook]:
-    from sglang_recover.rank import calls, events, kv, loader, scheduler, seeds
+    from sglang_recover.rank import calls, events, host_cache, kv, loader, roles, scheduler, seeds
     from sglang_recover.rank.kept_kv import recording
 
     return [
@@ -69,6 +71,10 @@ def for_scheduler() -> list[Hook]:
         scheduler.size_state,
         kv.region,
         scheduler.settle_kv,
+        scheduler.build_tree,
+        host_cache.note_context,
+        roles.init_without_role,
+        roles.run_loops,
         scheduler.run_event_loop,
         scheduler.run_batch,
         scheduler.handle_rpc_request,

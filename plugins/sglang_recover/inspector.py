@@ -9,7 +9,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
 from llm_recover.contract.inspection import Inspection
-from llm_recover.engine import inspection
+from llm_recover.engine import inspection, lmcache
 from sglang_recover import flags, refusals
 from sglang_recover.command import SERVE_COMMAND
 
@@ -33,6 +33,13 @@ def inspect(args: argparse.Namespace, found: Inspection) -> None:
     with inspection.noting_refusals(found):
         refusals.check_arguments(args)
     found.forced = ["a Unix socket for --host and --port", "--nccl-port", "--dist-init-addr"]
+    if args.disaggregation_mode == "decode":
+        found.forced.append("--disaggregation-decode-retraction-backup cpu_tensor")
+    if args.enable_lmcache:
+        found.forced.append(lmcache.FORCED)
+        found.unchecked.append(lmcache.UNCHECKED)
+    if args.attn_cp_size > 1 or args.dcp_size > 1:
+        found.unchecked.append(inspection.never_ran("context parallelism"))
     found.processes = _count_processes(args)
     inspection.note_missing_files(found, args.chat_template, args.completion_template)
     with inspection.reading_model(args.model_path, found):

@@ -53,3 +53,9 @@ class RankCalls(Protocol):
 
         It waits at most `timeout` seconds for room.
         """
+
+    def recover_connect(self, typed_names: dict[str, str]) -> None:
+        """Take the host pool, and meet the stores and peers. The scheduler must be idle."""
+
+    def recover_forget_peer(self, address: str) -> None:
+        """The prefill server with this bootstrap address has another engine now."""

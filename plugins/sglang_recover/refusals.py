@@ -8,6 +8,7 @@ from sglang.srt.environ import envs
 from llm_recover.engine.refusals import (
     CONNECTS,
     NO_CANARY,
+    NOT_BUILT,
     OFFLOADS,
     ONE_HOST,
     OWN_MEMORY,
@@ -42,9 +43,8 @@ REFUSED_IF_SET = {
     ),
     CONNECTS: (
         "gated_launch_port",
-        "enable_hierarchical_cache",
+        "enable_pd_role_switch",
         "enable_hisparse",
-        "enable_lmcache",
         "enable_flexkv",
         "enable_unified_cache_external_linker",
     ),
@@ -60,6 +60,28 @@ _REFUSED_ABOVE_ONE = {
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _disaggregation_rows(args: argparse.Namespace) -> list[Row]:
+    if args.disaggregation_mode == "null":
+        return []
+    is_decoder = args.disaggregation_mode == "decode"
+    has_host_pool = (
+        args.enable_hierarchical_cache
+        or args.disaggregation_decode_enable_offload_kvcache
+        or args.disaggregation_decode_retraction_backup == "host_pool"
+    )
+    others = {
+        "--enable-lmcache": args.enable_lmcache,
+        "--pp-size": args.pp_size > 1,
+        "--tokenizer-worker-num": args.tokenizer_worker_num > 1,
+        "a host pool on the decode server": is_decoder and has_host_pool,
+        "this transfer backend": args.disaggregation_transfer_backend not in ("mooncake", "nixl"),
+    }
+    return [
+        (applies, f"--disaggregation-mode with {name}", NOT_BUILT)
+        for name, applies in others.items()
+    ]
 
 
 def check_arguments(args: argparse.Namespace) -> None:
@@ -84,7 +106,7 @@ def check_arguments(args: argparse.Namespace) -> None:
             "the canary needs log-probabilities, which it does not give",
         ),
         (args.offload_group_size > 0, "--offload-group-size", OFFLOADS),
-        (args.disaggregation_mode != "null", "--disaggregation-mode", CONNECTS),
+        *_disaggregation_rows(args),
         (args.weight_cache_mode != "off", "--weight-cache-mode", "GMS holds the weights"),
         (
             args.startup_weight_load_mode == "overlap",

@@ -29,7 +29,7 @@ _ACTING = """
     /abort_request /flush_cache /freeze_gc /start_profile /stop_profile
     /start_expert_distribution_record /stop_expert_distribution_record
     /dump_expert_distribution_record /init_weights_send_group_for_remote_instance
-    /send_weights_to_remote_instance
+    /send_weights_to_remote_instance /hicache/storage-backend/clear
 """
 _MEMORY = """
     /release_memory_occupation /resume_memory_occupation /checkpoint/prepare /checkpoint/restore
@@ -39,10 +39,7 @@ _WEIGHTS = """
     /update_weights_from_tensor /init_weights_update_group /destroy_weights_update_group
     /begin_weight_update /end_weight_update /plugin_weight_update /weights_checker /scale_elastic_ep
 """
-_CONNECTING = """
-    /hicache/storage-backend /hicache/storage-backend/clear /unified-cache/external-linker
-    /pd_role_switch
-"""
+_CONNECTING = "/hicache/storage-backend /unified-cache/external-linker /pd_role_switch"
 
 STEERING = RouteSet(
     [

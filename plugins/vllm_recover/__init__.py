@@ -2,7 +2,8 @@
 
 The supervisor uses `command.PLUGIN`, and vLLM calls `register`. `coupling` lists every patch. The
 code for vLLM's processes is in `server`, `coordinator`, `core` and `rank`.
-`kv` is how the core keeps the KV cache, and `cpu` runs it all without a GPU.
+`kv` is how the core keeps the KV cache, and `connectors` how it shares it. `cpu` runs it all
+without a GPU.
 """
 
 import multiprocessing

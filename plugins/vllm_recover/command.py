@@ -7,9 +7,10 @@ from pathlib import Path
 
 from llm_recover import options
 from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service, Tls, idle_seconds
-from llm_recover.engine import serve_command
+from llm_recover.engine import lmcache, serve_command
 from llm_recover.engine.server.routes import always_refused, repeatable
 from vllm_recover import routes
+from vllm_recover.connectors import kinds
 from vllm_recover.coupling import COUPLING
 
 _KEEP_ALIVE_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
@@ -37,6 +38,11 @@ def endpoint_of(args: argparse.Namespace) -> Endpoint:
     return Endpoint(
         args.host or "0.0.0.0", args.port, args.uds or None, tls if tls.certfile else None
     )
+
+
+def _names_nixl(arguments: Sequence[str]) -> bool:
+    """It may stand in JSON at any depth, or after a dotted flag."""
+    return any(name in word for word in arguments for name in kinds.NIXL)
 
 
 class VllmPlugin(EnginePlugin):
@@ -72,6 +78,7 @@ class VllmPlugin(EnginePlugin):
             runs_tools=bool(serve_command.peek("--tool-server", args.engine_arguments)),
             steering_routes=routes.STEERING,
             describing_routes=("/v1/models", "/version"),
+            peer_flag="NixlConnector" if _names_nixl(args.engine_arguments) else None,
             queue_gauge="vllm:num_requests_waiting",
             takes_api_key=True,
             kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
@@ -80,6 +87,7 @@ class VllmPlugin(EnginePlugin):
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
         variables = {"VLLM_RPC_BASE_PATH": str(scratch), _KEEP_ALIVE_VARIABLE: "3600"}
+        variables |= lmcache.ENVIRONMENT
         if own_network:
             variables["VLLM_HOST_IP"] = "127.0.0.1"
         return variables

@@ -10,6 +10,7 @@ from llm_recover.coupling.declaration import release_of
 
 if TYPE_CHECKING:
     from starlette.datastructures import State
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu_worker import Worker
 
 if release_of(metadata.version("vllm")) == "0.35":
@@ -24,6 +25,9 @@ if release_of(metadata.version("vllm")) == "0.35":
     def chat_template_of(state: State) -> object:
         return state.online_renderer.chat_template
 
+    def check_transfers(scheduler: Scheduler) -> None:
+        """This release has no checksums for them."""
+
 else:
     from vllm.preload import protocol, utils
 
@@ -35,6 +39,13 @@ else:
 
     def chat_template_of(state: State) -> object:
         return state.engine_client.renderer.chat_template_config.chat_template
+
+    def check_transfers(scheduler: Scheduler) -> None:
+        from vllm.distributed.kv_transfer.kv_checksum.scheduler import KVChecksumScheduler
+
+        scheduler.kv_checksum = KVChecksumScheduler.create(
+            scheduler.vllm_config, scheduler.kv_cache_manager, scheduler.connector
+        )
 
 
 WeightCacheKey = protocol.WeightCacheKey

@@ -25,6 +25,8 @@ def create_engine_config(
     original: Callable[..., VllmConfig], engine_args: EngineArgs, *args: object, **kwargs: object
 ) -> VllmConfig:
     several.join()
+    if engine_args.kv_transfer_config or engine_args.kv_offloading_size:
+        _adapt_to_connector(engine_args)
     config = cache_keys.configure(lambda chosen: original(chosen, *args, **kwargs), engine_args)
     with exit_on_error("llm-recover"):
         refusals.check_model(config.model_config)
@@ -33,6 +35,15 @@ def create_engine_config(
             _use_extensible_kv_cache(config.cache_config)
     config.parallel_config.worker_cls = f"vllm_recover.{worker}"
     return config
+
+
+def _adapt_to_connector(engine_args: EngineArgs) -> None:
+    if engine_args.kv_transfer_config:  # or a request would fail with the server of its prompt
+        engine_args.kv_transfer_config.kv_load_failure_policy = "recompute"
+    has_fixed_size = engine_args.kv_cache_memory_bytes or engine_args.num_gpu_blocks_override
+    if current_platform.is_cuda() and not has_fixed_size:
+        # vLLM would go without it to keep NVLink for NIXL. Asked for, it warns of that loss.
+        engine_args.enable_extensible_kv_cache = True
 
 
 def _choose_worker(model: ModelConfig) -> str:

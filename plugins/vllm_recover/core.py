@@ -22,7 +22,8 @@ from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline
 from llm_recover.engine.kv.table import borrow_table
-from vllm_recover.kv import events
+from vllm_recover.connectors import kinds
+from vllm_recover.kv import connection, events, exposure
 from vllm_recover.kv.pools import Pools
 from vllm_recover.kv.recorder import Recorder
 from vllm_recover.kv.takeover import Takeover
@@ -43,7 +44,8 @@ _workers_asked_at = -math.inf
 
 
 def add_utility_methods() -> None:
-    for method in (recover_promote, recover_park, recover_warm_up, recover_has_work):
+    methods = recover_promote, recover_connect, recover_park, recover_warm_up, recover_has_work
+    for method in methods:
         setattr(EngineCoreProc, method.__name__, method)
 
 
@@ -53,7 +55,14 @@ def recover_promote(core: EngineCoreProc, timeout: float, verdict: int) -> objec
     began = time.perf_counter()
     core.resume_scheduler()
     promotion.phases["resume"] = time.perf_counter() - began
-    return msgspec.to_builtins(promotion)
+    must_connect = _scheduler_of(core).connector is not None
+    return msgspec.to_builtins(msgspec.structs.replace(promotion, must_connect=must_connect))
+
+
+def recover_connect(core: EngineCoreProc, typed_names: dict[str, str]) -> None:
+    scheduler = _scheduler_of(core)
+    if scheduler.connector is not None:
+        connection.connect(core, scheduler, typed_names)
 
 
 def recover_park(core: EngineCoreProc) -> None:
@@ -62,7 +71,7 @@ def recover_park(core: EngineCoreProc) -> None:
     if _warm_up_limit:
         _warm_up_limit.lift()
         _warm_up_limit = None
-    core._reset_caches()
+    core._reset_caches(reset_connector=False)
     core.collective_rpc(WorkerCalls.recover_park.__name__)
 
 
@@ -79,6 +88,8 @@ def recover_has_work(core: EngineCoreProc) -> bool:
         core.collective_rpc(WorkerCalls.recover_warm_up_blocks.__name__)  # any cheap call will do
         _workers_asked_at = time.monotonic()
     scheduler = _scheduler_of(core)
+    if scheduler.connector is not None:  # any other may wait for a peer, or for blocks that one has
+        return bool(scheduler.running)
     compiling = [request for request in scheduler.requests.values() if _awaits_grammar(request)]
     return bool(scheduler.get_num_unfinished_requests() > len(compiling))
 
@@ -137,9 +148,25 @@ def _take_over_kv(core: EngineCoreProc, timeout: float, verdict: KvVerdict) -> P
 def _map_kv(
     core: EngineCoreProc, line: lifeline.Lifeline, timeout: float, verdict: KvVerdict
 ) -> Promotion:
-    takeover = Takeover(_scheduler_of(core), Pools(core.model_executor))
+    scheduler = _scheduler_of(core)
+    pools = Pools(core.model_executor)
     if not line.assignment.keep_kv:
-        return takeover.without_keeping(timeout)
+        return Takeover(scheduler, pools).without_keeping(timeout)
+    lease = kinds.seconds_of_peers_reading(core.vllm_config.kv_transfer_config)
+    if not lease:
+        return _keep_kv(core, pools, line, timeout, verdict)
+    blocks = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
+    offers = borrow_table(f"offers of DP {line.place.dp}", blocks, exposure.COLUMNS)
+    pools = exposure.ExposedPools(core.model_executor, offers)
+    promotion = _keep_kv(core, pools, line, timeout, verdict)
+    exposure.Exposure(scheduler, pools, lease)
+    return promotion
+
+
+def _keep_kv(
+    core: EngineCoreProc, pools: Pools, line: lifeline.Lifeline, timeout: float, verdict: KvVerdict
+) -> Promotion:
+    takeover = Takeover(_scheduler_of(core), pools)
     borrow = functools.partial(borrow_table, f"blocks of DP {line.place.dp}")
     promotion = takeover.keeping(timeout, verdict, borrow)
     if takeover.recorder:

@@ -100,6 +100,11 @@ IN_CORE = [
         "A publisher under another name would hide the ports from routers that ask for them.",
     ),
     Patch(
+        f"{_SCHEDULER}.__init__",
+        "connectors.dormant.create_scheduler",
+        "It would make its KV connector, and a shadow must not have one.",
+    ),
+    Patch(
         f"{_CORE}.preprocess_add_request",
         "core.seed_request",
         "No request can bring output with it.",
@@ -149,13 +154,32 @@ APPLIED_LOCALLY = [
         )
     ),
     Patch(
+        "vllm.distributed.kv_transfer.kv_connector.factory.KVConnectorFactory.create_connector",
+        "connectors.dormant.in_worker",
+        "A connector under another name would change the cache's layout and the graphs.",
+    ),
+    Patch(
+        "vllm.v1.worker.extensible_kv_cache.ExtensibleKVCache.commit",
+        "rank.cuda_worker.CudaWorker.create_connector",
+        "vLLM makes a connector only together with pages of its own.",
+    ),
+    *(
+        Patch(target, "kv.exposure.Exposure", "Nothing tells which blocks are on offer.")
+        for target in _members(_SCHEDULER, "_connector_finished", "_free_blocks")
+    ),
+    Patch(
+        "vllm.v1.worker.cpu.standalone_model_runner.get_kv_connector",
+        "cpu.worker.CpuWorker.initialize_from_config",
+        "The CPU runner does not keep the layers' caches by name, which a connector needs.",
+    ),
+    Patch(
         f"{_CORE}._notify_idle_state_callbacks",
-        "core._map_kv",
+        "core._keep_kv",
         "vLLM's callbacks for an idle engine run only once.",
     ),
     Patch(
         f"{_CORE}.execute_dummy_batch",
-        "core._map_kv",
+        "core._keep_kv",
         "A rank of data-parallel experts never goes idle while another works.",
     ),
     Patch(
@@ -203,6 +227,9 @@ COUPLING = Coupling(
     assigned=[
         *_members(_RESPONSES, "msg_store", "response_store"),
         f"{_WORKER}.init_free_memory",
+        "vllm.utils.extensible_tensor.ExtensibleTensor._committed",
+        *_members(_SCHEDULER, "connector", "requires_kv_delivery"),
+        *_members("vllm.config.KVTransferConfig", "engine_id", "kv_load_failure_policy"),
         "vllm.entrypoints.openai.responses.protocol.ResponsesRequest.request_id",
         "vllm.entrypoints.openai.responses.protocol.ResponsesResponse.created_at",
         "vllm.config.CacheConfig.kv_cache_memory_bytes",
@@ -257,7 +284,10 @@ COUPLING = Coupling(
     ],
     only_in={
         "0.35": ["vllm.renderers.online_renderer.OnlineRenderer.chat_template"],
-        "0.36": ["vllm.renderers.base.BaseRenderer.chat_template_config"],
+        "0.36": [
+            "vllm.renderers.base.BaseRenderer.chat_template_config",
+            f"{_SCHEDULER}.kv_checksum",
+        ],
     },
     dynamic=[
         "vllm.entrypoints.serve.lora.protocol.LoadLoRAAdapterRequest.model_copy",

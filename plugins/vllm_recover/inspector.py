@@ -7,7 +7,7 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from llm_recover.contract.inspection import Inspection
-from llm_recover.engine import inspection
+from llm_recover.engine import inspection, lmcache
 from vllm_recover import flags, refusals
 from vllm_recover.command import SERVE_COMMAND
 
@@ -29,6 +29,16 @@ def inspect(args: argparse.Namespace, found: Inspection) -> None:
         refusals.check_arguments(args)
     found.forced = ["--uds", "--middleware (one more)", "--worker-cls"]
     found.forced.append("--enable-extensible-kv-cache")
+    if args.kv_transfer_config:
+        found.forced.append("kv_load_failure_policy=recompute, and a suffix of engine_id")
+    transfer = args.kv_transfer_config
+    if args.kv_offloading_backend == "lmcache" or (
+        transfer and transfer.has_connector("LMCacheMPConnector")
+    ):
+        found.forced.append(lmcache.FORCED)
+        found.unchecked += [lmcache.UNCHECKED, inspection.never_ran("vLLM's LMCacheMPConnector")]
+    if args.prefill_context_parallel_size > 1:
+        found.unchecked.append(inspection.never_ran("prefill context parallelism"))
     found.processes = _count_processes(args)
     files = args.chat_template, args.tool_parser_plugin, args.reasoning_parser_plugin
     inspection.note_missing_files(found, *files)

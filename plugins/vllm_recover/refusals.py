@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from vllm import envs
 
+from llm_recover.contract.pins import name_in
 from llm_recover.engine.refusals import (
     CONNECTS,
     NO_CANARY,
+    NOT_BUILT,
     OFFLOADS,
     ONE_HOST,
     OWN_MEMORY,
@@ -20,10 +22,17 @@ from llm_recover.engine.refusals import (
     event_rows,
     refuse,
 )
+from llm_recover.engine.server import speech
+from vllm_recover.connectors import kinds
 
 if TYPE_CHECKING:
     from vllm.config import KVEventsConfig, ModelConfig
     from vllm.v1.kv_cache_interface import KVCacheGroup
+
+_STATIC_SINKS = (
+    "a model with static attention sinks",
+    "it writes them into the KV cache once, and an engine changes its pages after that",
+)
 
 
 def check_arguments(args: argparse.Namespace) -> None:
@@ -32,6 +41,7 @@ def check_arguments(args: argparse.Namespace) -> None:
     from vllm_recover import compat
 
     has_remote_ranks = args.data_parallel_size_local not in (None, args.data_parallel_size)
+    offloads = args.kv_offloading_size is not None
     refuse(
         (args.headless or args.api_server_count == 0, "--headless", ONE_HOST),
         (args.grpc, "--grpc", PYTHON_SERVER),
@@ -68,8 +78,8 @@ def check_arguments(args: argparse.Namespace) -> None:
         (args.weight_transfer_config, "--weight-transfer-config", WRITES_WEIGHTS),
         (args.cpu_offload_gb, "--cpu-offload-gb", OFFLOADS),
         (args.offload_group_size, "--offload-group-size", OFFLOADS),
-        (args.kv_transfer_config, "--kv-transfer-config", CONNECTS),
-        (args.kv_offloading_size, "--kv-offloading-size", CONNECTS),
+        *kinds.refusal_rows(args.kv_transfer_config),
+        (offloads and envs.VLLM_USE_SIMPLE_KV_OFFLOAD, "VLLM_USE_SIMPLE_KV_OFFLOAD", NOT_BUILT),
         *_event_rows(args.kv_events_config),
         (args.ec_transfer_config, "--ec-transfer-config", CONNECTS),
         (args.ec_events_config, "--ec-events-config", CONNECTS),
@@ -84,22 +94,24 @@ def _event_rows(events: KVEventsConfig | None) -> list[Row]:
 
 
 def check_model(model_config: ModelConfig) -> None:
+    text = model_config.hf_text_config
     refuse(
         (
-            model_config.is_encoder_decoder,
-            f"the model {model_config.model}",
+            model_config.is_encoder_decoder and text.model_type != speech.MODEL_TYPE,
+            f"the model {name_in(model_config.model)}",
             NO_CANARY,
         ),
+        (getattr(text, "param_sink_number", 0), *_STATIC_SINKS),
     )
 
 
 def check_kv_cache(groups: Iterable[KVCacheGroup]) -> None:
+    """For a model whose configuration does not show its sinks to `check_model`."""
     from vllm.v1.core.single_type_kv_cache_manager import SinkFullAttentionManager
 
     refuse(
         (
             any(issubclass(group.manager_cls, SinkFullAttentionManager) for group in groups),
-            "a model with static attention sinks",
-            "it writes them into the KV cache once, and an engine changes its pages after that",
+            *_STATIC_SINKS,
         ),
     )

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from harness.scriptable_engine.stream import is_one_answer
-from llm_recover.resume.frames import JOURNAL_HEADER
+from llm_recover.resume.frames import JOURNAL_HEADER, REPEAT_HEADER
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +41,16 @@ def test_a_stream_goes_on_after_a_kill_a_dying_engines_error_and_a_handover(scri
     assert len(got) == 8
     assert is_one_answer(got)
     assert replica.answering_engine() == "e4"
+
+
+def test_an_engine_can_have_a_request_sent_again_and_learns_how_often(scripted):
+    replica = scripted()
+    replica.wait_for("serving")
+    got = read(replica, tokens=8, repeat_at=[0, 3, 3, 6])
+    assert (len(got), is_one_answer(got)) == (8, True)
+    seen = replica.http.post("/", headers={REPEAT_HEADER: "3"}).json()
+    assert REPEAT_HEADER not in {name.lower() for name, _ in seen["headers"]}
+    assert not replica.status().recoveries
 
 
 def test_a_client_cannot_bring_a_journal_and_a_slow_one_slows_only_itself(scripted):

@@ -7,7 +7,15 @@ import msgspec
 import pytest
 
 from llm_recover.resume import whole
-from llm_recover.resume.frames import JOURNAL_HEADER, REFUSED, WHOLE, FrameReader, WholeAnswer
+from llm_recover.resume.events import DivergedError
+from llm_recover.resume.frames import (
+    JOURNAL_HEADER,
+    REFUSED,
+    STREAM,
+    WHOLE,
+    FrameReader,
+    WholeAnswer,
+)
 from llm_recover.resume.journal import Journal, current_journal
 from llm_recover.resume.middleware import call_with_journal
 from llm_recover.resume.prompt import Prompt, pack
@@ -109,6 +117,20 @@ async def test_an_application_that_ends_without_an_answer_gives_500():
     call, _ = await one_step_in()
     await call.end()
     assert msgspec.msgpack.decode((await call.frame())[1], type=WholeAnswer).status == 500
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+async def test_a_repeat_is_asked_for_in_place_of_the_applications_error(has_begun):
+    call = (await one_step_in())[0] if has_begun else await Call().start()
+    with pytest.raises(ValueError, match="sent again"):
+        call.journal.ask_for_repeat()
+    with pytest.raises(DivergedError):
+        await call.answer(400)
+    await call.end()
+    if not has_begun:
+        assert await call.head() == (200, STREAM)
+    assert await call.frame() == (b"", b"")
+    assert (call.reader.wants_repeat, call.reader.resumable, call.sent.empty()) == (True,) * 3
 
 
 async def test_the_gateway_hears_at_once_when_the_journal_is_given_up():

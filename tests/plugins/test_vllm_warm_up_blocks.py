@@ -9,7 +9,7 @@ from llm_recover.errors import RecoverError
 pytestmark = pytest.mark.slow  # importing vLLM is
 
 BLOCKS, MAX_LENGTH, STEP_TOKENS = 2000, 32768, 8192
-# Recovery refuses encoder-decoder models, and the KV connector that HiSparse needs.
+# Whisper has a test of its own, and recovery refuses the KV connector that HiSparse needs.
 NEVER_MET = ("CrossAttentionManager", "HiSparse", "_HiSparse")
 
 

@@ -53,6 +53,7 @@ def check(command: Sequence[str], flags: Mapping[str, str]) -> Verdict:
         else:
             found.unchecked.append("the engine's own flags: it is not installed beside llm-recover")
         chosen = options.resolve({**service.flags, **flags}, os.environ)
+        service.check_snapshots(bool(chosen.snapshot_dir))
     except UsageError as error:
         found.causes.append(str(error))
     if not found.causes and not usable_gpus():

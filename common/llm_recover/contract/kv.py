@@ -18,6 +18,7 @@ class Promotion(Struct, frozen=True):
     phases: dict[str, float]  # the seconds that each took
     kept_tokens: int = 0  # in the engine's prefix cache now
     why_none_kept: str | None = None  # if the engine knows more than the verdict says
+    must_connect: bool = False  # before it serves
 
     @property
     def seconds(self) -> float:
@@ -29,4 +30,5 @@ def all_together(promotions: Sequence[Promotion]) -> Promotion:
     slowest = max(promotions, key=lambda promotion: promotion.seconds)
     kept_tokens = sum(promotion.kept_tokens for promotion in promotions)
     reasons = [promotion.why_none_kept for promotion in promotions if promotion.why_none_kept]
-    return Promotion(slowest.phases, kept_tokens, reasons[0] if reasons else None)
+    must_connect = any(promotion.must_connect for promotion in promotions)
+    return Promotion(slowest.phases, kept_tokens, reasons[0] if reasons else None, must_connect)

@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from llm_recover.system.wire import Message
 
-Block = tuple[int | None, int | bytes]  # its KV cache group, and its hash as events have it
+# As events have them: its medium, its KV cache group and its hash.
+Block = tuple[str | None, int | None, int | bytes]
 
 
 class EventPort(Struct, frozen=True):

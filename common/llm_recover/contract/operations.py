@@ -43,6 +43,10 @@ class Promote(Operation[Promotion]):
     verdict: KvVerdict
 
 
+class Connect(Operation[None]):
+    """After a promotion that asks for it: opens the cache to peers, stores and host pools."""
+
+
 class SetAdapters(Operation[dict[str, str]]):
     """Answers with the reason for each adapter that it could not load."""
 
@@ -100,6 +104,7 @@ AnyOperation = (
     Check
     | Ping
     | Promote
+    | Connect
     | SetAdapters
     | Replay
     | Release

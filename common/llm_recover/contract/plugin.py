@@ -66,6 +66,7 @@ class Service:
     # These act on running requests, as an abort does, and so go behind those that are resumed.
     steering_routes: Container[str] = ()
     describing_routes: Sequence[str] = ()  # their last answers to GET are given in a recovery
+    peer_flag: str | None = None  # the one with which other servers connect to the engine itself
     queue_gauge: str | None = None  # the engine's metric for waiting requests
     # For `drill`: whether the command takes `--api-key`, and where the server tells its KV cache's
     # size in tokens, as a route and a pattern whose group finds that in the reply.
@@ -73,6 +74,13 @@ class Service:
     kv_tokens: tuple[str, str] | None = None
     # For `check`: the module that gives an `Inspection` of the command, with the engine imported.
     inspector: str | None = None
+
+    def check_snapshots(self, are_on: bool) -> None:
+        if are_on and self.peer_flag:
+            raise UsageError(
+                f"snapshots cannot be combined with {self.peer_flag}: a clone has a network of its "
+                "own, where no peer reaches it; go without snapshot-dir"
+            )
 
 
 def idle_seconds(variable: str) -> int:

@@ -63,6 +63,10 @@ def note_missing_files(found: Inspection, *paths: str | None) -> None:
             found.unchecked.append(f"the file {path}: it is not here")
 
 
+def never_ran(what: str) -> str:
+    return f"{what}: it has never run with recovery; try it with `llm-recover drill`"
+
+
 def step_shape(text_config: Any, tokens: int, requests: int, tensor_ranks: int) -> StepShape:
     hidden_size = text_config.hidden_size
     intermediate_size = getattr(text_config, "intermediate_size", None)

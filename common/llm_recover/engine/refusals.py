@@ -11,7 +11,8 @@ OWN_MEMORY = "recovery manages the engine's memory"
 WRITES_WEIGHTS = "it writes to weights, which are shared read-only"
 OFFLOADS = "offloaded weights cannot be shared with a shadow"
 CONNECTS = "a primary and its shadow would claim the same peers, ports or KV pages"
-NO_CANARY = "the canary needs a text decoder, or a model that embeds or scores text"
+NOT_BUILT = "it has not been made to fail over"
+NO_CANARY = "the canary needs a text decoder, Whisper, or a model that embeds or scores text"
 
 Row = tuple[object, str, str]  # whether it applies, the flag, and why recovery cannot work with it
 

@@ -41,6 +41,7 @@ class Exchange:
         self.body = Body(request, kept, lambda: on_whole_body(self))
         self.journal: bytearray | None = None  # None if the answer cannot be resumed
         self.response: web.StreamResponse | None = None  # once the client has its head
+        self.times_sent = 0  # to any engine
         self.is_interrupted = False  # it has left one engine, and the next has not yet answered
         self._kept = kept
         # None unless the stream comes in frames, and so always stops between two events.

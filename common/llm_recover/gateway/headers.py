@@ -5,7 +5,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from llm_recover.contract.http import CLIENT_HEADER, describe_client
-from llm_recover.resume.frames import JOURNAL_HEADER, TICKET_HEADER
+from llm_recover.resume.frames import JOURNAL_HEADER, REPEAT_HEADER, TICKET_HEADER
 
 _HOP_BY_HOP = (
     "connection",
@@ -17,6 +17,7 @@ _HOP_BY_HOP = (
     "transfer-encoding",
     "upgrade",
     JOURNAL_HEADER,
+    REPEAT_HEADER,
     TICKET_HEADER,
 )
 

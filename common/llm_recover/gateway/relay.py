@@ -15,7 +15,13 @@ from llm_recover.gateway.poison.entrance import Stay
 from llm_recover.gateway.replies import RefusalError
 from llm_recover.gateway.upstream import Upstream
 from llm_recover.resume import frames
-from llm_recover.resume.frames import JOURNAL_HEADER, TICKET_HEADER, FrameReader, WholeAnswer
+from llm_recover.resume.frames import (
+    JOURNAL_HEADER,
+    REPEAT_HEADER,
+    TICKET_HEADER,
+    FrameReader,
+    WholeAnswer,
+)
 from llm_recover.system.units import MIB
 
 # An answer up to this size is read whole before the client sees any of it, so that its request can
@@ -59,6 +65,9 @@ class Relay:
         body = self._exchange.body
         journal = self._exchange.journal
         url, headers = for_engine(request)
+        if self._exchange.times_sent:
+            headers[REPEAT_HEADER] = str(self._exchange.times_sent)
+        self._exchange.times_sent += 1
         if with_ticket and journal is not None:
             headers[TICKET_HEADER] = str(self._stay.ticket)
         if journal is not None:
@@ -138,6 +147,8 @@ class Relay:
                 if exchange.response is None:
                     await exchange.begin(_stream_like(answer))
                 await exchange.write(events, is_whole_events=True)
+        if reader.wants_repeat:
+            raise self._repeat()
         if exchange.response is None:  # the stream had no event
             return _stream_like(answer)
         return exchange.response
@@ -151,6 +162,8 @@ class Relay:
             packed = packed or events
             if not packed:  # the last entries may be those of a dying engine
                 self._keep(entries, reader.resumable)
+        if reader.wants_repeat:
+            raise self._repeat()
         if not packed:
             raise aiohttp.ClientPayloadError("its answer ended early")
         whole = msgspec.msgpack.decode(packed, type=WholeAnswer)
@@ -158,6 +171,12 @@ class Relay:
         return web.Response(
             status=whole.status, headers=_headers_of(whole, answer), body=whole.body
         )
+
+    def _repeat(self) -> Exception:
+        if self._exchange.response is not None and self._exchange.journal is None:
+            reason = "a peer of the engine failed in mid-answer, and it cannot be resumed"
+            return RefusalError(HTTPStatus.BAD_GATEWAY, reason)
+        return SendAgainError()
 
     def _keep(self, entries: bytes, is_resumable: bool) -> None:
         if not is_resumable:

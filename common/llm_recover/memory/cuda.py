@@ -66,6 +66,10 @@ class CudaBackend:
         self._properties = driver.CUmemAllocationProp()
         self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._properties.requestedHandleTypes = _FD
+        # Without this a network card cannot read the pages, as KV connectors have it do.
+        self._properties.allocFlags.gpuDirectRDMACapable = int(
+            self._has(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
+        )
         self._locate(self._properties.location)
         self.granularity: int = _call(
             "cuMemGetAllocationGranularity",

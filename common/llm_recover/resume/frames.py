@@ -14,6 +14,9 @@ REFUSED = "refused"  # no frames: the engine cannot go on from this journal, and
 # On a request that an engine has failed under: a number, for `control.NamesRequest`.
 TICKET_HEADER = "x-llm-recover-ticket"
 
+# On a request that has been sent to an engine before: how often.
+REPEAT_HEADER = "x-llm-recover-repeat"
+
 # The answers that follow from the request and the model's output alone.
 RESUMABLE_ROUTES = (
     "/v1/chat/completions",
@@ -24,8 +27,10 @@ RESUMABLE_ROUTES = (
 )
 
 # A frame is this head, new entries for the journal, and the events that they describe. The head has
-# the sizes of those two, and whether the stream can still be resumed.
-_HEAD = struct.Struct(">II?")
+# the sizes of those two, and whether the stream can be resumed (0 or 1) or must be sent again.
+_HEAD = struct.Struct(">IIB")
+_REPEAT = 2
+REPEAT_FRAME = _HEAD.pack(0, 0, _REPEAT)  # the last of an answer that is to be asked for again
 
 
 class WholeAnswer(Struct, array_like=True):
@@ -46,29 +51,36 @@ class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
         self.resumable = True
+        self.wants_repeat = False
 
     def feed(self, chunk: bytes) -> tuple[bytes, bytes]:
         """The journal and the events of the frames that `chunk` completes."""
         buffer = self._buffer
         if not buffer and len(chunk) >= _HEAD.size:  # nearly always, it is exactly one frame
-            journal_size, events_size, resumable = _HEAD.unpack_from(chunk)
+            journal_size, events_size, state = _HEAD.unpack_from(chunk)
             events_start = _HEAD.size + journal_size
             if events_start + events_size == len(chunk):
-                self.resumable = resumable
+                self._note(state)
                 return chunk[_HEAD.size : events_start], chunk[events_start:]
         buffer += chunk
         journal = []
         events = []
         start = 0
         while start + _HEAD.size <= len(buffer):
-            journal_size, events_size, resumable = _HEAD.unpack_from(buffer, start)
+            journal_size, events_size, state = _HEAD.unpack_from(buffer, start)
             events_start = start + _HEAD.size + journal_size
             end = events_start + events_size
             if end > len(buffer):
                 break
             journal.append(buffer[start + _HEAD.size : events_start])
             events.append(buffer[events_start:end])
-            self.resumable = resumable
+            self._note(state)
             start = end
         del buffer[:start]
         return b"".join(journal), b"".join(events)
+
+    def _note(self, state: int) -> None:
+        if state == _REPEAT:
+            self.wants_repeat = True
+        else:
+            self.resumable = bool(state)

@@ -75,6 +75,7 @@ class Journal:
         self.is_resumed = bool(past)
         self.resumable = True
         self.cannot_go_on: str | None = None  # why a resumed request is refused
+        self.wants_repeat = False
         self.fetched_media: list[str] = []  # their digests, for a plugin that sees the fetches
         self.sent: list[SentEvent] = []  # by earlier engines
         self.generations: dict[str, Any] = {}  # for a plugin, between two of its hooks
@@ -142,6 +143,11 @@ class Journal:
         """A resumed request is refused, whatever the engine makes of the exception."""
         self.cannot_go_on = reason
         raise ValueError(f"this request cannot go on: {reason}")
+
+    def ask_for_repeat(self) -> NoReturn:
+        """The gateway sends the request again, with all of the journal that it has by now."""
+        self.wants_repeat = True
+        raise ValueError("this request is to be sent again")
 
     def add_step(self, track: int, output: object) -> None:
         try:

@@ -12,7 +12,7 @@ from llm_recover.resume.asgi import (
     take_header,
 )
 from llm_recover.resume.events import DivergedError
-from llm_recover.resume.frames import JOURNAL_HEADER, REFUSED
+from llm_recover.resume.frames import JOURNAL_HEADER, REFUSED, REPEAT_FRAME, STREAM
 from llm_recover.resume.journal import Journal, current_journal
 from llm_recover.resume.stream import FramedStream, is_event_stream
 from llm_recover.resume.whole import FramedWhole
@@ -38,7 +38,7 @@ async def call_with_journal(app: App, scope: AsgiMessage, receive: Receive, send
         await app(scope, receive, response.send)
     except Exception:
         # After a refusal this is our own DivergedError, perhaps wrapped by the application.
-        if not response.is_refused:
+        if not (response.is_refused or journal.wants_repeat):
             raise
     finally:
         await response.close()
@@ -61,14 +61,17 @@ class _Response:
 
     def __init__(self, journal: Journal, send: Send) -> None:
         self._journal = journal
-        self._send = send
-        self._whole = FramedWhole(journal, send)
-        self._pass_on = send
+        self._send_to_gateway = send
+        self._has_head = False
+        self._whole = FramedWhole(journal, self._send)
+        self._pass_on: Send = self._send
         self.is_refused = False
 
     async def send(self, message: AsgiMessage) -> None:
         if self._journal.cannot_go_on and not self.is_refused:
             await self._refuse(self._journal.cannot_go_on)
+        if self._journal.wants_repeat and not self.is_refused:
+            await self._ask_for_repeat()
         if self.is_refused:
             raise DivergedError("the response has been refused")
         if message["type"] == "http.response.start":
@@ -80,7 +83,23 @@ class _Response:
             raise
 
     async def close(self) -> None:
-        await self._whole.close()
+        if self._journal.wants_repeat and not self.is_refused:
+            await self._ask_for_repeat()
+        if not self.is_refused:
+            await self._whole.close()
+
+    async def _send(self, message: AsgiMessage) -> None:
+        self._has_head = True
+        await self._send_to_gateway(message)
+
+    async def _ask_for_repeat(self) -> None:
+        self.is_refused = True
+        await self._whole.stop_flushing()
+        if not self._has_head:
+            headers = [(JOURNAL_HEADER.encode(), STREAM.encode())]
+            status = HTTPStatus.OK.value
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": REPEAT_FRAME})
 
     async def _choose_form(self, head: AsgiMessage) -> None:
         await self._whole.stop_flushing()

@@ -44,6 +44,7 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
     plugin = plugin_for(command)
     service = plugin.describe(command)
     options = option_parsing.resolve({**service.flags, **flags}, os.environ)
+    service.check_snapshots(bool(options.snapshot_dir))
     async with AsyncExitStack() as cleanup:
         run_dir = cleanup.enter_context(closing(RunDir(options.dir, service.endpoint)))
         ours = [path.resolve() for path in (run_dir.real, registry(), options.snapshot_dir) if path]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from llm_recover.contract import control
 from llm_recover.contract.kv import KvVerdict
@@ -184,6 +185,8 @@ class Replica:
         self.recoveries.mark("wait_for_engine")
         await self.client_state.adapters.give_to(engine)
         promotion = await engine.promote(_PROMOTION_TIMEOUT_SECONDS, promote.kv_verdict)
+        if promotion and promotion.must_connect:
+            promotion.phases["connect"] = await self._connect(engine)
         if not engine.is_dead:
             await self.client_state.settings.give_to_promoted(engine)
         if promotion and not engine.is_dead:
@@ -193,6 +196,15 @@ class Replica:
                 promotion.kept_tokens, engines_reason or promote.why_none_kept
             )
             self.report(events.Promoted(engine.id, promotion.kept_tokens))
+
+    async def _connect(self, engine: EngineHandle) -> float:
+        """Returns the seconds that it took. A killed engine has its ports and pools to the last."""
+        began = time.monotonic()
+        dying = self.engines.keys() & self.roster.in_phase(Phase.DYING)
+        for predecessor in [self.engines[name] for name in dying]:
+            await predecessor.has_exited.wait()
+        await engine.connect(self.launcher.options.start_timeout)  # a host pool takes long
+        return time.monotonic() - began
 
     def _route(self, engine: EngineHandle, rung: Rung | None, failure: Failure | None) -> None:
         engine.has_served = True

@@ -15,16 +15,18 @@ from sglang.srt.model_executor.pool_configurator import create_memory_pool_confi
 from sglang.srt.runtime_context import get_schedule
 
 from llm_recover.engine.rank.captured_kv import CapturedKv, Shapes
+from llm_recover.engine.server import speech
 from llm_recover.system.units import round_up
 
 if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigResult, KVCacheConfigurator
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 
 # Before promotion a shadow takes only prompts up to this length. Slots are handed out in order,
 # so that its warm-up requests and its canary stay within the warm-up pages.
-WARM_UP_PROMPT_TOKENS = 256
+_WARM_UP_PROMPT_TOKENS = 256
 _WARM_UP_REQUESTS = 4
 # Slots of recurrent state. A request takes up to five of them when prefixes are cached.
 _WARM_UP_STATE_SLOTS = 16
@@ -33,9 +35,16 @@ _being_built: list[CapturedKv] = []
 _has_tensors_elsewhere = False
 
 
-def warm_up_tokens() -> int:
+def warm_up_prompt_tokens(model: ModelConfig) -> int:
+    """An encoder's output has slots too, and counts as a part of the prompt."""
+    if model.hf_config.model_type == speech.MODEL_TYPE:
+        return _WARM_UP_PROMPT_TOKENS + int(model.hf_config.max_source_positions)
+    return _WARM_UP_PROMPT_TOKENS
+
+
+def warm_up_tokens(model: ModelConfig) -> int:
     page = int(get_schedule().page_size)
-    return round_up(_WARM_UP_REQUESTS * (WARM_UP_PROMPT_TOKENS + 2 * page), page)
+    return round_up(_WARM_UP_REQUESTS * (warm_up_prompt_tokens(model) + 2 * page), page)
 
 
 def region(
@@ -158,7 +167,7 @@ class Pools:
 
 
 def _warm_up_config(configurator: KVCacheConfigurator, stock: MemoryPoolConfig) -> MemoryPoolConfig:
-    tokens = warm_up_tokens()
+    tokens = warm_up_tokens(configurator.model_config)
     window = stock.swa_max_total_num_tokens or tokens
     config = dataclasses.replace(
         stock,

@@ -165,7 +165,9 @@ class GpuRankMemory(RankMemory):
         stock = create_memory_pool_configurator(runner.kv_cache_configurator).calculate_pool_sizes(
             self.stock_kv_bytes, get_schedule().page_size
         )
-        least_kv_bytes = warm_up_tokens() * self.stock_kv_bytes // stock.max_total_num_tokens
+        least_kv_bytes = (
+            warm_up_tokens(runner.model_config) * self.stock_kv_bytes // stock.max_total_num_tokens
+        )
         budget.require(
             least_kv_bytes,
             "Lower --chunked-prefill-size or --cuda-graph-max-bs-decode, "

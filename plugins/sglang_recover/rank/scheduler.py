@@ -13,7 +13,7 @@ from llm_recover.engine import progress
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.system.units import GIB
 from sglang_recover import rank_calls
-from sglang_recover.rank import calls, events, seeds
+from sglang_recover.rank import calls, events, host_cache, lmcache_client, seeds
 from sglang_recover.rank.kept_kv import adapters, recording
 from sglang_recover.rank.loader import SglangSource
 from sglang_recover.rank.scheduler_rank import SchedulerRank
@@ -42,6 +42,8 @@ def start(
     with _rank.lifeline.failures_reported(), one_thread_for_lone_groups():
         _rank.check_device()
         original(scheduler, server_args, port_args)
+    host_cache.hold_back(scheduler)
+    lmcache_client.hold_back(scheduler)
     _rank.memory.finish_start()
 
 
@@ -126,6 +128,12 @@ def init_memory_pools(original: _Original, scheduler: Scheduler) -> None:
     _rank.finish_load()
     original(scheduler)
     _rank.memory.finish_pools()
+
+
+def build_tree(original: _Original, **kwargs: object) -> object:
+    """Without a host pool or a store, which come with `SchedulerRank.recover_connect`."""
+    with lmcache_client.left_out():
+        return original(**{**kwargs, "enable_hierarchical_cache": False})
 
 
 def settle_kv(original: _Original, *, tp_worker: TpModelWorker) -> None:

@@ -18,7 +18,7 @@ from llm_recover.engine.rank.devices import refuse_exclusive_mode
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
 from llm_recover.errors import RecoverError, UsageError
-from sglang_recover.rank import events, kv, loader, peers
+from sglang_recover.rank import events, host_cache, kv, lmcache_client, loader, peers, roles
 from sglang_recover.rank.kept_kv.keeper import Keeper
 from sglang_recover.rank.memory import GpuRankMemory, RankMemory
 from sglang_recover.rank_calls import RankCalls
@@ -102,6 +102,8 @@ class SchedulerRank(RankCalls):
 
     def recover_has_work(self) -> bool:
         scheduler: Scheduler = self._scheduler
+        if roles.waits_for_peer(scheduler):
+            return False
         queued = scheduler.waiting_queue or peers.running_requests(scheduler)
         return bool(queued and not scheduler.pause_state.paused)
 
@@ -124,6 +126,16 @@ class SchedulerRank(RankCalls):
         self._scheduler.idle_sleeper = self._serving_sleeper
         return promotion
 
+    def recover_connect(self, typed_names: dict[str, str]) -> None:
+        if host_cache.is_wanted():
+            host_cache.attach(self._scheduler)
+        if lmcache_client.is_wanted():
+            lmcache_client.attach(self._scheduler, typed_names)
+        roles.take_role(self._scheduler)
+
+    def recover_forget_peer(self, address: str) -> None:
+        roles.forget_peer(self._scheduler, address)
+
     def _open_weights(self, target: loader.SglangSource) -> None:
         self.memory.begin_load()
         checkpoint = loader.describe_checkpoint(target.loader, target.model_config, self._device)
@@ -133,7 +145,8 @@ class SchedulerRank(RankCalls):
         self._has_target = True
 
     def _admit_only_warm_up(self) -> None:
-        self._scheduler.max_req_input_len = min(self._serving_input_limit, kv.WARM_UP_PROMPT_TOKENS)
+        longest = kv.warm_up_prompt_tokens(self._scheduler.model_config)
+        self._scheduler.max_req_input_len = min(self._serving_input_limit, longest)
         self.pools.hand_out_first_rows()
 
 

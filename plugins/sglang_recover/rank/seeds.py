@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from sglang_recover import seed
+from sglang_recover.rank import roles
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
@@ -34,6 +35,9 @@ def enqueue(
         _seeded.remove(request)
         if request.grammar:
             _advance_grammar(request)
+        if roles.is_decoding():
+            roles.enqueue_resumed(scheduler, request)
+            return
     original(scheduler, request, **kwargs)
 
 

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 from fastapi import FastAPI
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
-from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.runtime_context import get_memory, get_parallel, get_serving
 
 from llm_recover.contract.canary import Canary, joined
 from llm_recover.contract.kv import KvVerdict, Promotion, all_together
@@ -21,7 +22,7 @@ from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.contract.roles import Role
 from llm_recover.engine import lifeline
-from llm_recover.engine.server import several, warm_up
+from llm_recover.engine.server import inputs, several, warm_up
 from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
@@ -30,6 +31,7 @@ from llm_recover.system import unix
 from sglang_recover import routes
 from sglang_recover.rank_calls import RankCalls
 from sglang_recover.server import canary, responses
+from sglang_recover.server.disaggregation import role
 from sglang_recover.server.lora import SglangAdapterHost
 from sglang_recover.server.schedulers import Schedulers
 
@@ -90,7 +92,8 @@ class SglangEngine(Engine):
         manager = self._manager
         kind = warm_up.for_decoder if manager.is_generation else warm_up.for_pooling
         headers = warm_up.key_header(get_serving().api_key)
-        for rank in _data_parallel_ranks():
+        # A speech model takes no text, and its canary warms it up.
+        for rank in () if canary.hears_speech(manager) else _data_parallel_ranks():
             requests = kind({"model": manager.served_model_name, "routed_dp_rank": rank}, headers)
             await warm_up.send(requests, self._line.assignment.http_socket, self._application)
         await manager.freeze_gc()
@@ -103,9 +106,7 @@ class SglangEngine(Engine):
         return await self._schedulers.call(RankCalls.recover_plan)
 
     async def park(self) -> None:
-        # The last answer can arrive before the scheduler has tidied up after it.
-        while not all(await self._schedulers.call(RankCalls.recover_is_idle)):
-            await asyncio.sleep(0.01)
+        await self._until_idle()
         await self._schedulers.call(RankCalls.recover_park)
 
     async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
@@ -113,7 +114,17 @@ class SglangEngine(Engine):
             RankCalls.recover_promote, timeout=timeout, verdict=int(verdict)
         )
         # The ranks that divide a cache have kept the same.
-        return all_together([max(ranks, key=lambda rank: rank.seconds) for ranks in by_cache])
+        promotion = all_together([max(ranks, key=lambda rank: rank.seconds) for ranks in by_cache])
+        return msgspec.structs.replace(promotion, must_connect=_has_connections())
+
+    async def connect(self) -> None:
+        if _has_connections():
+            await self._until_idle()
+            await role.take_role(self._manager, self._schedulers)
+            await self._schedulers.call(
+                RankCalls.recover_connect, typed_names=inputs.all_typed_names()
+            )
+            await self.ping()  # a scheduler takes its role after it has replied
 
     def check(self) -> None:
         if self._manager.gracefully_exit:
@@ -131,9 +142,19 @@ class SglangEngine(Engine):
     async def enter_warm_up(self) -> None:
         await self._schedulers.call(RankCalls.recover_warm_up)
 
+    async def _until_idle(self) -> None:
+        """The last answer can arrive before the scheduler has tidied up after it."""
+        while not all(await self._schedulers.call(RankCalls.recover_is_idle)):
+            await asyncio.sleep(0.01)
+
     @functools.cached_property
     def _schedulers(self) -> Schedulers:
         return Schedulers(self._manager, self._line)
+
+
+def _has_connections() -> bool:
+    memory = get_memory()
+    return bool(memory.enable_hierarchical_cache or memory.enable_lmcache or role.is_wanted())
 
 
 def _data_parallel_ranks() -> Sequence[int | None]:

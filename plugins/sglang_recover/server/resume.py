@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from sglang.srt.disaggregation.mode import FAKE_BOOTSTRAP_HOST
 from sglang.srt.managers.io_struct import (
     BatchTokenizedEmbeddingReqInput,
     BatchTokenizedGenerateReqInput,
@@ -25,6 +26,7 @@ from llm_recover.engine.server import tickets
 from llm_recover.resume.journal import Journal, current_journal
 from sglang_recover import seed
 from sglang_recover.server import canary, prompts, salts, sessions, unstreamed
+from sglang_recover.server.disaggregation import role
 from sglang_recover.server.outputs import Output
 from sglang_recover.server.streamed import Stream
 from sglang_recover.server.unstreamed import Whole
@@ -54,18 +56,19 @@ def dispatch(
         if isinstance(request, TokenizedGenerateReqInput):
             salts.isolate(request)
         if journal and isinstance(request, TokenizedGenerateReqInput):
-            _prepare(journal, manager, request)
+            output = _prepare(journal, manager, request)
+            role.begin(journal, request, output)
     return original(manager, message)
 
 
 def _prepare(
     journal: Journal, manager: TokenizerManager, request: TokenizedGenerateReqInput
-) -> None:
-    """Opens the request's track, and gives it its earlier output if it has any."""
+) -> list[int]:
+    """Opens the request's track, and gives it its earlier output, which it returns."""
     state: ReqState = manager.rid_to_state[request.rid]
     generation = _open_generation(journal, manager, request, state)
     if generation is None:
-        return
+        return []
     track = generation.track
     journal.generations[request.rid] = generation
     if (first_id := track.first_name(request.rid)) != request.rid:
@@ -78,11 +81,15 @@ def _prepare(
         # Nothing is left to do, but only an answer from the scheduler clears a request's state.
         request.sampling_params = copy.copy(request.sampling_params)
         request.sampling_params.max_new_tokens = 0
-    elif tokens := [token for step in track.past for token in step.tokens]:
+        request.bootstrap_host = request.bootstrap_host and FAKE_BOOTSTRAP_HOST
+        return []
+    tokens = [token for step in track.past for token in step.tokens]
+    if tokens:
         secret = lifeline.join(Role.SERVER).assignment.secret
         request.routing_key = seed.wrap(secret, tokens, request.routing_key)
         if get_parallel().num_dp_ranks > 1:
             request.routed_dp_rank = generation.first_dp_rank  # which has its KV
+    return tokens
 
 
 def _open_generation(
@@ -118,7 +125,10 @@ def stream_outputs(
 ) -> AsyncIterator[Output]:
     live = original(manager, obj=obj, **kwargs)
     journal = current_journal.get()
-    generation: Stream | Whole | None = journal.generations.pop(obj.rid, None) if journal else None
+    if journal is None:
+        return live
+    live = role.outputs(journal, obj.rid, live)
+    generation: Stream | Whole | None = journal.generations.pop(obj.rid, None)
     return generation.outputs(live) if generation else live
 
 

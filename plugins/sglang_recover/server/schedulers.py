@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -34,7 +34,7 @@ class Schedulers:
         self._socket.bind(reply_address(line.assignment))
         self._receiver = asyncio.create_task(self._receive())
 
-    async def call(self, method: Callable[..., _Result], **parameters: float) -> list[_Result]:
+    async def call(self, method: Callable[..., _Result], **parameters: object) -> list[_Result]:
         """Run a method of `RankCalls` in every scheduler, and return the results by place."""
         replies = await self._ask(method, parameters, None)
         return [_result(method, reply) for reply in replies]
@@ -51,7 +51,7 @@ class Schedulers:
         return [_result(method, reply) for reply in await self._ask(method, {}, dp)]
 
     async def _ask(
-        self, method: Callable[..., object], parameters: dict[str, float], dp: int | None
+        self, method: Callable[..., object], parameters: Mapping[str, object], dp: int | None
     ) -> list[Reply]:
         parallel = get_parallel()
         copies = parallel.dp_size if dp is None else 1

@@ -1,11 +1,15 @@
 """The worker on a CPU. Its KV cache is in parkable host memory."""
 
+import copy
 from unittest.mock import patch
 
 import torch
 from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker import utils
+from vllm.v1.worker.cpu import kv_connector, standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -34,7 +38,11 @@ class CpuWorker(RecoverableWorker, CPUWorker):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self._blocks = kv_cache_config.num_blocks
         self._kv = ParkableKv(self.device)
-        with patch.object(utils, "_allocate_kv_cache_buffer", self._allocate_kv):
+        self._connector_config = copy.deepcopy(kv_cache_config)
+        with (
+            patch.object(utils, "_allocate_kv_cache_buffer", self._allocate_kv),
+            patch.object(standalone_model_runner, "get_kv_connector", self._note_layers),
+        ):
             super().initialize_from_config(kv_cache_config)
         self._kv.add_warm_up_pages(self.model_runner.kv_caches, self.warm_up_count, of=self._blocks)
         self.recover_warm_up()
@@ -52,6 +60,15 @@ class CpuWorker(RecoverableWorker, CPUWorker):
     def _allocate_kv(self, nbytes: int, device: torch.device) -> torch.Tensor:
         self._pool = self._kv.allocate(nbytes)
         return self._pool.view(torch.int8)
+
+    def _note_layers(self, config: VllmConfig, layers: dict[str, torch.Tensor]) -> object:
+        self._kv_by_layer = layers
+        return kv_connector.NO_OP_KV_CONNECTOR
+
+    def create_connector(self) -> None:
+        config = self.vllm_config
+        ensure_kv_transfer_initialized(config, self._connector_config)
+        self.model_runner.kv_connector = kv_connector.get_kv_connector(config, self._kv_by_layer)
 
     def kv_plan(self) -> KvPlan:
         return KvPlan(self._available_bytes, self._blocks)

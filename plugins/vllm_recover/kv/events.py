@@ -101,18 +101,18 @@ class Publisher(EventPublisher):
         except (RecoverError, OSError):  # to know too little only costs a router some hits
             return [AllBlocksCleared()]
         lost = defaultdict(list)
-        for group, block_hash in announced:
-            if (group, block_hash) not in kept:
-                lost[group].append(block_hash)
-        return [BlockRemoved(hashes, MEDIUM_GPU, group) for group, hashes in lost.items()]
+        for medium, group, block_hash in announced:
+            if (medium, group, block_hash) not in kept:
+                lost[medium, group].append(block_hash)
+        return [BlockRemoved(hashes, medium, group) for (medium, group), hashes in lost.items()]
 
 
 def _block_of(key: BlockHashWithGroupId) -> Block:
-    return get_group_id(key), maybe_convert_block_hash(get_block_hash(key))
+    return MEDIUM_GPU, get_group_id(key), maybe_convert_block_hash(get_block_hash(key))
 
 
 def _change_of(event: _Event) -> Change:
     if isinstance(event, AllBlocksCleared):
         return Change(None)
-    blocks: list[Block] = [(event.group_idx, block_hash) for block_hash in event.block_hashes]
+    blocks: list[Block] = [(event.medium, event.group_idx, each) for each in event.block_hashes]
     return Change(blocks, is_stored=isinstance(event, BlockStored))

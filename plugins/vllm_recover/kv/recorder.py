@@ -100,7 +100,14 @@ class Recorder:
         """A request may be scheduled and pre-empted in one step. Nothing then fills its blocks."""
         self._unscheduled = [(key, block) for key, block in self._unscheduled if block.ref_cnt]
 
+    def _forget_all_marks(self) -> None:
+        """A connector's load has failed, and any step in flight may have computed from its gaps."""
+        for marks in (self._unscheduled, *self._in_flight):
+            marks.clear()
+
     def _end_step(self, step: SchedulerOutput, output: ModelRunnerOutput) -> object:
+        if output.kv_connector_output and output.kv_connector_output.invalid_block_ids:
+            self._forget_all_marks()
         if step.total_num_scheduled_tokens:
             self._checksummer.after(step)
             self._seal(self._reported)

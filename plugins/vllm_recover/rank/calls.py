@@ -23,6 +23,10 @@ class WorkerCalls(ABC):
         """The executor makes a list of it, with one number for each block."""
 
     @abstractmethod
+    def recover_connect(self, engine_id: str, typed_names: dict[str, str]) -> None:
+        """Make the KV connector, over the pool that is mapped."""
+
+    @abstractmethod
     def recover_park(self) -> None:
         """Drop all KV pages."""
 

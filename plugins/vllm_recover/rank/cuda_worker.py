@@ -8,6 +8,7 @@ its KV cache. Later engines measure nothing, since they share the GPU with a bus
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 from typing_extensions import override
@@ -24,6 +25,7 @@ from llm_recover.errors import RecoverError, UsageError
 from llm_recover.memory import open_backend
 from llm_recover.memory.kv import KvRegion
 from llm_recover.pytorch.device.storage import device_name
+from vllm_recover.connectors import dormant
 from vllm_recover.rank import same_start
 from vllm_recover.rank.block_bytes import BlockBytes, Segment
 from vllm_recover.rank.warm_up_blocks import NULL_BLOCKS
@@ -106,10 +108,21 @@ class CudaWorker(RecoverableWorker):
             self._drop_kv()  # fresh pages lack what the warm-up wrote to block 0
             self._kv.commit(self.warm_up_count)
             return
-        super().extend_kv_cache(num_blocks)
+        with dormant.in_worker():
+            super().extend_kv_cache(num_blocks)
         kv_bytes = self._kv.physical_bytes
         kv_alone = kv_bytes if self._has_fixed_kv_size else self._budget.kv_without_shadows
         logger.info("Memory budget: %s", self._budget.summary(kv_bytes, kv_alone))
+
+    def create_connector(self) -> None:
+        """vLLM does it as it commits the final pages, which here are there already."""
+        blocks = self._kv.num_committed_blocks
+        sizes = [blocks * segment.stride for segment in self._segments]
+        with (
+            patch.object(self._kv, "commit", lambda *_, **__: None),
+            patch.object(self._kv.buffer, "_committed", sizes),
+        ):
+            super().extend_kv_cache(blocks)
 
     def kv_plan(self) -> KvPlan:
         blocks = self._kv.num_committed_blocks

@@ -24,6 +24,9 @@ class EncoderWorker(RecoverableWorker):
     def kv_plan(self) -> KvPlan:
         return KvPlan(available_bytes=0, blocks=0)
 
+    def create_connector(self) -> None:
+        raise UsageError("an encoder has no KV cache for a connector")
+
     def recover_map_kv(self, timeout: float) -> object:
         return None
 

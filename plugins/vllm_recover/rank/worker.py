@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 from typing_extensions import override
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import Worker
@@ -20,6 +21,7 @@ from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
 from vllm_recover import refusals
+from vllm_recover.connectors import dormant, kinds, names
 from vllm_recover.rank import warm_up_blocks
 from vllm_recover.rank.block_bytes import BlockBytes
 from vllm_recover.rank.calls import WorkerCalls
@@ -86,7 +88,9 @@ class RecoverableWorker(Worker, WorkerCalls):
         refusals.check_kv_cache(kv_cache_config.kv_cache_groups)
         blocks = warm_up_blocks.count_blocks(kv_cache_config.kv_cache_groups, self.vllm_config)
         self.warm_up_count: int = min(blocks, kv_cache_config.num_blocks)
-        super().initialize_from_config(kv_cache_config)
+        kinds.import_libraries(self.vllm_config.kv_transfer_config)
+        with dormant.in_worker():
+            super().initialize_from_config(kv_cache_config)
 
     # vLLM passes only one rank's exceptions to the core, so these three report their own.
 
@@ -135,11 +139,25 @@ class RecoverableWorker(Worker, WorkerCalls):
         with self.lifeline.failures_reported():
             return self.block_bytes.checksums(blocks)
 
+    def recover_connect(self, engine_id: str, typed_names: dict[str, str]) -> None:
+        assert self.vllm_config.kv_transfer_config is not None
+        self.vllm_config.kv_transfer_config.engine_id = engine_id
+        with (
+            set_current_vllm_config(self.vllm_config),
+            names.as_typed(self.vllm_config, typed_names),
+        ):
+            self.create_connector()
+            self.notify_kv_cache_ready()
+
     def recover_warm_up_blocks(self) -> int:
         return self.warm_up_count
 
     def recover_release(self) -> None:
         """Only a worker on a GPU holds anything of the kind."""
+
+    @abstractmethod
+    def create_connector(self) -> None:
+        """What `dormant` has left out of the start."""
 
     @abstractmethod
     def kv_plan(self) -> KvPlan:

@@ -44,7 +44,12 @@ def configure(create: Callable[[EngineArgs], VllmConfig], engine_args: EngineArg
 
 
 def _caching_changes_answers(config: VllmConfig) -> bool:
-    """With it, a recurrent model gets other blocks, chunks and kernels, and events name salts."""
+    """With it, a recurrent model gets other blocks, chunks and kernels, and events name salts.
+
+    A connector's store would find nothing under a salt.
+    """
+    if config.kv_transfer_config:
+        return True
     if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
         return True
     model = config.model_config

@@ -1,10 +1,13 @@
 """Scores the canary on one data-parallel rank."""
 
+from typing import Any
+
 from vllm import PoolingParams, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from llm_recover.contract.canary import DECODED_TOKENS, Canary, canary_tokens, of_pooled
+from llm_recover.engine.server import speech
 from llm_recover.errors import UsageError
 
 _NAME = "llm-recover-canary"
@@ -32,18 +35,29 @@ async def _decode(llm: AsyncLLM, tokens: list[int], rank: int) -> list[float]:
         skip_reading_prefix_cache=True,
         detokenize=False,
     )
-    outputs = llm.generate(tokens_input(tokens), params, _NAME, data_parallel_rank=rank)
+    outputs = llm.generate(_prompt_of(llm, tokens), params, _NAME, data_parallel_rank=rank)
     result = [output async for output in outputs][-1]
     decoded = result.outputs[0]
     assert result.prompt_logprobs is not None
     assert decoded.logprobs is not None
     scores = []
-    scored_tokens = [*tokens[1:], *decoded.token_ids]
+    assert result.prompt_token_ids is not None  # an encoder-decoder's has one more in front
+    scored_tokens = [*result.prompt_token_ids[1:], *decoded.token_ids]
     positions = [*result.prompt_logprobs[1:], *decoded.logprobs]
     for token, position in zip(scored_tokens, positions, strict=True):
         assert position is not None  # only the prompt's first has no score
         scores.append(position[token].logprob)
     return scores
+
+
+def _prompt_of(llm: AsyncLLM, tokens: list[int]) -> Any:
+    if not llm.model_config.is_encoder_decoder:
+        return tokens_input(tokens)
+    sound = {"audio": (speech.samples(), speech.SAMPLE_RATE)}
+    return {
+        "encoder_prompt": {"prompt": "", "multi_modal_data": sound},
+        "decoder_prompt": {"prompt_token_ids": tokens},
+    }
 
 
 async def _pool(llm: AsyncLLM, tokens: list[int], rank: int) -> list[float]:

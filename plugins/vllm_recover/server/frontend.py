@@ -14,7 +14,7 @@ from llm_recover.contract.kv import KvVerdict, Promotion, all_together
 from llm_recover.contract.loaded import describe_tokenizer
 from llm_recover.contract.plans import RankPlan
 from llm_recover.engine import lifeline
-from llm_recover.engine.server import warm_up
+from llm_recover.engine.server import inputs, warm_up
 from llm_recover.engine.server.agent import Engine
 from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
@@ -69,7 +69,7 @@ class VllmEngine(Engine):
     async def warm_up(self) -> None:
         model = self._llm.model_config
         keys = self._state.args.api_key or [envs.VLLM_API_KEY]
-        kinds = [warm_up.for_decoder, warm_up.for_likeliest_tokens]
+        kinds = [warm_up.for_decoder, warm_up.for_log_probabilities]
         if model.runner_type == "pooling":
             kinds = [warm_up.for_pooling]
         # A chat template may be longer than the blocks that a shadow has before promotion.
@@ -99,6 +99,9 @@ class VllmEngine(Engine):
     async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
         answers = await self._call_cores(core.recover_promote, timeout, verdict.value)
         return all_together(msgspec.convert(answers, list[Promotion]))
+
+    async def connect(self) -> None:
+        await self._call_cores(core.recover_connect, inputs.all_typed_names())
 
     def check(self) -> None:
         if self._llm.errored:

@@ -14,6 +14,7 @@ from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollec
 
 from llm_recover.engine.server import tickets
 from llm_recover.resume.journal import Journal, current_journal
+from vllm_recover.connectors import repeats
 from vllm_recover.core import SEED_KEY
 from vllm_recover.server import cache_keys, data_parallel, prompts, unloaded_lora
 from vllm_recover.server.streamed import Stream
@@ -83,6 +84,7 @@ def register_choice(
     """Called for each of a request's `n` choices, before it goes to the engine core."""
     original(processor, request, *args, **kwargs)
     tickets.name_request(request.request_id)
+    repeats.forget_remote_blocks(request)
     state: RequestState = processor.request_states[request.request_id]
     generation = _adding.get()
     if isinstance(generation, Stream):

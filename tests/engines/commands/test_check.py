@@ -57,3 +57,18 @@ def test_a_missing_engine_is_unchecked_and_dynamo_is_refused_by_name():
     assert (result.returncode, "it is not installed" in result.stdout) == (0, True)
     result = run(program, "check", "--", "python", "-m", "dynamo.vllm", "--model", "m")
     assert (result.returncode, "dynamo.vllm has no HTTP server" in result.stdout) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "flag"),
+    [
+        (["vllm", "--kv-transfer-config.kv_connector=NixlConnector"], "NixlConnector"),
+        (["sglang", "--disaggregation-mode", "decode"], "--disaggregation-mode"),
+    ],
+)
+def test_a_server_that_peers_connect_to_cannot_have_snapshots(words, flag, tmp_path):
+    engine, *flags = words
+    program = ROOT / ".venv-vllm" / "bin" / "llm-recover"
+    result = run(program, "serve", "--snapshot-dir", tmp_path, "--", engine, "serve", "m", *flags)
+    assert result.returncode == 2
+    assert f"snapshots cannot be combined with {flag}" in result.stderr

@@ -21,7 +21,7 @@ REFUSED = [
     "--cpu-offload-gb 1",
     "--offload-group-size 2",
     '--kv-events-config {"publisher":"mine"}',
-    "--disaggregation-mode prefill",
+    "--disaggregation-mode prefill --pp-size 2",
     "--weight-cache-mode client",
     "--startup-weight-load-mode overlap",
     "--speculative-algorithm UNO",

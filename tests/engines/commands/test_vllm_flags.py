@@ -60,8 +60,9 @@ def test_the_reviewed_flags_are_those_of_the_real_parser(parser):
         "--weight-transfer-config {}",
         "--cpu-offload-gb 1",
         "--offload-group-size 2",
-        '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
-        "--kv-offloading-size 1",
+        '--kv-transfer-config {"kv_connector":"MooncakeConnector","kv_role":"kv_both"}',
+        '--kv-transfer-config {"kv_connector":"MultiConnector","kv_role":"kv_both",'
+        '"kv_connector_extra_config":{"connectors":[{"kv_connector":"NixlPushConnector"}]}}',
         '--kv-events-config {"enable_kv_cache_events":true,"endpoint":"tcp://*:0"}',
         "--ec-transfer-config {}",
         "--ec-events-config {}",

@@ -31,6 +31,8 @@ FLAGS = (
     *VLLM.fault_flags,
 )
 GRAPHS = ("--compilation-config", '{"cudagraph_capture_sizes": [1, 8]}')
+# For an MLA model FlashInfer would build that kernel, which needs a whole CUDA toolkit.
+PLAIN_ROPE = ("--compilation-config", '{"custom_ops": ["all", "-rotary_embedding"]}')
 
 
 @pytest.fixture(scope="module")
@@ -230,7 +232,7 @@ def test_without_keep_kv_a_promotion_waits_and_retries_until_it_has_pages_of_its
 
 @pytest.mark.parametrize(
     ("write", "flags"),
-    [(write_mla, ()), (write_fp8_kv, ("--kv-cache-dtype", "fp8"))],
+    [(write_mla, PLAIN_ROPE), (write_fp8_kv, ("--kv-cache-dtype", "fp8"))],
     ids=["mla", "fp8"],
 )
 def test_other_kinds_of_kv_cache_are_kept_also_after_an_exception(write, flags, tmp_path):
@@ -243,6 +245,18 @@ def test_other_kinds_of_kv_cache_are_kept_also_after_an_exception(write, flags, 
             os.kill(worker_pid(replica.wait_for("serving")), signal.SIGUSR1)
             assert tokens(replica) == expected
         assert "verify_kv" in replica.wait_for_recovery().phases
+
+
+def test_context_parallelism_keeps_its_cache_and_its_output(tmp_path):
+    write_mla(model := tmp_path / "model")
+    flags = "-tp", "2", "-dcp", "2", "--enforce-eager", *PLAIN_ROPE, *kept_kv.FLAGS["vllm"]
+    with protected(tmp_path, *flags, model=model, device_bytes=4 * GIB) as replica:
+        replica.wait_for("parked")
+        with kept_kv.an_idle_prompt_is_kept(replica):
+            expected = tokens(replica)
+            os.kill(VLLM.workers(replica.wait_for("serving").pids)[1], signal.SIGKILL)
+            assert tokens(replica) == expected
+        assert replica.wait_for_recovery().path == "shadow"
 
 
 def test_weights_that_were_already_resident_are_counted_once(tmp_path):

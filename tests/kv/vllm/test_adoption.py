@@ -44,13 +44,6 @@ class Engine:
         return self.scheduler.kv_cache_manager.get_computed_blocks(request)[1]
 
 
-@pytest.fixture
-def lender():
-    from harness.vllm_scheduler import Lender
-
-    return Lender()
-
-
 def test_new_requests_evict_an_idle_prefix_from_its_end_before_any_running_stream(lender):
     old = Engine(lender, KvVerdict.EMPTY, blocks=27)
     old.run(RUNNING, tokens=2, steps=3)
@@ -88,6 +81,25 @@ def test_blocks_of_a_request_that_was_scheduled_and_pre_empted_in_one_step_are_n
     old.step(3)
     assert old.cached(long_prompt) == 23 * BLOCK  # as vLLM has it, with three that nothing wrote
     assert Engine(lender, KvVerdict.KEEP, **options).cached(long_prompt) == 20 * BLOCK
+
+
+def test_blocks_that_a_connector_failed_to_load_are_not_kept(lender):
+    from vllm.v1.outputs import KVConnectorOutput
+
+    from harness.vllm_scheduler import make_request, output_of
+
+    old = Engine(lender, KvVerdict.EMPTY)
+    old.run(IDLE, tokens=2, steps=4)
+    old.scheduler.add_request(make_request("loaded", NEW, 100, BLOCK))
+    step = old.scheduler.schedule()
+    failure = output_of({"loaded": [7]})
+    failure.kv_connector_output = KVConnectorOutput(
+        invalid_block_ids={step.scheduled_new_reqs[0].block_ids[0][2]}
+    )
+    old.scheduler.update_from_output(step, failure)
+    old.step(2)
+    new = Engine(lender, KvVerdict.KEEP)
+    assert (new.cached(IDLE), new.cached(NEW)) == (10 * BLOCK, 0)
 
 
 def test_an_engine_that_cannot_record_leaves_no_table_to_trust(lender, monkeypatch):

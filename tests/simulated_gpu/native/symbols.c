@@ -27,9 +27,10 @@ static void *find_entry_point(const char *name, int cuda_version)
     static void *self;
     if (!self)
         self = dlopen(SONAME, RTLD_LAZY);
-    bool gained_context_argument =
-        strcmp(name, "cuCtxSynchronize") == 0 || strcmp(name, "cuCtxGetDevice") == 0;
-    int newest = gained_context_argument && cuda_version < 13000 ? 1 : 4;
+    bool changed_in_13 = strcmp(name, "cuCtxSynchronize") == 0 ||
+                         strcmp(name, "cuCtxGetDevice") == 0 ||
+                         strcmp(name, "cuMemcpyBatchAsync") == 0;
+    int newest = changed_in_13 && cuda_version < 13000 ? 1 : 4;
     void *entry_point = NULL;
     for (int version = newest; version > 0 && !entry_point; version--) {
         char symbol[128];

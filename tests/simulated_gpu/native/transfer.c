@@ -129,6 +129,24 @@ DRIVER_COPY(cuMemcpyHtoD, cuMemcpyHtoDAsync, CUdeviceptr, const void *, cudaMemc
 DRIVER_COPY(cuMemcpyDtoH, cuMemcpyDtoHAsync, void *, CUdeviceptr, cudaMemcpyDeviceToHost)
 DRIVER_COPY(cuMemcpyDtoD, cuMemcpyDtoDAsync, CUdeviceptr, CUdeviceptr, cudaMemcpyDeviceToDevice)
 
+CUresult cuMemcpyBatchAsync(CUdeviceptr *destinations, CUdeviceptr *sources, size_t *sizes,
+                            size_t count, CUmemcpyAttributes *, size_t *, size_t, CUstream stream)
+{
+    CUresult result = CUDA_SUCCESS;
+    for (size_t each = 0; each < count && result == CUDA_SUCCESS; each++)
+        result = cuMemcpyAsync(destinations[each], sources[each], sizes[each], stream);
+    return result;
+}
+
+/* Before CUDA 13 it had one more argument. */
+#undef cuMemcpyBatchAsync
+CUresult cuMemcpyBatchAsync(CUdeviceptr *destinations, CUdeviceptr *sources, size_t *sizes,
+                            size_t count, CUmemcpyAttributes *, size_t *, size_t, size_t *,
+                            CUstream stream)
+{
+    return cuMemcpyBatchAsync_v2(destinations, sources, sizes, count, NULL, NULL, 0, stream);
+}
+
 #define DRIVER_MEMSET(name, async_name, type)                                             \
     CUresult name(CUdeviceptr destination, type value, size_t count)                      \
     {                                                                                     \

@@ -15,8 +15,14 @@ class KvPages:
     Every engine of a replica must give spans of the same sizes, in the same order.
     """
 
-    def __init__(self, lifeline: Lifeline, spans: Mapping[KvRegion, Iterable[range]]) -> None:
+    def __init__(
+        self,
+        lifeline: Lifeline,
+        spans: Mapping[KvRegion, Iterable[range]],
+        are_private: bool = False,
+    ) -> None:
         self._lifeline = lifeline
+        self._are_private = are_private or not lifeline.assignment.keep_kv
         self._granules = {region: region.granules(wanted) for region, wanted in spans.items()}
         self.id = ""  # equal in two engines only if they have mapped the same pages
 
@@ -51,7 +57,7 @@ class KvPages:
 
     def _borrow(self) -> tuple[str, list[int]]:
         own_pages: tuple[str, list[int]] = secrets.token_hex(16), []
-        if not self._lifeline.assignment.keep_kv:
+        if self._are_private:
             return own_pages
         sizes = [len(span) for granules in self._granules.values() for span in granules]
         device = self._lifeline.rank_device

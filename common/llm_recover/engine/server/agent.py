@@ -39,6 +39,13 @@ class Engine(Protocol):
     async def promote(self, timeout: float, verdict: KvVerdict) -> Promotion:
         """Map all KV pages, keep what the verdict allows, and resume."""
 
+    async def connect(self) -> None:
+        """Open the KV cache to the peers, stores and host pools that the command names, if any.
+
+        The first engine is asked once it is proved, and any other if its `Promotion` says so.
+        """
+        return
+
     def check(self) -> None:
         """Raise if the engine knows that it has failed."""
 
@@ -65,6 +72,7 @@ class Agent:
         lifeline.offer_on_loop(operations.Check, self._check)
         lifeline.offer_on_loop(operations.Ping, self._ping)
         lifeline.offer_on_loop(operations.Promote, self._promote)
+        lifeline.offer_on_loop(operations.Connect, self._connect)
         lifeline.offer_on_loop(operations.Prove, self._prove)
         lifeline.offer_on_loop(operations.Release, self._release)
         lifeline.offer_on_loop(operations.SetAdapters, self._set_adapters)
@@ -83,6 +91,8 @@ class Agent:
         plans = await self._engine.plans()
         if self._lifeline.assignment.is_shadow:
             await self._engine.park()
+        else:
+            await self._engine.connect()
         self._lifeline.send(control.Ready(canary, plans, self._adapters.at_start, self._loaded))
 
     async def _score_canary(self) -> Canary:
@@ -105,6 +115,9 @@ class Agent:
     async def _promote(self, promote: operations.Promote) -> Promotion:
         self._engine.check()
         return await self._engine.promote(promote.timeout, promote.verdict)
+
+    async def _connect(self, _: operations.Connect) -> None:
+        await self._engine.connect()
 
     async def _prove(self, _: operations.Prove) -> None:
         await self._engine.enter_warm_up()

@@ -10,7 +10,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from llm_recover.contract.http import restore_client
 from llm_recover.engine import lifeline
-from llm_recover.engine.server import inputs, several, tickets
+from llm_recover.engine.server import inputs, repeats, several, tickets
 from llm_recover.engine.server.agent import Agent, Engine
 from llm_recover.resume.asgi import App, AsgiMessage, Receive, Send
 from llm_recover.resume.frames import RESUMABLE_ROUTES
@@ -63,6 +63,7 @@ def behind_gateway(app: App) -> App:
     async def serve(scope: AsgiMessage, receive: Receive, send: Send) -> None:
         restore_client(scope)
         tickets.take_from(scope)
+        repeats.take_from(scope)
         if scope.get("method") != "HEAD" and not scope["path"].endswith(RESUMABLE_ROUTES):
             send = _with_typed_names(send)
         await call_with_journal(behind_proxies, scope, receive, send)

@@ -18,8 +18,7 @@ logger = logging.getLogger(__name__)
 
 _PROMPT = "Name three rivers and the seas that they flow into."
 _DECODER_BODIES: dict[str, dict[str, object]] = {
-    # For its first log-probabilities vLLM parses the whole tokenizer. No flag forbids a count of 0.
-    "/v1/completions": {"prompt": _PROMPT, "temperature": 0, "logprobs": 0, "stream": True},
+    "/v1/completions": {"prompt": _PROMPT, "temperature": 0, "stream": True},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": _PROMPT}], "stream": True},
 }
 _POOLING_BODIES: dict[str, dict[str, object]] = {
@@ -41,11 +40,16 @@ def for_decoder(extra: Mapping[str, object], headers: Mapping[str, str]) -> list
     return [Request(path, body | short, headers) for path, body in _DECODER_BODIES.items()]
 
 
-def for_likeliest_tokens(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:
-    """For an engine that compiles a kernel for them, once for one request and again for a batch."""
-    body = {**extra, "max_tokens": 2, "temperature": 0, "logprobs": 1}
-    prompts = [_PROMPT], [_PROMPT] * 2
-    return [Request("/v1/completions", body | {"prompt": each}, headers) for each in prompts]
+def for_log_probabilities(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:
+    """For the first of them vLLM parses the whole tokenizer. No flag forbids a count of 0.
+
+    For the likeliest tokens it compiles a kernel, once for one request and again for a batch.
+    """
+    body = {**extra, "max_tokens": 2, "temperature": 0}
+    return [
+        Request("/v1/completions", body | {"prompt": [_PROMPT] * batch, "logprobs": count}, headers)
+        for batch, count in [(1, 0), (1, 1), (2, 1)]
+    ]
 
 
 def for_pooling(extra: Mapping[str, object], headers: Mapping[str, str]) -> list[Request]:

@@ -74,6 +74,7 @@ class EngineHandle:
         self.symptoms = Symptoms()  # complete when the observer hears of the failure
         self.is_ready = False
         self.is_promoting = False
+        self.has_exited = asyncio.Event()
         self.is_suspended = False
         self.is_dead = False
         self.has_served = False
@@ -163,6 +164,12 @@ class EngineHandle:
         self.is_promoting = False
         return promotion
 
+    async def connect(self, timeout: float) -> None:
+        self.is_promoting = True
+        command = self.links.ask_server(operations.Connect())
+        await self.require(command, "connect its KV cache", timeout)
+        self.is_promoting = False
+
     async def is_healthy(self) -> bool:
         await self.require(self.links.ask_server(operations.Check()), "answer", self._hang_timeout)
         return not self.is_dead
@@ -190,6 +197,7 @@ class EngineHandle:
             await asyncio.to_thread(self.scratch.close)
             for path in self._leftovers:
                 path.unlink(missing_ok=True)
+        self.has_exited.set()
         return status
 
     def _died(self, link: Link, exit_status: int | None) -> None:

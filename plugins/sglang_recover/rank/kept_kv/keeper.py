@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 import torch
+from sglang.srt.runtime_context import get_disagg
 
 from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.engine.kv.checksums import block_checksums
@@ -57,7 +58,9 @@ class Keeper:
             storage = storage_at(region.address, region.size, device)
             self._generations = bytes_of(storage).view(torch.int32)
             spans[region] = [range(region.size)]
-        self._pages = KvPages(self._lifeline, spans)
+        # A prefill server that has mapped them could write there for an engine that has died.
+        are_private = get_disagg().disaggregation_mode == "decode"
+        self._pages = KvPages(self._lifeline, spans, are_private)
 
     def map_empty(self) -> None:
         self._pools.captured.map(self._pages)

@@ -1,0 +1,1 @@
+"""Engines among peers, stores and routers."""
