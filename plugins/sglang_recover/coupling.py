@@ -385,8 +385,9 @@ _USED_IN_THE_SCHEDULER = [
     *_members(f"{_FIELDS}.model.Model", "kv_cache_dtype model_loader_extra_config"),
     *_members(
         f"{_FIELDS}.parallel.Parallel",
-        """attn_cp_group attn_dp_enabled attn_dp_rank attn_tp_group dp_rank dp_size moe_ep_size
-        num_dp_ranks pp_group pp_rank pp_size tp_rank tp_size world_group""",
+        """attn_cp_group attn_dp_enabled attn_dp_rank attn_tp_group dcp_size dp_rank dp_size
+        moe_ep_size num_dp_ranks pp_group pp_rank pp_size tp_rank tp_size
+        world_group""",
     ),
     *_members(f"{_FIELDS}.schedule.Schedule", "max_mamba_cache_size page_size"),
     *_members(

@@ -37,8 +37,6 @@ def inspect(args: argparse.Namespace, found: Inspection) -> None:
     ):
         found.forced.append(lmcache.FORCED)
         found.unchecked += [lmcache.UNCHECKED, inspection.never_ran("vLLM's LMCacheMPConnector")]
-    if args.prefill_context_parallel_size > 1:
-        found.unchecked.append(inspection.never_ran("prefill context parallelism"))
     found.processes = _count_processes(args)
     files = args.chat_template, args.tool_parser_plugin, args.reasoning_parser_plugin
     inspection.note_missing_files(found, *files)

@@ -247,9 +247,10 @@ def test_other_kinds_of_kv_cache_are_kept_also_after_an_exception(write, flags, 
         assert "verify_kv" in replica.wait_for_recovery().phases
 
 
-def test_context_parallelism_keeps_its_cache_and_its_output(tmp_path):
+@pytest.mark.parametrize("layout", ["-tp 2 -dcp 2", "-pcp 2"], ids=["decode", "prefill"])
+def test_context_parallelism_keeps_its_cache_and_its_output(layout, tmp_path):
     write_mla(model := tmp_path / "model")
-    flags = "-tp", "2", "-dcp", "2", "--enforce-eager", *PLAIN_ROPE, *kept_kv.FLAGS["vllm"]
+    flags = *layout.split(), "--enforce-eager", *PLAIN_ROPE, *kept_kv.FLAGS["vllm"]
     with protected(tmp_path, *flags, model=model, device_bytes=4 * GIB) as replica:
         replica.wait_for("parked")
         with kept_kv.an_idle_prompt_is_kept(replica):

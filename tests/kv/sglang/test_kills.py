@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from harness.checkpoints import write_llama
 from harness.engines import cpu_environment
 from harness.servers import ROOT, run
 
@@ -58,6 +59,17 @@ def test_a_page_whose_predecessor_was_filled_anew_is_not_kept():
     python = ROOT / ".venv-sglang" / "bin" / "python"
     result = run(python, "-m", "tests.kv.sglang.stale_link", env=cpu_environment(), cwd=ROOT)
     assert result.stdout.splitlines()[-1:] == ["[[1, 2, 3], [1, 2]]"], result.stderr
+
+
+@pytest.mark.long
+def test_nothing_is_kept_under_either_kind_of_context_parallelism(tmp_path):
+    """Neither runs on a CPU, or with the kernels that the simulated GPU computes."""
+    write_llama(tmp_path)
+    python = ROOT / ".venv-sglang" / "bin" / "python"
+    command = python, "-m", "tests.kv.sglang.divided_context", tmp_path
+    result = run(*command, env=cpu_environment(), cwd=ROOT)
+    reason = "its ranks divide the context between them"
+    assert result.stdout.splitlines()[-1:] == [json.dumps([None, reason, reason])], result.stderr
 
 
 @pytest.mark.long

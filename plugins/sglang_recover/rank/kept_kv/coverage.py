@@ -31,7 +31,10 @@ def obstacle(scheduler: Scheduler, layout: Layout) -> str | None:
         (get_memory().enable_lmcache, "LMCache copies into its slots"),
         (scheduler.model_config.is_encoder_decoder, "the model has an encoder's cache too"),
         (algorithm not in _SPECULATION, f"the drafts of {algorithm} are not kept"),
-        (get_parallel().attn_cp_size > 1, "its ranks divide the context between them"),
+        (
+            get_parallel().attn_cp_size > 1 or get_parallel().dcp_size > 1,
+            "its ranks divide the context between them",
+        ),
         (
             get_parallel().pp_size > 1 and len(layout.pools) > 1,
             "its pipeline's stages have windows or recurrent states",
