@@ -113,6 +113,9 @@ class Engine:
         if self.failing:
             raise RuntimeError("scripted death")
 
+    async def connect(self):
+        pass
+
     async def ping(self):
         await self.while_scripted("stuck-scheduler")
         return bool(self.running)
