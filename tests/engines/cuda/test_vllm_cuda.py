@@ -19,8 +19,9 @@ from harness.servers import GmsServer, environment, kill_engine, wait_until
 from harness.snapshots import snapshots_where_possible
 from llm_recover.system.units import GIB, MIB
 from tests.engines import kept_kv
-from tests.matrix.checkpoints import write_fp8_kv, write_mla
+from tests.matrix.checkpoints import write_mla
 from tests.simulated_gpu import SimulatedGpu
+from tests.simulated_gpu.cards import H100, SMALL
 from tests.support import streams
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
@@ -33,6 +34,8 @@ FLAGS = (
 GRAPHS = ("--compilation-config", '{"cudagraph_capture_sizes": [1, 8]}')
 # For an MLA model FlashInfer would build that kernel, which needs a whole CUDA toolkit.
 PLAIN_ROPE = ("--compilation-config", '{"custom_ops": ["all", "-rotary_embedding"]}')
+# So would its attention over an FP8 cache. Triton's needs a card newer than the A100.
+FP8_CACHE = ("--kv-cache-dtype", "fp8", "--attention-backend", "TRITON_ATTN")
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +57,8 @@ def start(server_class, gpu, directory, *flags, model=None, **variables):
 
 
 @contextmanager
-def protected(directory, *flags, model=None, device_bytes=DEVICE_BYTES, **variables):
-    gpu = SimulatedGpu(directory / "gpu", device_bytes)
+def protected(directory, *flags, model=None, device_bytes=DEVICE_BYTES, card=SMALL, **variables):
+    gpu = SimulatedGpu(directory / "gpu", device_bytes, card=card)
     with start(Protected, gpu, directory, *flags, model=model, **variables) as replica:
         replica.gpu = gpu
         yield replica
@@ -135,7 +138,8 @@ def test_with_cuda_graphs_and_a_utilisation_limit(with_graphs):
 
 @pytest.fixture(scope="class")
 def replica(large_model, tmp_path_factory):
-    with protected(tmp_path_factory.mktemp("eager"), "--enforce-eager", model=large_model) as eager:
+    flags = "--enforce-eager", *kept_kv.FLAGS["vllm"]
+    with protected(tmp_path_factory.mktemp("eager"), *flags, model=large_model) as eager:
         yield eager
 
 
@@ -163,11 +167,10 @@ class TestEager:
 
     def test_promotion_waits_for_the_dead_context_and_then_keeps_the_cache(self, replica, first):
         replica.gpu.set_reclaim_delay(4)
-        fail_over(replica, first.tokens)
+        with kept_kv.an_idle_prompt_is_kept(replica):
+            fail_over(replica, first.tokens)
         replica.gpu.set_reclaim_delay(0)
-        recovery = replica.status().recoveries[-1]
-        assert recovery.phases["fence"] > 3
-        assert recovery.kept_tokens
+        assert replica.status().recoveries[-1].phases["fence"] > 3
 
     def test_a_broken_promotion_falls_to_the_gms_rung(self, replica, first):
         shadow = replica.wait_for("parked")
@@ -231,14 +234,15 @@ def test_without_keep_kv_a_promotion_waits_and_retries_until_it_has_pages_of_its
 
 
 @pytest.mark.parametrize(
-    ("write", "flags"),
-    [(write_mla, PLAIN_ROPE), (write_fp8_kv, ("--kv-cache-dtype", "fp8"))],
+    ("write", "flags", "card"),
+    # The weights are not quantised: repacking them needs kernels that the simulated GPU lacks.
+    [(write_mla, PLAIN_ROPE, SMALL), (write_llama, FP8_CACHE, H100)],
     ids=["mla", "fp8"],
 )
-def test_other_kinds_of_kv_cache_are_kept_also_after_an_exception(write, flags, tmp_path):
+def test_other_kinds_of_kv_cache_are_kept_also_after_an_exception(write, flags, card, tmp_path):
     write(model := tmp_path / "model")
     flags += "--enforce-eager", *kept_kv.FLAGS["vllm"]
-    with protected(tmp_path, *flags, model=model) as replica:
+    with protected(tmp_path, *flags, model=model, card=card) as replica:
         replica.wait_for("parked")
         with kept_kv.an_idle_prompt_is_kept(replica):
             expected = tokens(replica)
