@@ -72,7 +72,7 @@ def test_the_writer_and_a_promoted_reader_answer_as_stock(engine, name, tmp_path
     kind, model = ENGINES[engine], tmp_path / "model"
     ROWS[name].write(model)
     flags = *kind.cpu_flags, *ROWS[name].flags(engine, model)
-    if name == "hybrid":  # vLLM's CPU scan keeps no states in between
+    if name == "hybrid":  # vLLM saves its states in between with a Triton kernel
         flags += ("--no-enable-prefix-caching",)
     pictures = range(2 if name == "vision" else 0)
     if pictures:

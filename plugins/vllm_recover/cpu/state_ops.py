@@ -19,7 +19,11 @@ def mamba_chunk_scan_fwd_cpu(
     skip: Tensor | None,
     gate: Tensor | None,
     starts: Tensor,
+    chunk_states: Tensor | None = None,  # vLLM 0.35 passes neither of these
+    chunk_starts: Tensor | None = None,
 ) -> None:
+    if chunk_states is not None:
+        raise NotImplementedError("with Mamba, LLM_RECOVER_CPU needs --no-enable-prefix-caching")
     for state, (start, stop) in zip(states, pairwise(starts.tolist()), strict=True):
         for t in range(start, stop):
             output[t] = _step(state, x[t], dt[t, :, None], decay[:, None, None], write[t], read[t])
