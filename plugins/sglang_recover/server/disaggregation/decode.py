@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
-from collections.abc import Coroutine
 from contextlib import suppress
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import aiohttp
 import msgspec
@@ -18,6 +17,7 @@ from typing_extensions import override
 
 from llm_recover.engine.server import repeats, warm_up
 from llm_recover.resume.journal import Journal
+from llm_recover.system import tasks
 from sglang_recover.rank_calls import RankCalls
 from sglang_recover.server.disaggregation import own_prefill, rooms
 from sglang_recover.server.disaggregation.transfers import Transfer
@@ -41,7 +41,6 @@ class DecodeRole:
         self._manager: TokenizerManager = manager
         self._schedulers = schedulers
         self._engines: dict[str, str] = {}  # the last one seen at each bootstrap address
-        self._tasks: set[asyncio.Task[None]] = set()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=None)
         )
@@ -54,18 +53,12 @@ class DecodeRole:
         peer = NetworkAddress(request.bootstrap_host, port)
         transfer = _Receiving(self._manager, journal, request.rid)
         if repeats.count():
-            self._spawn(self._give_up(peer, request.bootstrap_room))
+            tasks.spawn(self._give_up(peer, request.bootstrap_room))
             request.bootstrap_room = secrets.randbits(_ROOM_BITS)
             body = own_prefill.body(journal, transfer.state.obj, request, output)
-            transfer.asking = self._spawn(self._ask_for_prefill(peer, body, transfer))
-        transfer.watching = self._spawn(self._watch(peer, request.bootstrap_room, transfer))
+            transfer.asking = tasks.spawn(self._ask_for_prefill(peer, body, transfer))
+        transfer.watching = tasks.spawn(self._watch(peer, request.bootstrap_room, transfer))
         return transfer
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _watch(self, peer: NetworkAddress, room: int, transfer: Transfer) -> None:
         while not (transfer.state.output_ids or transfer.state.finished):
@@ -88,7 +81,7 @@ class DecodeRole:
         address = peer.to_host_port_str()
         if self._engines.setdefault(address, engine) != engine:
             self._engines[address] = engine
-            self._spawn(self._forget(address))
+            tasks.spawn(self._forget(address))
 
     async def _forget(self, address: str) -> None:
         await self._schedulers.call(RankCalls.recover_forget_peer, address=address)
