@@ -149,12 +149,11 @@ def _map_kv(
     core: EngineCoreProc, line: lifeline.Lifeline, timeout: float, verdict: KvVerdict
 ) -> Promotion:
     scheduler = _scheduler_of(core)
-    pools = Pools(core.model_executor)
     if not line.assignment.keep_kv:
-        return Takeover(scheduler, pools).without_keeping(timeout)
+        return Takeover(scheduler, Pools(core.model_executor)).without_keeping(timeout)
     lease = kinds.seconds_of_peers_reading(core.vllm_config.kv_transfer_config)
     if not lease:
-        return _keep_kv(core, pools, line, timeout, verdict)
+        return _keep_kv(core, Pools(core.model_executor), line, timeout, verdict)
     blocks = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
     offers = borrow_table(f"offers of DP {line.place.dp}", blocks, exposure.COLUMNS)
     pools = exposure.ExposedPools(core.model_executor, offers)
