@@ -9,6 +9,7 @@ SGLang calls the two entry points below, and the supervisor uses `command.PLUGIN
 - each of several tokenizer workers: `worker_app`, and then the same as the API server;
 - the detokenizer and the data-parallel controller: `relays`.
 
+`connections` tells each what the KV cache is shared with.
 `coupling` lists what we use of SGLang, with the reason for each hook.
 """
 

@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 _context: TreeCacheBuildContext | None = None
 
 
-def is_wanted() -> bool:
-    return bool(get_memory().enable_hierarchical_cache)
-
-
 def note_context(
     original: Callable[..., object], context: TreeCacheBuildContext, **kwargs: object
 ) -> object:

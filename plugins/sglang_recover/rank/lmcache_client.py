@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang.srt.runtime_context import get_memory
 
 from llm_recover.engine import lmcache
 from llm_recover.engine.refusals import refuse
+from sglang_recover import connections
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -19,14 +19,10 @@ if TYPE_CHECKING:
 _client_arguments: dict[str, Any] = {}
 
 
-def is_wanted() -> bool:
-    return bool(get_memory().enable_lmcache)
-
-
 @contextmanager
 def left_out() -> Iterator[None]:
     """Around the building of the tree."""
-    if not is_wanted():
+    if not connections.has_lmcache():
         yield
         return
     from sglang.srt.mem_cache.storage.lmcache import lmcache_unified_radix_cache as module

@@ -10,6 +10,8 @@ from sglang.srt.disaggregation.role_switch import PdRoleSwitchRestart
 from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
 from sglang.srt.runtime_context import get_disagg
 
+from sglang_recover import connections
+
 if TYPE_CHECKING:
     from sglang.srt.disaggregation.decode import DecodePreallocQueue, DecodeRequest
     from sglang.srt.managers.req import Req
@@ -19,13 +21,8 @@ _has_role = False
 _resumed: WeakSet[Req] = WeakSet()  # until the turn comes to ask for their prefill
 
 
-def is_wanted() -> bool:
-    """Outside the event loop, or once it has its role."""
-    return bool(get_disagg().disaggregation_mode != "null")
-
-
 def init_without_role(original: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
-    if not (is_wanted() and scheduler.is_initializing):
+    if not (connections.is_disaggregated() and scheduler.is_initializing):
         original(scheduler)
         return
     backend = TransferBackend(get_disagg().disaggregation_transfer_backend)
@@ -37,7 +34,7 @@ def init_without_role(original: Callable[[Scheduler], None], scheduler: Schedule
 def run_loops(original: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
     """The first loop ends as it does for SGLang's own change of roles."""
     global _has_role
-    if not is_wanted():
+    if not connections.is_disaggregated():
         original(scheduler)
         return
     try:

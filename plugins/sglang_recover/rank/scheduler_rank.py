@@ -18,6 +18,7 @@ from llm_recover.engine.rank.devices import refuse_exclusive_mode
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
 from llm_recover.errors import RecoverError, UsageError
+from sglang_recover import connections
 from sglang_recover.rank import events, host_cache, kv, lmcache_client, loader, peers, roles
 from sglang_recover.rank.kept_kv.keeper import Keeper
 from sglang_recover.rank.memory import GpuRankMemory, RankMemory
@@ -127,9 +128,9 @@ class SchedulerRank(RankCalls):
         return promotion
 
     def recover_connect(self, typed_names: dict[str, str]) -> None:
-        if host_cache.is_wanted():
+        if connections.has_host_pool():
             host_cache.attach(self._scheduler)
-        if lmcache_client.is_wanted():
+        if connections.has_lmcache():
             lmcache_client.attach(self._scheduler, typed_names)
         roles.take_role(self._scheduler)
 

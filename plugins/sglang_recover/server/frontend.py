@@ -14,7 +14,7 @@ import msgspec
 from fastapi import FastAPI
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
-from sglang.srt.runtime_context import get_memory, get_parallel, get_serving
+from sglang.srt.runtime_context import get_parallel, get_serving
 
 from llm_recover.contract.canary import Canary, joined
 from llm_recover.contract.kv import KvVerdict, Promotion, all_together
@@ -28,7 +28,7 @@ from llm_recover.engine.server.asgi import AgentMiddleware
 from llm_recover.engine.server.route_keeper import RouteKeeper
 from llm_recover.errors import RecoverError
 from llm_recover.system import unix
-from sglang_recover import routes
+from sglang_recover import connections, routes
 from sglang_recover.rank_calls import RankCalls
 from sglang_recover.server import canary, responses
 from sglang_recover.server.disaggregation import role
@@ -115,10 +115,10 @@ class SglangEngine(Engine):
         )
         # The ranks that divide a cache have kept the same.
         promotion = all_together([max(ranks, key=lambda rank: rank.seconds) for ranks in by_cache])
-        return msgspec.structs.replace(promotion, must_connect=_has_connections())
+        return msgspec.structs.replace(promotion, must_connect=connections.has_any())
 
     async def connect(self) -> None:
-        if _has_connections():
+        if connections.has_any():
             await self._until_idle()
             await role.take_role(self._manager, self._schedulers)
             await self._schedulers.call(
@@ -150,11 +150,6 @@ class SglangEngine(Engine):
     @functools.cached_property
     def _schedulers(self) -> Schedulers:
         return Schedulers(self._manager, self._line)
-
-
-def _has_connections() -> bool:
-    memory = get_memory()
-    return bool(memory.enable_hierarchical_cache or memory.enable_lmcache or role.is_wanted())
 
 
 def _data_parallel_ranks() -> Sequence[int | None]:

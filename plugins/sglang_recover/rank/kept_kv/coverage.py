@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_schedule
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule
 
+from sglang_recover import connections
 from sglang_recover.rank import kv
 from sglang_recover.rank.kept_kv.layout import Layout
 from sglang_recover.rank.kept_kv.rows import POSITION_MASK
@@ -26,9 +27,9 @@ def obstacle(scheduler: Scheduler, layout: Layout) -> str | None:
     algorithm = scheduler.spec_algorithm.name
     rows = [
         (kv.has_tensors_elsewhere(), "its attention backend has a part of the cache to itself"),
-        (get_disagg().disaggregation_mode != "null", "prefill and decode are on separate servers"),
-        (get_memory().enable_hierarchical_cache, "a host pool copies into its slots"),
-        (get_memory().enable_lmcache, "LMCache copies into its slots"),
+        (connections.is_disaggregated(), "prefill and decode are on separate servers"),
+        (connections.has_host_pool(), "a host pool copies into its slots"),
+        (connections.has_lmcache(), "LMCache copies into its slots"),
         (scheduler.model_config.is_encoder_decoder, "the model has an encoder's cache too"),
         (algorithm not in _SPECULATION, f"the drafts of {algorithm} are not kept"),
         (

@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 _role: PrefillRole | DecodeRole | None = None
 
 
-def is_wanted() -> bool:
-    return bool(get_disagg().disaggregation_mode != "null")
-
-
 def leave_bootstrap_port(original: object) -> None:
     """Its import takes seconds, which a promotion does not have."""
     if get_disagg().disaggregation_mode == "prefill":
