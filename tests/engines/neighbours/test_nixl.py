@@ -12,6 +12,7 @@ from harness.servers import ROOT, free_port
 from tests.engines import kept_kv
 from tests.engines.answers import assert_same_answers
 from tests.engines.kept_kv import BLOCK, new_salt, prompt_of
+from tests.support import metrics
 
 pytestmark = pytest.mark.engine
 
@@ -41,9 +42,7 @@ def offered_by(prefill):
 
 
 def transfers(decode):
-    lines = decode.http.get("/metrics").text.splitlines()
-    counts = [line for line in lines if line.startswith("vllm:nixl_bytes_transferred_count")]
-    return sum(float(line.split()[-1]) for line in counts)
+    return metrics.total(decode, "vllm:nixl_bytes_transferred_count")
 
 
 @pytest.mark.parametrize("release", ["vllm", pytest.param("vllm-previous", marks=pytest.mark.long)])

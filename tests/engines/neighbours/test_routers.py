@@ -7,6 +7,7 @@ import pytest
 from harness.engines import Protected, cpu_environment
 from harness.neighbours import Router
 from tests.engines import kept_kv
+from tests.support import metrics
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
@@ -21,9 +22,7 @@ def start(kind, directory, model, *flags):
 
 
 def successes(replica):
-    lines = replica.http.get("/metrics").text.splitlines()
-    names = "vllm:request_success_total", "sglang:num_requests_total"
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(names))
+    return metrics.total(replica, "vllm:request_success_total", "sglang:num_requests_total")
 
 
 def test_no_request_fails_and_neither_replica_is_ejected(kind, model, tmp_path, background):
