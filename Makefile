@@ -22,7 +22,8 @@ demo: env-$(ENGINE)
 test: lint env-vllm-previous env-sglang try-programs .tools/neighbours/.installed
 	$(PYTEST) -m "not gpu and not long" --durations=10
 
-test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs .tools/neighbours/.installed
+test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs .tools/neighbours/.installed \
+		.tools/ray/.installed
 	-$(MAKE) .tools/verbs/lib
 	$(PYTEST) -m long
 
@@ -64,6 +65,10 @@ criu: .tools/criu
 		haproxy:haproxy
 
 .tools/neighbours/.installed: requirements/neighbours.txt .venv-vllm/.installed
+	$(UV) pip install --quiet --python .venv-vllm --target $(@D) --no-deps -r $<
+	touch $@
+
+.tools/ray/.installed: requirements/ray.txt .venv-vllm/.installed
 	$(UV) pip install --quiet --python .venv-vllm --target $(@D) --no-deps -r $<
 	touch $@
 
