@@ -46,19 +46,24 @@ def print_report(report: chaos.Report) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["scriptable", *engines.ENGINES], default="scriptable")
-    parser.add_argument("--faults", type=int, help="default: 2000, or 100 on a real engine")
+    parser.add_argument("--hosts", action="store_true", help="the scriptable one, over four hosts")
+    parser.add_argument("--faults", type=int, help="default: 2000; 500 on hosts, 100 on a real one")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="run in this directory, and keep its logs")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         directory = arguments.keep or Path(name)
-        if arguments.engine == "scriptable":
+        problems = []
+        if arguments.hosts:
+            faults = arguments.faults or 500
+            report, problems = chaos.unleash_on_hosts(directory, faults, arguments.seed)
+        elif arguments.engine == "scriptable":
             report = run_scriptable(directory, arguments.faults or 2000, arguments.seed)
         else:
             kind = engines.ENGINES[arguments.engine]
             report = run_real(kind, directory, arguments.faults or 100, arguments.seed)
     print_report(report)
-    if problems := report.problems():
+    if problems := problems + report.problems():
         sys.exit("; ".join(problems))
 
 

@@ -29,10 +29,11 @@ TOKENS_BEFORE_KILL = 8
 MAX_RATIO = 2
 
 
-def pause_seconds(replica: Protected, layout: Layout) -> float:
+def pause_seconds(replica: Protected, layout: Layout, host: Protected | None = None) -> float:
+    """The rank dies on the `host` of the replica that is given, if it has several."""
     replica.wait_for("parked")
     settle()
-    victim = layout.kind.workers(replica.wait_for("serving").pids)[-1]
+    victim = layout.kind.workers((host or replica).wait_for("serving").pids)[-1]
     killed_at = []
 
     def kill() -> None:

@@ -29,9 +29,9 @@ class Layout:
 
     def environment(self, **extra):
         cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if self.flags else {}
-        env = cpu_environment(**cores, **self.kind.forking, **extra)
+        env = cpu_environment(**cores, **self.kind.forking)
         del env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]  # vLLM refuses it with several API servers
-        return env
+        return env | {name: str(value) for name, value in extra.items()}
 
     def on_rank(self, rank):
         """Headers and fields that send a request to one data-parallel rank."""

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
@@ -63,6 +64,13 @@ def criu():
 @pytest.fixture(scope="session")
 def program():
     return lambda name: find_program(name) or skip_except_in_ci(f"{name} is not on PATH")
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    """For a test that makes network namespaces."""
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        skip_except_in_ci("a network namespace needs root")
 
 
 def skip_except_in_ci(reason):

@@ -13,6 +13,10 @@ class ProtocolError(RecoverError):
     """A peer sent something that is not a valid message."""
 
 
+class VersionError(ProtocolError):
+    """A peer speaks another version of the protocol."""
+
+
 class GmsError(RecoverError):
     """GMS refused a request or could not be reached."""
 

@@ -116,6 +116,9 @@ class Options:
     drain_timeout: float = _option(
         30.0, _seconds, "SECONDS", "How long requests may take to finish after SIGTERM."
     )
+    peer_certificate: Path | None = _option(
+        None, _path, "PATH", "What the hosts of one replica know each other by."
+    )
     snapshot_dir: Path | None = _option(None, _path, "PATH", "Keep snapshots here. Needs root.")
     snapshot_compression: bool = _option(True, _switch, "", "Compress snapshots, as by default.")
     snapshot_multi_gpu: bool = _option(

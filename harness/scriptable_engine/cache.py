@@ -1,6 +1,9 @@
 """A KV pool on the first rank's device. It holds the name of each engine that has had it."""
 
 import ctypes
+import itertools
+import threading
+import time
 
 from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.engine.kv.pages import KvPages
@@ -29,8 +32,20 @@ class ScriptedCache:
         earlier = names[1:]
         self._write(b" ".join([*names, engine.id.encode()]))
         print(f"{verdict.name}: the cache has served {len(earlier)} engines")
+        if engine.scripted("guard-cache"):
+            threading.Thread(target=self._keep_writing, daemon=True).start()
         tokens = TOKENS_PER_ENGINE * len(earlier) if engine.scripted("holds-tokens") else 0
         return Promotion({"back_kv": 0.0}, tokens)
+
+    def _keep_writing(self):
+        """As kernels do that are still running. It notices any other writer. On the host only."""
+        cell = ctypes.c_uint64.from_address(self._region.address + _NAMES_BYTES)
+        first = cell.value + 1
+        for count in itertools.count(first):
+            cell.value = count
+            time.sleep(0.004)
+            if cell.value != count:
+                (self._engine.script / "overlap").touch()
 
     def _read(self):
         buffer = ctypes.create_string_buffer(_NAMES_BYTES)

@@ -1,8 +1,10 @@
 """The engine's flags, and the plugin that reads them for the supervisor."""
 
 import argparse
+import os
 from pathlib import Path
 
+from llm_recover.contract.hosts import Hosts, Seat
 from llm_recover.contract.plugin import Endpoint, Service, Tls
 
 MODULE = "harness.scriptable_engine"
@@ -24,8 +26,21 @@ def parse(arguments):
     parser.add_argument("--key-password")
     parser.add_argument("--renew", action="store_true")
     parser.add_argument("--gpus", type=int, default=0)
+    parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--node-rank", type=int, default=0)
+    parser.add_argument("--leader-host")
+    parser.add_argument("--leader-port", type=int)
+    parser.add_argument("--every-api", action="store_true")
     parser.add_argument("--worker", action="store_true")
     return parser.parse_args(arguments)
+
+
+def _hosts_of(args):
+    if args.nodes == 1:
+        return None
+    front = "api" if args.every_api or not args.node_rank else "nothing"
+    seat = Seat("node", args.node_rank, 1, args.nodes, front)
+    return Hosts(seat, args.leader_host, args.leader_port)
 
 
 class AllButOnce:
@@ -38,7 +53,7 @@ class Plugin:
         return MODULE in command
 
     def check_installation(self):
-        return None
+        return os.environ.get("SCRIPTED_VERSION")
 
     def describe(self, command):
         args = parse(command[command.index(MODULE) + 1 :])
@@ -62,6 +77,7 @@ class Plugin:
             steering_routes=["/abort"],
             describing_routes=["/v1/models"],
             queue_gauge="scripted",
+            hosts=_hosts_of(args),
         )
 
     def environment(self, scratch, own_network):

@@ -4,8 +4,11 @@ import asyncio
 import random
 from pathlib import Path
 
+import msgspec
+
 from harness.scriptable_engine.adapters import ScriptedAdapters
 from harness.scriptable_engine.cache import ScriptedCache
+from harness.scriptable_engine.parts import OtherParts
 from harness.scriptable_engine.rank import Rank
 from harness.scriptable_engine.settings import ScriptedSettings
 from llm_recover.contract.canary import Canary
@@ -19,7 +22,7 @@ from llm_recover.memory.host import HOST
 
 
 class Engine:
-    def __init__(self, line, script):
+    def __init__(self, line, script, other_parts=0):
         self.line = line  # None without a supervisor
         self.script = script
         self.parked = False
@@ -32,6 +35,7 @@ class Engine:
         self.settings = ScriptedSettings(self)
         self.texts = {}
         self.cache = ScriptedCache(self)
+        self.other_parts = OtherParts(self, other_parts)
 
     @property
     def id(self):
@@ -61,7 +65,7 @@ class Engine:
     def describe_inputs(self):
         return self.texts | {"tokenizer": self.scripted("other-tokenizer")}
 
-    def load(self, gpus):
+    def load(self, gpus, node=0):
         devices = [HOST]
         if gpus:
             from llm_recover.memory.cuda import visible_gpus
@@ -71,11 +75,13 @@ class Engine:
             claim_device(self.line, device)
         asyncio.run(self.while_scripted("slow-load"))
         model = self.script / "model.bin"
-        self.ranks = [Rank(self, n, device, model) for n, device in enumerate(devices)]
+        numbered = enumerate(devices, node * len(devices))
+        self.ranks = [Rank(self, number, device, model) for number, device in numbered]
 
     async def warm_up(self):
+        await self.other_parts.gather()
         if not self.line.assignment.is_shadow or self.scripted("borrow-early"):
-            self.cache.take_over(KvVerdict.EMPTY)
+            await self._take_over(KvVerdict.EMPTY, 0)
         await self.while_scripted("slow-start")
         if self.scripted("no-rebuild") or self.line.assignment.run_loader:
             self.line.send(RunsLoader("scripted"))
@@ -87,6 +93,9 @@ class Engine:
     async def score_canary(self):
         """Of the weights, it sees only each rank's first byte."""
         first_bytes = [-rank.read(1)[0] for rank in self.ranks]
+        first_bytes += [
+            -byte for part in await self.other_parts.call("first bytes") for byte in part
+        ]
         score = -2.5 if self.scripted("wrong-canary") else -2.0
         if self.scripted("noisy"):  # far beyond what float32 allows, and not alike in two engines
             score += self.noise.uniform(-0.05, 0.05)
@@ -97,7 +106,9 @@ class Engine:
         return Canary("float32", [*first_bytes, score])
 
     async def plans(self):
-        return [RankPlan(rank.plan, KvPlan(0, 0)) for rank in self.ranks]
+        theirs = [plan for part in await self.other_parts.call("plans") for plan in part]
+        ours = [RankPlan(rank.plan, KvPlan(0, 0)) for rank in self.ranks]
+        return ours + msgspec.convert(theirs, list[RankPlan])
 
     async def park(self):
         self.parked = True
@@ -107,6 +118,10 @@ class Engine:
         if self.scripted("fail-promotion"):
             raise MemoryError("scripted")
         self.parked = False
+        return await self._take_over(verdict, timeout)
+
+    async def _take_over(self, verdict, timeout):
+        await self.other_parts.call("take over", verdict.value, timeout)
         return self.cache.take_over(verdict, timeout)
 
     def check(self):

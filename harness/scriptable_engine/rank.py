@@ -72,4 +72,5 @@ def _plan_a_load(assignment, device, model):
     name = f"load-by-{assignment.engine}"
     files = {str(model): files_identity([model])} if model.exists() else {}
     key = SetKey(device, name)
-    return WeightsPlan(name, assignment.gms_sockets[0], key, True, "scripted", files)
+    gms = assignment.gms_sockets[0]
+    return WeightsPlan(name, gms, key, True, "scripted", files, assignment.host)

@@ -70,14 +70,15 @@ def run(args):
     if not is_supervised():
         asyncio.run(serve_stock(args))
         return
-    engine = Engine(lifeline.join(Role.SERVER), args.script)
+    other_parts = 0 if args.every_api else args.nodes - 1
+    engine = Engine(lifeline.join(Role.SERVER), args.script, other_parts)
     if engine.scripted("fail-start"):
         print("scripted: no such model")
         sys.exit(7)
     asyncio.run(engine.while_scripted("slow-import"))
     with engine.line.failures_reported():
         engine.read_inputs(args)
-    engine.load(args.gpus)
+    engine.load(args.gpus, args.node_rank)
     engine.connections = open_scripted_connections(engine)
     if engine.scripted("semaphore"):  # as a progress bar makes one
         engine.lock = multiprocessing.get_context("spawn").Lock()

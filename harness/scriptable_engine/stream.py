@@ -95,6 +95,7 @@ class Generation:
         if number in self.body.get("wait_at", []):
             await self.engine.while_scripted(f"wait-at-{number}")
         await asyncio.sleep(self.body.get("seconds", 0))
+        await self.engine.other_parts.step()
         progress.count_step()
         if self.body.get("if_resumed") and not self.journal.is_resumed:
             return

@@ -5,6 +5,7 @@ SGLang calls the two entry points below, and the supervisor uses `command.PLUGIN
 
 - the launcher: `flags` and `refusals`;
 - the API server: the package `server`, with the classes of its routes in `routes`;
+- the launcher of a further node: `follower`, with the flags for that in `hosts`;
 - each scheduler: the package `rank`, which the API server reaches through `rank_calls`;
 - each of several tokenizer workers: `worker_app`, and then the same as the API server;
 - the detokenizer and the data-parallel controller: `relays`.

@@ -10,7 +10,7 @@ from llm_recover import options
 from llm_recover.contract.plugin import Endpoint, Service, Tls, idle_seconds
 from llm_recover.engine import lmcache, serve_command
 from llm_recover.engine.server.routes import always_refused, repeatable
-from sglang_recover import routes
+from sglang_recover import hosts, routes
 from sglang_recover.coupling import COUPLING
 
 _KEEP_ALIVE_VARIABLE = "SGLANG_TIMEOUT_KEEP_ALIVE"
@@ -72,6 +72,7 @@ class SglangPlugin:
             takes_api_key=True,
             kv_tokens=("/server_info", r'"max_total_num_tokens":\s*(\d+)'),
             inspector="sglang_recover.inspector",
+            hosts=hosts.read(args.engine_arguments),
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:

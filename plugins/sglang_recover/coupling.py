@@ -53,6 +53,11 @@ _IN_THE_API_SERVER = [
         "Its warm-up calls the public port, where a shadow would reach the primary.",
     ),
     Patch(
+        "sglang.srt.entrypoints.server_utils.launch_dummy_health_check_server",
+        "follower.serve_health_privately",
+        "A further node has a small server of its own, which would take the gateway's port.",
+    ),
+    Patch(
         "sglang.srt.server_args.PortArgs.init_new",
         "leftovers.report",
         "A killed engine leaves its socket files behind, and a file in /dev/shm.",
@@ -120,6 +125,11 @@ _IN_THE_SCHEDULER = [
         f"{_SCHEDULER}._finish_generate_request",
         "rank.scheduler.admit",
         "No request can bring earlier output with it, and an adapter's id in its key is random.",
+    ),
+    Patch(
+        "sglang.srt.lora.lora_config.LoRAConfig.__init__",
+        "rank.scheduler.read_adapter",
+        "An adapter is named by a copy that only the first node has.",
     ),
     Patch(
         f"{_SCHEDULER}._add_request_to_queue",

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 from sglang.srt.environ import envs
 
 from llm_recover import options
+from llm_recover.contract.hosts import Rendezvous, address_of
 from llm_recover.contract.roles import Role
 from llm_recover.engine.server import several
 from llm_recover.system import ports
 from llm_recover.system.console import exit_on_error
-from sglang_recover import refusals
+from sglang_recover import hosts, refusals
 from sglang_recover.command import SERVE_COMMAND, endpoint_of
 from sglang_recover.server import inputs
 
@@ -43,26 +44,31 @@ def add_own_flags(parser: argparse.ArgumentParser) -> None:
 def act_on_flags(
     original: Callable[..., ServerArgs], cls: type[ServerArgs], args: argparse.Namespace
 ) -> ServerArgs:
-    role = Role.LAUNCHER if args.tokenizer_worker_num > 1 else Role.SERVER
+    has_api = args.nnodes <= 1 or args.node_rank == 0
+    role = Role.SERVER if has_api and args.tokenizer_worker_num <= 1 else Role.LAUNCHER
     check = refusals.check_arguments
     with exit_on_error("llm-recover"):
-        if SERVE_COMMAND.activate(args, args.enable_recover, check, endpoint_of, role):
+        is_on = args.enable_recover
+        assignment = SERVE_COMMAND.activate(args, is_on, check, endpoint_of, role, hosts.hosts_of)
+        if assignment:
             args.ssl_keyfile_password = None  # the gateway's alone, as the key is
             inputs.use_pinned(args)
-            _take_own_ports(args)
+            _take_own_ports(args, assignment.rendezvous)
             if args.disaggregation_mode == "decode":  # by default a shadow would take a host pool
                 backup = args.disaggregation_decode_retraction_backup
                 args.disaggregation_decode_retraction_backup = backup or "cpu_tensor"
-            if role is Role.LAUNCHER:
+            if has_api and role is Role.LAUNCHER:
                 _prepare_tokenizer_workers(args)
     return original(cls, args)
 
 
-def _take_own_ports(args: argparse.Namespace) -> None:
-    """On one host nobody outside the engine needs these, and a shadow could not have the same."""
+def _take_own_ports(args: argparse.Namespace, rendezvous: Rendezvous | None) -> None:
+    """Nobody outside the engine needs these, and a shadow could not have the same."""
     args.nccl_port = None  # SGLang then finds a free one
     args.dist_init_addr = None
-    if (args.attn_dp_size or 1) > 1:  # it would count from --port
+    if rendezvous:
+        args.dist_init_addr = address_of(rendezvous.leader_host, rendezvous.first_port)
+    elif (args.attn_dp_size or 1) > 1:  # it would count from --port
         args.dist_init_addr = f"127.0.0.1:{ports.claim_block()}"
 
 

@@ -38,13 +38,14 @@ def for_launcher() -> list[Hook]:
 
 
 def for_api_server() -> list[Hook]:
-    from sglang_recover import leftovers
+    from sglang_recover import follower, leftovers
     from sglang_recover.server import frontend, prompts, resume, unstreamed
     from sglang_recover.server.disaggregation import role
 
     return [
         frontend.bind_private_socket,
         frontend.leave_warm_up_to_agent,
+        follower.serve_health_privately,
         leftovers.report,
         resume.dispatch,
         resume.stream_outputs,
@@ -81,6 +82,7 @@ def for_scheduler() -> list[Hook]:
         calls.finish_turn,
         events.create_publisher,
         scheduler.admit,
+        scheduler.read_adapter,
         seeds.enqueue,
         *recording.HOOKS,
     ]

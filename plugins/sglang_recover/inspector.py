@@ -40,6 +40,9 @@ def inspect(args: argparse.Namespace, found: Inspection) -> None:
         found.unchecked.append(lmcache.UNCHECKED)
     if args.attn_cp_size > 1 or args.dcp_size > 1:
         found.unchecked.append(inspection.never_ran("context parallelism"))
+    shares_cache = args.enable_lmcache or args.enable_hierarchical_cache
+    if args.nnodes > 1 and (shares_cache or args.disaggregation_mode != "null"):
+        found.unchecked.append(inspection.never_ran("a KV connector over several hosts"))
     found.processes = _count_processes(args)
     inspection.note_missing_files(found, args.chat_template, args.completion_template)
     with inspection.reading_model(args.model_path, found):
@@ -52,9 +55,12 @@ def inspect(args: argparse.Namespace, found: Inspection) -> None:
 
 
 def _count_processes(args: argparse.Namespace) -> int:
+    schedulers = args.dp_size * args.pp_size * args.tp_size // max(args.nnodes, 1)
+    has_controller = args.dp_size * args.attn_dp_size > 1
+    if args.node_rank:
+        return int(1 + has_controller + schedulers)
     servers = args.tokenizer_worker_num
-    helpers = 1 + (servers > 1) + (args.dp_size * args.attn_dp_size > 1)  # with the detokenizer
-    return int(servers + helpers + args.dp_size * args.pp_size * args.tp_size)
+    return int(servers + (servers > 1) + 1 + has_controller + schedulers)  # with the detokenizer
 
 
 if __name__ == "__main__":

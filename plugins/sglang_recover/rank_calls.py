@@ -2,7 +2,8 @@
 
 A call goes over SGLang's own RPC, which brings it to all ranks between the same two steps. Each
 rank replies on a socket of ours: SGLang's replies lack the earlier stages of a pipeline, and do not
-say which data-parallel rank has sent them.
+say which data-parallel rank has sent them. Over several hosts anybody can reach that socket, so a
+reply follows the engine's secret.
 
 `SchedulerRank` implements the methods, in a module that the API server does not import, because
 that would import the model loader.
@@ -12,11 +13,14 @@ from pathlib import Path
 from typing import Protocol
 
 from msgspec import Raw, Struct
+from sglang.srt.utils.network import NetworkAddress
 
 from llm_recover.contract.control import Assignment
+from llm_recover.contract.hosts import address_of, is_loopback
 from llm_recover.contract.kv import Promotion
 from llm_recover.contract.plans import RankPlan
 from llm_recover.contract.roles import Place
+from llm_recover.system import ports
 
 # It tells our requests from SGLang's own.
 PREFIX = "recover_"
@@ -30,8 +34,15 @@ class Reply(Struct):
     result: Raw
 
 
-def reply_address(assignment: Assignment) -> str:
-    return f"ipc://{Path(assignment.http_socket).with_name('ranks.sock')}"
+def reply_address(assignment: Assignment, to_bind: bool = False) -> str:
+    rendezvous = assignment.rendezvous
+    if rendezvous is None:
+        return f"ipc://{Path(assignment.http_socket).with_name('ranks.sock')}"
+    host = NetworkAddress.resolve_host(rendezvous.leader_host)
+    if to_bind and not is_loopback(rendezvous.leader_host):
+        host = "::" if ":" in host else "0.0.0.0"
+    last_port = rendezvous.first_port + ports.BLOCK - 1  # SGLang uses the first fourteen
+    return f"tcp://{address_of(host, last_port)}"
 
 
 class RankCalls(Protocol):

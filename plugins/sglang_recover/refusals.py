@@ -10,8 +10,8 @@ from llm_recover.engine.refusals import (
     NO_CANARY,
     NOT_BUILT,
     OFFLOADS,
-    ONE_HOST,
     OWN_MEMORY,
+    OWN_PROCESSES,
     PYTHON_SERVER,
     WRITES_WEIGHTS,
     Row,
@@ -22,7 +22,7 @@ from llm_recover.engine.refusals import (
 # Flags that are refused whenever they are given, by reason.
 REFUSED_IF_SET = {
     PYTHON_SERVER: ("grpc_mode", "grpc_port", "enable_http2", "encoder_only"),
-    ONE_HOST: ("use_ray",),
+    OWN_PROCESSES: ("use_ray",),
     NO_CANARY: ("dllm_algorithm",),
     OWN_MEMORY: (
         "enable_memory_saver",
@@ -51,10 +51,6 @@ REFUSED_IF_SET = {
     "SGLang cannot shrink a sharded cache to make room for a shadow": ("enable_kv_cache_sharding",),
     "later engines need the model's configuration files": ("delete_ckpt_after_loading",),
     "a shadow has too little KV cache for them": ("warmups",),
-}
-_REFUSED_ABOVE_ONE = {
-    "detokenizer_worker_num": "the router before them cannot be watched",
-    "nnodes": ONE_HOST,
 }
 
 
@@ -90,15 +86,22 @@ def check_arguments(args: argparse.Namespace) -> None:
     for reason, names in REFUSED_IF_SET.items():
         for name in names:
             rows.append((given[name], _flag(name), reason))
-    for name, reason in _REFUSED_ABOVE_ONE.items():
-        count = given[name] or 1
-        rows.append((count > 1, _flag(name), reason))
     if args.kv_events_config:
         events = KVEventsConfig.from_cli(args.kv_events_config)
         rows += event_rows(events.publisher, [events.endpoint, events.replay_endpoint])
     publishes_load = (args.load_publish_endpoint or "").strip().lower() not in ("", "off")
     refuse(
         *rows,
+        (
+            (args.detokenizer_worker_num or 1) > 1,
+            "--detokenizer-worker-num",
+            "the router before them cannot be watched",
+        ),
+        (
+            args.nnodes > 1 and envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.get(),
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE",
+            "a primary and its shadow would meet at the same store",
+        ),
         (publishes_load, "--load-publish-endpoint", CONNECTS),
         (
             str(args.speculative_algorithm).upper() == "UNO",

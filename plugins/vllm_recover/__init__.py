@@ -2,6 +2,7 @@
 
 The supervisor uses `command.PLUGIN`, and vLLM calls `register`. `coupling` lists every patch. The
 code for vLLM's processes is in `server`, `coordinator`, `core` and `rank`.
+`hosts` reads a command's place among several.
 `kv` is how the core keeps the KV cache, and `connectors` how it shares it. `cpu` runs it all
 without a GPU.
 """

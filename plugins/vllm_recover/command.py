@@ -9,7 +9,7 @@ from llm_recover import options
 from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service, Tls, idle_seconds
 from llm_recover.engine import lmcache, serve_command
 from llm_recover.engine.server.routes import always_refused, repeatable
-from vllm_recover import routes
+from vllm_recover import hosts, routes
 from vllm_recover.connectors import kinds
 from vllm_recover.coupling import COUPLING
 
@@ -83,6 +83,7 @@ class VllmPlugin(EnginePlugin):
             takes_api_key=True,
             kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
             inspector="vllm_recover.inspector",
+            hosts=hosts.read(args.engine_arguments),
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:

@@ -115,6 +115,13 @@ IN_CORE = [
         "A grammar must see the earlier output, and our own scheduler would displace the user's.",
     ),
 ]
+IN_WORKERS_ON_SEVERAL_HOSTS = [
+    Patch(
+        "vllm.lora.worker_manager.get_adapter_absolute_path",
+        "rank.worker.find_adapter",
+        "A request names its adapter by a copy that only its API server's host has.",
+    ),
+]
 
 # The code named here applies these itself: to one object, or for a part of the start.
 APPLIED_LOCALLY = [
@@ -222,6 +229,7 @@ COUPLING = Coupling(
         *IN_EVERY_PROCESS,
         *IN_API_SERVER,
         *IN_CORE,
+        *IN_WORKERS_ON_SEVERAL_HOSTS,
         *APPLIED_LOCALLY,
     ],
     assigned=[

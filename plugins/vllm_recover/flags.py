@@ -10,7 +10,7 @@ from llm_recover import options
 from llm_recover.contract.roles import Role
 from llm_recover.engine.server import several
 from llm_recover.system.console import exit_on_error
-from vllm_recover import patching, refusals
+from vllm_recover import hosts, patching, refusals
 from vllm_recover.command import SERVE_COMMAND, endpoint_of
 from vllm_recover.server import inputs
 
@@ -54,12 +54,14 @@ def _parse_known_args(
 def _act_on(args: argparse.Namespace) -> None:
     switched_on = "plugin" in args
     servers = count_servers(args)
-    role = Role.LAUNCHER if servers > 1 else Role.SERVER
+    role = Role.SERVER if servers == 1 else Role.LAUNCHER
     check = refusals.check_arguments
-    assignment = SERVE_COMMAND.activate(args, switched_on, check, endpoint_of, role)
+    assignment = SERVE_COMMAND.activate(args, switched_on, check, endpoint_of, role, hosts.hosts_of)
     if not assignment:
         return
     inputs.use_pinned(args)
+    if assignment.rendezvous:
+        hosts.meet_at(assignment.rendezvous, args)
     args.uds = assignment.http_socket
     # Last means outermost, so that the user's middleware sees the real client.
     args.middleware = [*args.middleware, "vllm_recover.server.frontend.Middleware"]
@@ -70,7 +72,15 @@ def _act_on(args: argparse.Namespace) -> None:
 
 
 def count_servers(args: argparse.Namespace) -> int:
-    """Only `vllm serve` starts several, and by default one for each data-parallel rank."""
+    """Only `vllm serve` starts several, and by default one for each rank that they balance."""
     if SERVE_COMMAND.server_module in sys.orig_argv:
         return 1
-    return int(args.api_server_count or args.data_parallel_size)
+    if hosts.is_headless(args):
+        return 0
+    if args.api_server_count:
+        return int(args.api_server_count)
+    if args.data_parallel_external_lb or args.data_parallel_rank is not None:
+        return 1
+    if args.data_parallel_hybrid_lb or args.data_parallel_start_rank is not None:
+        return int(args.data_parallel_size_local or 1)
+    return int(args.data_parallel_size)

@@ -1,6 +1,7 @@
 """Reads a command with vLLM's own parser, and applies a real start's refusals."""
 
 import argparse
+import math
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -8,7 +9,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from llm_recover.contract.inspection import Inspection
 from llm_recover.engine import inspection, lmcache
-from vllm_recover import flags, refusals
+from vllm_recover import flags, hosts, refusals
 from vllm_recover.command import SERVE_COMMAND
 
 # vLLM's defaults on a large GPU.
@@ -29,6 +30,10 @@ def inspect(args: argparse.Namespace, found: Inspection) -> None:
         refusals.check_arguments(args)
     found.forced = ["--uds", "--middleware (one more)", "--worker-cls"]
     found.forced.append("--enable-extensible-kv-cache")
+    if hosts.hosts_of(args):
+        found.forced.append("--master-port and --data-parallel-rpc-port, anew for each engine")
+        if args.kv_transfer_config or args.kv_offloading_size:
+            found.unchecked.append(inspection.never_ran("a KV connector over several hosts"))
     if args.kv_transfer_config:
         found.forced.append("kv_load_failure_policy=recompute, and a suffix of engine_id")
     transfer = args.kv_transfer_config
@@ -54,8 +59,11 @@ def _count_processes(args: argparse.Namespace) -> int:
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
     workers *= args.prefill_context_parallel_size
     per_core = 1 + workers if workers > 1 else 1  # a lone worker runs inside its core
-    helpers = (servers > 1) + (args.data_parallel_size > 1)
-    return int(servers + helpers + args.data_parallel_size * per_core)
+    of_all_ranks = args.data_parallel_size * per_core
+    if several := hosts.hosts_of(args):
+        of_all_ranks = math.ceil(of_all_ranks * several.seat.count / several.seat.total)
+    has_coordinator = args.data_parallel_size > 1 and (several is None or several.seat.leads)
+    return int(servers + (servers != 1) + has_coordinator + of_all_ranks)
 
 
 if __name__ == "__main__":

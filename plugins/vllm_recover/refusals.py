@@ -14,8 +14,8 @@ from llm_recover.engine.refusals import (
     NO_CANARY,
     NOT_BUILT,
     OFFLOADS,
-    ONE_HOST,
     OWN_MEMORY,
+    OWN_PROCESSES,
     PYTHON_SERVER,
     WRITES_WEIGHTS,
     Row,
@@ -40,28 +40,28 @@ def check_arguments(args: argparse.Namespace) -> None:
     # much of vLLM.
     from vllm_recover import compat
 
-    has_remote_ranks = args.data_parallel_size_local not in (None, args.data_parallel_size)
+    is_external = args.data_parallel_external_lb or args.data_parallel_rank is not None
+    spans_followers = is_external and 1 < args.data_parallel_size < args.nnodes
     offloads = args.kv_offloading_size is not None
     refuse(
-        (args.headless or args.api_server_count == 0, "--headless", ONE_HOST),
         (args.grpc, "--grpc", PYTHON_SERVER),
         (envs.VLLM_USE_RUST_FRONTEND, "VLLM_USE_RUST_FRONTEND", PYTHON_SERVER),
         (args.worker_cls != "auto", "--worker-cls", "use --worker-extension-cls, which works"),
-        (args.nnodes > 1, "--nnodes", ONE_HOST),
         (
             args.distributed_executor_backend not in (None, "uni", "mp"),
             "this --distributed-executor-backend",
-            ONE_HOST,
+            OWN_PROCESSES,
         ),
-        (args.data_parallel_backend != "mp", "this --data-parallel-backend", ONE_HOST),
-        (has_remote_ranks, "a --data-parallel-size-local below the size", ONE_HOST),
-        (args.data_parallel_start_rank, "--data-parallel-start-rank", ONE_HOST),
-        (args.data_parallel_rank is not None, "--data-parallel-rank", ONE_HOST),
-        (args.data_parallel_external_lb, "--data-parallel-external-lb", ONE_HOST),
+        (args.data_parallel_backend != "mp", "this --data-parallel-backend", OWN_PROCESSES),
+        (
+            args.enable_lora and spans_followers,
+            "--enable-lora, with the external balancer and ranks that span nodes",
+            "a node can compare its adapters only with the leader's",
+        ),
         (
             args.data_parallel_multi_port_external_lb,
             "--data-parallel-multi-port-external-lb",
-            "a replica has one port",
+            "a host has one port",
         ),
         (args.enable_fault_tolerance, "--enable-fault-tolerance", "both would handle a failure"),
         (

@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from llm_recover.contract.plans import RUNGS
-from llm_recover.supervisor import replica
+from llm_recover.supervisor import host, replica
 from tests.policy.world.history import live_through
 
 # A sleep of less than the virtual clock's microsecond ends at once, which is as good.
@@ -93,15 +93,16 @@ def test_a_hundred_thousand_in_all(tmp_path):
             id="nothing is fenced",
         ),
         pytest.param(
-            "_SECONDS, promote.kv_verdict)",
-            "_SECONDS, KvVerdict.KEEP)",
+            "_take_over(engine, promote.kv_verdict)",
+            "_take_over(engine, KvVerdict.KEEP)",
             "a KV cache was kept unverified after a fault",
             id="the KV cache is always kept",
         ),
     ],
 )
 def test_a_planted_fault_is_caught(right, wrong, broken_rule, tmp_path):
-    source = inspect.getsource(replica)
+    source = inspect.getsource(host) + inspect.getsource(replica)
+    source = source.replace(f"from {host.__name__} import Host\n", "")
     assert source.count(right) == 1
     faulty = {"__name__": replica.__name__}
     exec(source.replace(right, wrong), faulty)

@@ -10,11 +10,13 @@ from pathlib import Path
 import msgspec
 
 from llm_recover import options
+from llm_recover.contract.hosts import Hosts, is_loopback
 from llm_recover.contract.inspection import Inspection, StepShape
 from llm_recover.contract.plugin import plugin_for
 from llm_recover.engine.rank import budget
 from llm_recover.errors import RecoverError, UsageError
 from llm_recover.servers.background import usable_gpus
+from llm_recover.supervisor.hosts import trust
 from llm_recover.system.console import printable
 from llm_recover.system.units import MIB, format_bytes
 
@@ -25,7 +27,7 @@ _APART = {options.CPU_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE
 
 
 class ShadowCost(msgspec.Struct):
-    """A rough estimate for one shadow."""
+    """A rough estimate for one shadow, on this host."""
 
     host_bytes: int
     bytes_on_each_gpu: int | None  # None without the model's configuration
@@ -54,6 +56,8 @@ def check(command: Sequence[str], flags: Mapping[str, str]) -> Verdict:
             found.unchecked.append("the engine's own flags: it is not installed beside llm-recover")
         chosen = options.resolve({**service.flags, **flags}, os.environ)
         service.check_snapshots(bool(chosen.snapshot_dir))
+        if service.hosts:
+            found.unchecked += _check_hosts(service.hosts, chosen.peer_certificate)
     except UsageError as error:
         found.causes.append(str(error))
     if not found.causes and not usable_gpus():
@@ -76,6 +80,21 @@ def print_verdict(verdict: Verdict) -> None:
         if verdict.shadow.bytes_on_each_gpu:
             costs.append(f"{format_bytes(verdict.shadow.bytes_on_each_gpu)} on each GPU")
         _print_list("A shadow costs roughly", costs)
+
+
+def _check_hosts(hosts: Hosts, certificate: Path | None) -> list[str]:
+    """Returns what it cannot check. The certificate may be given only where the command runs."""
+    role = "leads" if hosts.seat.leads else "follows the leader"
+    unchecked = [
+        f"the other hosts: this is {hosts.seat.name}, and {role} at {hosts.leader_address}"
+    ]
+    if certificate and certificate.exists():
+        trust.load(certificate)
+    elif certificate:
+        unchecked.append(f"the peer certificate {certificate}: it is not here")
+    elif not is_loopback(hosts.leader_host):
+        unchecked.append(f"the peer certificate: no start goes without one; {trust.REMEDY}")
+    return unchecked
 
 
 def _print_list(title: str, entries: Sequence[str]) -> None:

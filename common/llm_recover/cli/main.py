@@ -117,6 +117,15 @@ def doctor(
         Path | None,
         typer.Option("--criu", "--recover-criu", envvar="LLM_RECOVER_CRIU", help="The program."),
     ] = None,
+    peer_certificate: Annotated[
+        Path | None,
+        typer.Option(
+            "--peer-certificate",
+            "--recover-peer-certificate",
+            envvar="LLM_RECOVER_PEER_CERTIFICATE",
+            help="Also check what a replica over several hosts needs.",
+        ),
+    ] = None,
     as_json: _Json = False,
 ) -> None:
     """Check this machine, and say which rungs of recovery it offers."""
@@ -128,7 +137,8 @@ def doctor(
 
     with exit_on_error("llm-recover"):
         program = _as_option("criu", criu).criu
-    report = asyncio.run(examine(program))
+        certificate = _as_option("peer_certificate", peer_certificate).peer_certificate
+    report = asyncio.run(examine(program, certificate))
     if as_json:
         print(msgspec.json.encode(report).decode())
     else:
@@ -149,6 +159,15 @@ def failover(
 
     with exit_on_error("llm-recover"):
         print_tables(fail_over(_replica_directory(directory), timeout))
+
+
+@app.command("peer-certificate")
+def create_peer_certificate(path: Annotated[Path, typer.Argument(help="A new file.")]) -> None:
+    """Make the file by which the hosts of one replica know each other. Copy it to each."""
+    from llm_recover.supervisor.hosts import trust
+
+    with exit_on_error("llm-recover"):
+        trust.create(path.expanduser())
 
 
 @snapshot.command(**_TAKES_A_COMMAND)

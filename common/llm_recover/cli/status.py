@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from llm_recover.contract.status import EngineStatus, Recovery, Status
+from llm_recover.contract.status import EngineStatus, HostStatus, Recovery, Status
 from llm_recover.supervisor.client import NotRunningError, get_status
 from llm_recover.system.console import print_table, printable
 from llm_recover.system.units import format_bytes
@@ -60,6 +60,10 @@ def print_tables(status: Status) -> None:
     print()
     engines = [_engine_row(engine) for engine in status.engines]
     print_table(["engine", "state", "started from", "start took", "pids"], engines)
+    if status.hosts:
+        print()
+        hosts = [_host_row(host) for host in status.hosts]
+        print_table(["host", "state", "machine", "supervisor", "GMS holds", "pids"], hosts)
     if status.recoveries:
         print()
         latest = [_recovery_row(recovery) for recovery in status.recoveries[-_SHOWN_RECOVERIES:]]
@@ -82,6 +86,12 @@ def _engine_row(engine: EngineStatus) -> list[str]:
     start_took = "" if engine.start_seconds is None else f"{engine.start_seconds:.1f} s"
     pids = " ".join(map(str, engine.pids))
     return [engine.id, engine.state, engine.started_from, start_took, pids]
+
+
+def _host_row(host: HostStatus) -> list[str]:
+    weights = format_bytes(host.gms.committed_bytes) if host.gms else ""
+    parts = "; ".join(f"{name}: {' '.join(map(str, pids))}" for name, pids in host.parts.items())
+    return [host.name, host.state, host.machine or "", str(host.pid or ""), weights, parts]
 
 
 def _recovery_row(recovery: Recovery) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from llm_recover.contract.canary import Canary
 from llm_recover.contract.client_state import Adapter, Setting
+from llm_recover.contract.hosts import Rendezvous
 from llm_recover.contract.kv_events import Announced, KvEvents, ListAnnounced
 from llm_recover.contract.operations import AnyOperation
 from llm_recover.contract.pins import Input, Location
@@ -62,6 +63,11 @@ class Assignment(Message):
     seed: int  # for a clone's random state; the ranks of one engine must share theirs
     secret: str  # known to this engine's processes alone
     canary: Canary | None = None  # the one to reproduce; None for the first engine
+    rendezvous: Rendezvous | None = None  # if the engine has parts on several hosts
+
+    @property
+    def host(self) -> str:
+        return self.rendezvous.seat.name if self.rendezvous else ""
 
     @property
     def is_shadow(self) -> bool:
@@ -131,6 +137,12 @@ class PinInput(Message):
 
 class PinAdapter(Message):
     input: Input
+
+
+class FindAdapter(Message):
+    """Gets this host's `Pinned` copy of the adapter that another host has pinned at `path`."""
+
+    path: str
 
 
 class Pinned(Message):
@@ -214,10 +226,11 @@ class GetStatus(Message):
 
 
 # What an engine says that concerns the whole replica.
-News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice | RunsLoader
+News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice
 BorrowKv = BorrowKvPages | BorrowKvTable
-_OnLifeline = Fatal | HoldsRank | Leftover | Ready | Result | News | BorrowKv | KvEvents
-_FromEngine = PinInput | PinAdapter | SaveResponse | FindResponse | ListAnnounced
+_OfItself = Fatal | HoldsRank | Leftover | Ready | RunsLoader
+_OnLifeline = _OfItself | Result | News | BorrowKv | KvEvents
+_FromEngine = PinInput | PinAdapter | FindAdapter | SaveResponse | FindResponse | ListAnnounced
 ToSupervisor = Join | GetStatus | FailOver | _FromEngine | _OnLifeline
 _ToEngine = Pinned | Saved | FoundResponse | KvLoan | Descriptors | Announced
 FromSupervisor = Assignment | Command | Resume | Status | Refused | _ToEngine

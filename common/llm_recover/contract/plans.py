@@ -16,6 +16,7 @@ class WeightsPlan(Struct, frozen=True):
     read_from_disk: bool
     label: str = ""
     files: dict[str, str] = {}  # the identity of each weight file; empty if that cannot be known
+    host: str = ""  # the name of the one that has them, if there are several
 
 
 class KvPlan(Struct, frozen=True):

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from llm_recover.contract.hosts import Hosts, address_of
 from llm_recover.errors import UsageError
 
 ENTRY_POINT_GROUP = "llm_recover.engines"
@@ -40,8 +41,7 @@ class Endpoint(Struct, frozen=True):
     def __str__(self) -> str:
         if self.unix_path:
             return f"unix:{self.unix_path}"
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
+        return f"{'https' if self.tls else 'http'}://{address_of(self.host, self.port)}"
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,13 @@ class Service:
     kv_tokens: tuple[str, str] | None = None
     # For `check`: the module that gives an `Inspection` of the command, with the engine imported.
     inspector: str | None = None
+    hosts: Hosts | None = None  # if the replica has several
 
     def check_snapshots(self, are_on: bool) -> None:
-        if are_on and self.peer_flag:
+        obstacle = "several hosts" if self.hosts else self.peer_flag
+        if are_on and obstacle:
             raise UsageError(
-                f"snapshots cannot be combined with {self.peer_flag}: a clone has a network of its "
+                f"snapshots cannot be combined with {obstacle}: a clone has a network of its "
                 "own, where no peer reaches it; go without snapshot-dir"
             )
 

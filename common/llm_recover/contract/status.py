@@ -39,6 +39,15 @@ class Recovery(Struct):
     why_none_kept: str | None = None
 
 
+class HostStatus(Struct):
+    name: str
+    state: Literal["leading", "following", "leaving", "silent", "absent"]
+    machine: str | None = None  # what it calls itself
+    pid: int | None = None  # its supervisor's; all ids are as that sees them
+    gms: GmsStatus | None = None
+    parts: dict[str, list[int]] = {}  # the processes that each engine has there
+
+
 class Status(Message):
     state: Literal["starting", "serving", "recovering", "stopping"]
     address: str
@@ -53,3 +62,4 @@ class Status(Message):
     canary_tolerance: float | None = None
     changed_inputs: tuple[str, ...] = ()  # how the originals differ from what the replica serves
     waiting_for: str | None = None  # why it does not yet serve with all its protection
+    hosts: tuple[HostStatus, ...] = ()  # if there are several; the fields above are of this one

@@ -10,7 +10,7 @@ import msgspec
 
 from llm_recover import options
 from llm_recover.contract.plans import RUNGS, Rung
-from llm_recover.doctor import devices, host, software
+from llm_recover.doctor import devices, host, peers, software
 from llm_recover.doctor.findings import Finding
 from llm_recover.errors import UsageError
 from llm_recover.system.console import printable
@@ -30,7 +30,7 @@ class DoctorReport(msgspec.Struct):
     rungs: dict[Rung, bool]
 
 
-async def examine(criu: Path | None) -> DoctorReport:
+async def examine(criu: Path | None, peer_certificate: Path | None = None) -> DoctorReport:
     on_cpu = False
     with suppress(UsageError):  # `check_variables` reports a bad value
         on_cpu = options.is_on(options.CPU_VARIABLE, os.environ)
@@ -42,6 +42,8 @@ async def examine(criu: Path | None) -> DoctorReport:
         findings += [finding async for finding in device_checks]
         findings += [finding async for finding in software.check_criu(criu)]
     findings += [*host.check_limits(), *host.check_cgroups()]
+    if peer_certificate:
+        findings += peers.check_all(peer_certificate)
     rungs = {rung: not _checks_that_block(rung, findings) for rung in RUNGS}
     return DoctorReport(metadata.version("llm-recover"), platform.python_version(), findings, rungs)
 

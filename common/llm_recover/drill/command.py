@@ -42,6 +42,11 @@ def prepare(
     """`serve_flags` come from an `llm-recover serve` around the command. `drill_flags` win."""
     plugin = plugin_for(command)
     service = plugin.describe(command)
+    if service.hosts:
+        raise UsageError(
+            "a drill runs on one host; over several, kill a worker yourself, or run "
+            "`llm-recover failover`"
+        )
     for name in ("dir", "gms_socket"):
         if name in drill_flags:
             raise UsageError(f"a drill uses a --{name.replace('_', '-')} of its own")

@@ -6,7 +6,7 @@ from llm_recover.errors import UsageError
 
 # Reasons that hold for any engine.
 PYTHON_SERVER = "the gateway talks only to an engine's Python HTTP/1 servers"
-ONE_HOST = "a replica must run on one host, in processes that the supervisor starts"
+OWN_PROCESSES = "a supervisor must start every process; run one serve command on each host"
 OWN_MEMORY = "recovery manages the engine's memory"
 WRITES_WEIGHTS = "it writes to weights, which are shared read-only"
 OFFLOADS = "offloaded weights cannot be shared with a shadow"

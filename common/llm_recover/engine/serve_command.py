@@ -11,6 +11,7 @@ from importlib import metadata
 
 from llm_recover import options
 from llm_recover.contract.control import Assignment
+from llm_recover.contract.hosts import Hosts
 from llm_recover.contract.plugin import Endpoint
 from llm_recover.contract.roles import Role
 from llm_recover.coupling import Coupling, review
@@ -145,6 +146,7 @@ class ServeCommand:
         check: Callable[[argparse.Namespace], None],
         endpoint_of: Callable[[argparse.Namespace], Endpoint],
         role: Role = Role.SERVER,
+        hosts_of: Callable[[argparse.Namespace], Hosts | None] = lambda _: None,
     ) -> Assignment | None:
         """Act on the engine's parsed flags: run as stock, become the supervisor, or join it."""
         if options.is_on(options.STOCK_VARIABLE, os.environ) and not is_supervised():
@@ -161,6 +163,12 @@ class ServeCommand:
             raise UsageError(
                 f"{self.name} reads its address as {endpoint_of(args)}, but we listen on "
                 f"{assignment.endpoint}; write the address and TLS flags out in full"
+            )
+        hosts = hosts_of(args)
+        if (hosts and hosts.seat) != (assignment.rendezvous and assignment.rendezvous.seat):
+            raise UsageError(
+                f"{self.name} reads its place among the hosts otherwise than we do; "
+                "write the flags for that out in full"
             )
         # The gateway ends TLS.
         args.ssl_certfile = None
@@ -182,6 +190,13 @@ def peek(flag: str, engine_arguments: Sequence[str]) -> str | None:
     parser.add_argument(flag, nargs="?", dest="value")
     value: str | None = parser.parse_known_args(engine_arguments)[0].value
     return value
+
+
+def peek_all(
+    parser: argparse.ArgumentParser, engine_arguments: Sequence[str]
+) -> argparse.Namespace:
+    """The same for all of `parser`'s flags."""
+    return _parse(parser, list(engine_arguments))
 
 
 def light_parser(*text_flags: str) -> argparse.ArgumentParser:

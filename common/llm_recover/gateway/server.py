@@ -29,13 +29,17 @@ LIVENESS_ROUTE = "/recover/live"
 
 
 class Gateway:
-    """The supervisor keeps `awaiting_shadow` and `shadow_can_take_over` current, for the probes."""
+    """For the probes, the supervisor keeps three things current.
+
+    They are `awaiting_shadow`, `shadow_can_take_over` and `trouble_with_hosts`.
+    """
 
     def __init__(self, service: Service, options: Options) -> None:
         self._service = service
         self.switch = Switch(options.hold_limit, options.hold_timeout)
         self.awaiting_shadow = options.wait_for_shadow
         self.shadow_can_take_over = False
+        self.trouble_with_hosts: str | None = None
         self.own_metrics: Callable[[], bytes] = lambda: b""
         self.counts = Counts()
         self._is_draining = False
@@ -120,6 +124,8 @@ class Gateway:
     def _require_admissible(self, route: str, is_probe: bool) -> None:
         if is_probe and self._is_draining:
             raise unavailable("the server is shutting down")
+        if is_probe and self.trouble_with_hosts:
+            raise unavailable(self.trouble_with_hosts)
         if is_probe and self.awaiting_shadow:
             raise unavailable("no shadow engine is parked yet")
         if reason := self._service.refused_routes.get(route):

@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 import aiohttp
 
 from llm_recover.gateway.head_start import HeadStart
-from llm_recover.gateway.poison.entrance import Entrance
+from llm_recover.gateway.poison.entrance import Entrance, Floor, only_gateway
 from llm_recover.gateway.replies import RefusalError, unavailable
 from llm_recover.policy.poison.suspicion import Scene
 from llm_recover.system import tasks
@@ -59,10 +59,12 @@ def _interrupt(answer: aiohttp.ClientResponse) -> None:
 class Upstream:
     """`on_work` is called when the engine first shows real work for a client."""
 
-    def __init__(self, engine: Engine, on_work: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, on_work: Callable[[], None], floor: Floor = only_gateway
+    ) -> None:
         self._engine = engine
         self._on_work: Callable[[], None] | None = on_work
-        self.entrance = Entrance(engine.has_work)
+        self.entrance = Entrance(engine.has_work, floor)
         self.head_start = HeadStart()
         self.on_cut_off: Callable[[Scene], None] = lambda _: None
         self.dependants = 0  # the open requests that no other engine could finish

@@ -1,6 +1,6 @@
 """What the supervisor tells the policy. An event is a fact, and never a conclusion."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Literal
 
@@ -15,6 +15,7 @@ class Timer(Enum):
     CALM = auto()  # nothing has failed for a good while
     CAPTURE = auto()  # another capture may be tried
     KV_SETTLED = auto()  # no more reports are to be expected from before the last promotion
+    HOSTS = auto()  # an absent host has been waited for long enough
 
 
 # About one engine. The table in `rules` says what each does in each phase.
@@ -53,6 +54,9 @@ class Failed:
     has_lost_gms: bool = False  # the replica's own GMS has died since the latest start began
     symptoms: Symptoms = field(default_factory=Symptoms)
 
+    def with_more(self, symptoms: Symptoms) -> "Failed":
+        return replace(self, symptoms=self.symptoms.joined(symptoms))
+
 
 @dataclass(frozen=True)
 class Gone:
@@ -83,6 +87,30 @@ class TimerExpired:
 class Fenced:
     engine: str
     is_proved: bool  # or else it may write on
+
+
+@dataclass(frozen=True)
+class AlsoFailed:
+    """Another host saw the same engine fail, before it heard of the kill."""
+
+    engine: str
+    symptoms: Symptoms
+
+
+@dataclass(frozen=True)
+class HostsChanged:
+    """The hosts that are not simply there, by name. A replica that has several says this first."""
+
+    absent: tuple[str, ...] = ()
+    silent: tuple[str, ...] = ()
+    leaving: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class HostLost:
+    """Its parts have ended. It follows the change that makes the host absent."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -135,6 +163,9 @@ ReplicaEvent = (
     | Answered
     | TimerExpired
     | Fenced
+    | AlsoFailed
+    | HostsChanged
+    | HostLost
     | DeviceUsed
     | DeviceFaulted
     | VerificationBegan

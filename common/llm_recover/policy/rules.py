@@ -25,8 +25,11 @@ GMS: then it is tried a few times more.
 While the weights are in doubt, no engine is given traffic until one has verified them. No engine is
 promoted while the last may still write to the KV cache, of which `parts.kv_cache` has the rules.
 
-`protection` has the steps for a replica that serves.
+`protection` has the steps for a replica that serves. Over several hosts no step is taken while one
+is missing, as `parts.hosts` says.
 """
+
+import math
 
 from llm_recover.contract.plans import Rung
 from llm_recover.errors import RecoverError
@@ -72,8 +75,10 @@ _LET_KV_SETTLE = SetTimer(Timer.KV_SETTLED, kv_cache.SETTLING_SECONDS)
 
 
 class Policy:
-    def __init__(self, shadows: int, snapshots: SnapshotRules, keep_kv: bool) -> None:
-        self.state = State(shadows, snapshots, keep_kv)
+    def __init__(
+        self, shadows: int, snapshots: SnapshotRules, keep_kv: bool, start_timeout: float = math.inf
+    ) -> None:
+        self.state = State(shadows, snapshots, keep_kv, start_timeout)
         self.waiting_for: str | None = None
 
     def handle(self, event: events.Event) -> list[Action]:
@@ -93,6 +98,8 @@ class Policy:
 
     def successor(self) -> str | None:
         """The shadow that a handover would promote. Raises if one is wanted, and none is parked."""
+        if reason := self.state.hosts.reason_to_wait:
+            raise RecoverError(f"{reason}; try again when `status` shows all hosts")
         parked = self.state.roster.in_phase(Phase.PARKED)
         if self.state.shadows_wanted and not parked:
             raise RecoverError("no shadow is parked; try again when `status` shows one")
@@ -190,6 +197,15 @@ def _on_replica_event(state: State, event: events.ReplicaEvent) -> list[Action]:
             state.kv.end_trial()
             if state.shadows_wanted == 0:  # otherwise the next shadow to park clears it
                 return [ClearAlert(back_off.ALERT)]
+        case events.TimerExpired(Timer.HOSTS):
+            state.ending = state.ending or state.hosts.at_deadline()
+        case events.HostsChanged():
+            return state.hosts.change(event)
+        case events.HostLost(reason):
+            return state.lose_host(reason)
+        case events.AlsoFailed():
+            state.autopsy.also_failed(event)
+            state.kv.also_failed(event)
         case events.Fenced(engine, is_proved):
             state.kv.fence_ended(engine)
             if not is_proved:
@@ -223,6 +239,8 @@ def _next_step(state: State) -> Step:
         return state.replace_kv_holder(doubt)
     if fence := state.kv.next_fence():
         return [fence]
+    if state.hosts.reason_to_wait and not state.ending:
+        return Wait(state.hosts.reason_to_wait)
     if verification := state.doubt.next_verification(state.roster):
         return [verification]
     if state.outage:

@@ -9,7 +9,8 @@ from llm_recover.policy.parts.autopsy import Autopsy
 from llm_recover.policy.parts.back_off import MAX_CRASHES, BackOff
 from llm_recover.policy.parts.devices import Devices
 from llm_recover.policy.parts.doubt import Doubt
-from llm_recover.policy.parts.kv_cache import KvCache
+from llm_recover.policy.parts.hosts import Attendance
+from llm_recover.policy.parts.kv_cache import HOST_LOST, KvCache
 from llm_recover.policy.parts.snapshot import SnapshotRules, SnapshotState
 from llm_recover.policy.roster import Phase, Roster
 
@@ -34,7 +35,9 @@ class Outage:
 
 
 class State:
-    def __init__(self, shadows_wanted: int, snapshots: SnapshotRules, keep_kv: bool) -> None:
+    def __init__(
+        self, shadows_wanted: int, snapshots: SnapshotRules, keep_kv: bool, start_timeout: float
+    ) -> None:
         self.shadows_wanted = shadows_wanted
         self.roster = Roster()
         self.attaching = Attaching()
@@ -42,6 +45,7 @@ class State:
         self.back_off = BackOff()
         self.devices = Devices()
         self.doubt = Doubt()
+        self.hosts = Attendance(start_timeout)
         self.kv = KvCache(keep_kv)
         self.snapshot = SnapshotState(snapshots, self.devices)
         self.outage: Outage | None = Outage(["snapshot", "cold"])
@@ -103,6 +107,20 @@ class State:
         if self.outage:
             return [warning, self.kill(holder)]
         return [warning, Hold("device", reason), self.kill(holder), *self.begin_outage()]
+
+    def lose_host(self, reason: str) -> list[Action]:
+        """It takes every engine with it, and explains whatever has failed since it fell silent."""
+        actions: list[Action] = [Warn(reason)]
+        if self.outage is None:
+            actions.append(Hold("exit", reason))
+        has_lost_weights = self.outage is not None and self.outage.has_lost_weights
+        has_weights = self.has_served and not has_lost_weights
+        self.outage = Outage(["gms", "cold"] if has_weights else ["cold"], [], has_lost_weights)
+        if self.has_served:
+            self.autopsy.host_lost()
+        self.back_off.end()
+        self.back_off.forget_crashes()
+        return [*actions, *self.kill_all(), self.kv.drop(HOST_LOST)]
 
     def invalidate_weights(self, reason: str) -> list[Action]:
         """They take every engine with them."""

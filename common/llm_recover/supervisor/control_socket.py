@@ -10,20 +10,18 @@ from llm_recover.contract.kv_events import Announced, ListAnnounced
 from llm_recover.contract.pins import Location
 from llm_recover.contract.status import Status
 from llm_recover.errors import ProtocolError, RecoverError
+from llm_recover.supervisor.desk import Desk
 from llm_recover.supervisor.engines.link import Link
-from llm_recover.supervisor.handover import hand_over
-from llm_recover.supervisor.replica import Replica
-from llm_recover.supervisor.status import status_of
 from llm_recover.system import unix
 from llm_recover.system.wire import AsyncChannel
 
 logger = logging.getLogger(__name__)
 
 
-async def serve_connection(replica: Replica, sock: socket.socket) -> None:
+async def serve_connection(desk: Desk, sock: socket.socket) -> None:
     channel = AsyncChannel(sock, control.SUPERVISOR)
-    inputs = replica.launcher.inputs
-    responses = replica.client_state.responses
+    host = desk.host
+    responses = host.client_state.responses
     with closing(channel), suppress(OSError):  # the peer went away
         if not unix.peer_of(sock).trusted:
             return
@@ -33,25 +31,28 @@ async def serve_connection(replica: Replica, sock: socket.socket) -> None:
             logger.error("on the control socket: %s", error)
             return
         match opening:
-            case control.Join(engine) if engine in replica.engines:
-                await replica.engines[engine].serve_lifeline(Link(opening, channel))
+            case control.Join(engine) if engine in host.engines:
+                await host.engines[engine].serve_lifeline(Link(opening, channel))
             case control.PinInput(source):
-                await channel.send(await _pinned(inputs.locate(source)))
+                await channel.send(await _pinned(desk.locate(source)))
             case control.PinAdapter(source):
-                pinning = replica.client_state.adapters.pin(source, inputs.hub_environment)
-                await channel.send(await _pinned(pinning))
+                environment = host.launcher.inputs.hub_environment
+                await channel.send(
+                    await _pinned(host.client_state.adapters.pin(source, environment))
+                )
+            case control.FindAdapter(path):
+                await channel.send(await _pinned(desk.find_adapter(path)))
             case control.SaveResponse(response_id, record):
                 responses.save(response_id, record)
                 await channel.send(control.Saved())
             case control.FindResponse(response_id):
                 await channel.send(control.FoundResponse(responses.find(response_id)))
             case ListAnnounced(port):
-                await channel.send(Announced(replica.kv_events.announced(port)))
+                await channel.send(Announced(host.kv_events.announced(port)))
             case control.GetStatus():
-                changes = await inputs.changes()
-                await channel.send(status_of(replica, tuple(changes)))
+                await channel.send(await desk.status())
             case control.FailOver(timeout):
-                await channel.send(await _handed_over(replica, timeout))
+                await channel.send(await _handed_over(desk, timeout))
 
 
 async def _pinned(pinning: Awaitable[Location]) -> control.Pinned | control.Refused:
@@ -61,10 +62,9 @@ async def _pinned(pinning: Awaitable[Location]) -> control.Pinned | control.Refu
         return control.Refused(str(error))
 
 
-async def _handed_over(replica: Replica, timeout: float) -> Status | control.Refused:
+async def _handed_over(desk: Desk, timeout: float) -> Status | control.Refused:
     try:
-        await hand_over(replica, timeout)
+        return await desk.hand_over(timeout)
     except RecoverError as error:
         logger.warning("no handover: %s", error)
         return control.Refused(str(error))
-    return status_of(replica)

@@ -3,10 +3,11 @@
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_recover.contract import control
+from llm_recover.contract.hosts import Rendezvous
 from llm_recover.contract.plugin import EnginePlugin, Service
 from llm_recover.errors import GmsError
 from llm_recover.options import Options
@@ -28,6 +29,15 @@ _QUIET_TRACKER = "ignore:resource_tracker:UserWarning"
 
 
 @dataclass(frozen=True)
+class Bond:
+    """What all parts of one engine have in common, and no other engine has."""
+
+    first_port: int = 0  # where they meet, if they are on several hosts
+    seed: int = field(default_factory=lambda: secrets.randbits(32))
+    secret: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
+
+
+@dataclass(frozen=True)
 class Launcher:
     inputs: Inputs
     plugin: EnginePlugin
@@ -38,25 +48,33 @@ class Launcher:
     snapshots: SnapshotKeeper | None
     mend_files: Callable[[], Awaitable[None]] | None = None
 
-    async def prepare(self, start: Start, baseline: Baseline, observer: Observer) -> EngineHandle:
+    @property
+    def host(self) -> str:
+        """This one's name, if there are several."""
+        return self.service.hosts.seat.name if self.service.hosts else ""
+
+    async def prepare(
+        self, start: Start, baseline: Baseline, observer: Observer, bond: Bond
+    ) -> EngineHandle:
         """Makes GMS ready for the engine, which has no process yet."""
         await scarcity.until_spare()
         if self.mend_files:
             await self.mend_files()
         await self.gms.ensure_running()
+        weights = baseline.weights_on(self.host)
         match start.source:
             case "snapshot" if self.snapshots and not baseline.plans:
                 await self.snapshots.restore_job(baseline).inherit_baseline()
-            case "gms" if not await self.gms.has(baseline.weights):
+            case "gms" if not await self.gms.has(weights):
                 raise GmsError("GMS no longer holds the weights")
             case "cold":
-                await scarcity.retry_in_thread(self.inputs.require_weights, baseline.weights)
+                await scarcity.retry_in_thread(self.inputs.require_weights, weights)
                 await self.gms.discard()
         namespaces = None
         if self.snapshots and (start.may_be_captured or start.source == "snapshot"):
             namespaces = await scarcity.retry_call(self.snapshots.new_sandbox)
         tree = await scarcity.retry_call(ProcessTree, start.engine, namespaces)
-        assignment = self._assign(start, baseline, self._scratch(start.engine, tree))
+        assignment = self._assign(start, baseline, bond, self._scratch(start.engine, tree))
         return EngineHandle(assignment, start.source, tree, self.options.hang_timeout, observer)
 
     async def launch(self, start: Start, engine: EngineHandle, baseline: Baseline) -> None:
@@ -69,7 +87,7 @@ class Launcher:
     async def keep_weights(self, baseline: Baseline) -> None:
         """Once an engine has loaded them."""
         try:
-            await self.gms.hold(baseline.weights)
+            await self.gms.hold(baseline.weights_on(self.host))
         except GmsError as error:
             logger.error("the weights will not outlive the engine: %s", error)
 
@@ -98,10 +116,15 @@ class Launcher:
     def _scratch(self, engine: str, tree: ProcessTree) -> Path:
         return sandbox.SCRATCH if tree.sandbox else self.run_dir.scratch(engine)
 
-    def _assign(self, start: Start, baseline: Baseline, scratch: Path) -> control.Assignment:
+    def _assign(
+        self, start: Start, baseline: Baseline, bond: Bond, scratch: Path
+    ) -> control.Assignment:
         shadows = self.options.shadows
         if self.snapshots:
             shadows = max(shadows, 1)  # there must be room for one to capture
+        rendezvous = None
+        if hosts := self.service.hosts:
+            rendezvous = Rendezvous(hosts.seat, hosts.leader_host, bond.first_port)
         return control.Assignment(
             engine=start.engine,
             http_socket=str(scratch / "http.sock"),
@@ -115,7 +138,8 @@ class Launcher:
             run_loader=start.run_loader,
             beside_primary=start.beside_primary,
             keep_kv=self.options.keep_kv,
-            seed=secrets.randbits(32),
-            secret=secrets.token_hex(16),
+            seed=bond.seed,
+            secret=bond.secret,
             canary=baseline.canary,
+            rendezvous=rendezvous,
         )

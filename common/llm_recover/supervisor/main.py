@@ -14,7 +14,13 @@ from llm_recover.contract.plugin import plugin_for
 from llm_recover.gateway.server import Gateway
 from llm_recover.policy import events
 from llm_recover.supervisor.control_socket import serve_connection
+from llm_recover.supervisor.desk import LeadersDesk
+from llm_recover.supervisor.follower.main import Follower
+from llm_recover.supervisor.hosts import messages
+from llm_recover.supervisor.hosts.trust import Certificate, certificate_for
 from llm_recover.supervisor.launcher import Launcher
+from llm_recover.supervisor.leader.door import Door
+from llm_recover.supervisor.leader.membership import Membership
 from llm_recover.supervisor.metrics import Metrics
 from llm_recover.supervisor.orphans import adopt_orphans, reap_strays
 from llm_recover.supervisor.replica import Replica
@@ -45,8 +51,11 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
     service = plugin.describe(command)
     options = option_parsing.resolve({**service.flags, **flags}, os.environ)
     service.check_snapshots(bool(options.snapshot_dir))
+    hosts = service.hosts
+    certificate = certificate_for(hosts, options.peer_certificate) if hosts else None
+    has_port = hosts is None or hosts.seat.front != "nothing"
     async with AsyncExitStack() as cleanup:
-        run_dir = cleanup.enter_context(closing(RunDir(options.dir, service.endpoint)))
+        run_dir = cleanup.enter_context(closing(RunDir(options.dir, service.endpoint, has_port)))
         ours = [path.resolve() for path in (run_dir.real, registry(), options.snapshot_dir) if path]
         inputs = Inputs(command, service, os.environ, registry().resolve(), ours)
         cleanup.callback(inputs.close)
@@ -55,41 +64,64 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         gms = Gms(options, run_dir.gms_socket)
         cleanup.push_async_callback(gms.stop)
         _keep_running(cleanup, "watching GMS", gms.watch)
+        _keep_running(cleanup, "watching the replica's files", upkeep.watch)
         snapshots = None
         if options.snapshot_dir:
             arguments = service.engine_arguments
             snapshots = await SnapshotKeeper.open(inputs, arguments, options, run_dir, gms)
             cleanup.callback(snapshots.close)
-        gateway = Gateway(service, options)
         launcher = Launcher(inputs, plugin, service, options, run_dir, gms, snapshots, upkeep.mend)
-        replica = Replica(launcher, gateway)
-        cleanup.enter_context(tasks.on_fatal_error(lambda: _end_in_failure(replica)))
-        gateway.own_metrics = Metrics(replica).render
-        signals = StopSignals(replica.ended)
-        if listen:
-            await gateway.start()
-        await replica.integrity.watch.start()
-        cleanup.callback(replica.integrity.watch.close)
-        await upkeep.mend()
-        listener = Listener(run_dir.control_socket, functools.partial(serve_connection, replica))
-        cleanup.push_async_callback(listener.close)
-        engines = replica.engines.values()
-        upkeep.cover(listener, engines)
-        _keep_running(cleanup, "watching the replica's files", upkeep.watch)
-        reap = functools.partial(reap_strays, lambda: [engine.tree.pid for engine in engines])
-        _keep_running(cleanup, "reaping orphans", reap)
-        cleanup.push_async_callback(replica.stop)
-        if listen:
-            cleanup.push_async_callback(gateway.close)
-
-        replica.report(events.Begun())
-        await replica.ended.wait()
-        replica.is_stopping = True
-        if not replica.exit_status:
-            await _drain(gateway, options.drain_timeout, signals.hurry)
+        if hosts and not hosts.seat.leads:
+            return await Follower(launcher, certificate, upkeep).run()
+        replica = Replica(launcher, Gateway(service, options))
+        await _lead(cleanup, replica, certificate, upkeep, listen)
     if replica.exit_status:
         logger.error("%s", replica.ending)
     return replica.exit_status
+
+
+async def _lead(
+    cleanup: AsyncExitStack,
+    replica: Replica,
+    certificate: Certificate | None,
+    upkeep: Upkeep,
+    listen: bool,
+) -> None:
+    launcher = replica.launcher
+    gateway = replica.gateway
+    hosts = launcher.service.hosts
+    cleanup.enter_context(tasks.on_fatal_error(lambda: _end_in_failure(replica)))
+    membership = Membership(replica) if hosts else None  # before any other event
+    gateway.own_metrics = Metrics(replica).render
+    signals = StopSignals(replica.ended)
+    if listen:
+        await gateway.start()
+    await replica.integrity.watch.start()
+    cleanup.callback(replica.integrity.watch.close)
+    await upkeep.mend()
+    serve = functools.partial(serve_connection, LeadersDesk(replica))
+    listener = Listener(launcher.run_dir.control_socket, serve)
+    cleanup.push_async_callback(listener.close)
+    engines = replica.engines.values()
+    upkeep.cover(listener, engines)
+    cleanup.callback(upkeep.uncover)
+    reap = functools.partial(reap_strays, lambda: [engine.tree.pid for engine in engines])
+    _keep_running(cleanup, "reaping orphans", reap)
+    cleanup.push_async_callback(replica.stop)
+    if hosts and membership:
+        door = Door(hosts, certificate, membership.admit)
+        await door.open()
+        cleanup.push_async_callback(door.close)
+        cleanup.push_async_callback(membership.dismiss_all)
+        logger.info("waiting for the other hosts at %s", hosts.leader_address)
+    if listen:
+        cleanup.push_async_callback(gateway.close)
+
+    replica.report(events.Begun())
+    await replica.ended.wait()
+    replica.begin_to_stop()
+    if not replica.exit_status:
+        await _drain(replica, signals.hurry)
 
 
 def _keep_running(cleanup: AsyncExitStack, what: str, work: Callable[[], Awaitable[None]]) -> None:
@@ -101,6 +133,14 @@ def _end_in_failure(replica: Replica) -> None:
     replica.ended.set()
 
 
-async def _drain(gateway: Gateway, timeout: float, hurry: asyncio.Event) -> None:
+async def _drain(replica: Replica, hurry: asyncio.Event) -> None:
+    timeout = replica.launcher.options.drain_timeout
     logger.info("stopping: requests have %g s to finish; a second signal ends them", timeout)
-    await first_of(gateway.drain(timeout), hurry.wait())
+    followers = replica.followers
+    theirs = followers.ask(messages.FinishRequests(), followers.with_api)
+
+    async def until_all_have_finished() -> None:
+        await replica.gateway.drain(timeout)
+        await theirs.of_those_left()
+
+    await first_of(until_all_have_finished(), hurry.wait(), timeout=timeout)

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from llm_recover.contract.plans import RUNGS
+from llm_recover.gateway.server import Gateway
 from llm_recover.policy import Phase
 from llm_recover.policy.events import Cause
 from llm_recover.supervisor.replica import Replica
@@ -37,25 +38,33 @@ def _counter(name: str, about: str, value: float) -> Metric:
     return CounterMetricFamily(_PREFIX + name, about, value)
 
 
-class Metrics(Collector):
+class GatewayMetrics(Collector):
     """Reads the state at each scrape. The library's own counters would write files whenever an
     engine's `PROMETHEUS_MULTIPROC_DIR` is set."""
 
-    def __init__(
-        self,
-        replica: Replica,
-    ) -> None:
-        self._replica = replica
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
 
     def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._state()
-        yield from self._recoveries()
-        yield from self._requests()
+        yield from _requests(self._gateway)
         about = "Lines of output that were dropped, because their reader had stalled or gone."
         yield _counter("log_lines_dropped", about, outlet.dropped_lines())
+
+
+class Metrics(GatewayMetrics):
+    """With those of the whole replica, which only its leader has."""
+
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica.gateway)
+        self._replica = replica
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._state()
+        yield from self._recoveries()
+        yield from super().collect()
 
     def _state(self) -> Iterator[Metric]:
         status = status_of(self._replica)
@@ -67,6 +76,9 @@ class Metrics(Collector):
         yield _gauge("shadows_wanted", "Parked engines to keep.", wanted)
         yield _gauge("gms_bytes", "The weights that GMS holds.", status.gms.committed_bytes)
         yield _gauge("alerts", "Alerts that `llm-recover status` shows.", len(status.alerts))
+        if status.hosts:
+            is_missing = any(host.state in ("silent", "absent") for host in status.hosts)
+            yield _gauge("host_missing", "1 while a host is silent or absent.", is_missing)
         if status.snapshot:
             is_ready = status.snapshot.state == "ready"
             yield _gauge("snapshot_ready", "1 while a usable snapshot exists.", is_ready)
@@ -100,16 +112,17 @@ class Metrics(Collector):
             {(phase,): seconds for phase, seconds in last.items()},
         )
 
-    def _requests(self) -> Iterator[Metric]:
-        switch = self._replica.gateway.switch
-        counts = self._replica.gateway.counts
-        yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.waiting)
-        yield _counter("requests_held", "Waits for an engine.", switch.ever_held)
-        yield _counter("requests_resent", "Requests sent again from their start.", counts.resent)
-        yield _counter("requests_resumed", "Requests that went on in mid-answer.", counts.resumed)
-        name = _PREFIX + "requests_failed"
-        about = "Requests that the gateway ended with an error."
-        yield _labelled(
-            CounterMetricFamily(name, about, labels=["code"]),
-            {(str(code),): counts.failed[code] for code in {*_STATUS_CODES, *counts.failed}},
-        )
+
+def _requests(gateway: Gateway) -> Iterator[Metric]:
+    switch = gateway.switch
+    counts = gateway.counts
+    yield _gauge("requests_waiting", "Requests that wait for an engine now.", switch.waiting)
+    yield _counter("requests_held", "Waits for an engine.", switch.ever_held)
+    yield _counter("requests_resent", "Requests sent again from their start.", counts.resent)
+    yield _counter("requests_resumed", "Requests that went on in mid-answer.", counts.resumed)
+    name = _PREFIX + "requests_failed"
+    about = "Requests that the gateway ended with an error."
+    yield _labelled(
+        CounterMetricFamily(name, about, labels=["code"]),
+        {(str(code),): counts.failed[code] for code in {*_STATUS_CODES, *counts.failed}},
+    )

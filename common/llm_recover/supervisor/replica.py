@@ -1,12 +1,15 @@
-"""Turns what happens into the policy's events, and carries out its actions. It decides nothing."""
+"""Turns what happens into the policy's events, and carries out its actions. It decides nothing.
+
+What it does on its own host is in `host`. Any other hosts are its `followers`.
+"""
 
 import asyncio
+import functools
 import logging
-import time
 
 from llm_recover.contract import control
-from llm_recover.contract.kv import KvVerdict
-from llm_recover.contract.kv_events import KvEvents
+from llm_recover.contract.hosts import Seat
+from llm_recover.contract.kv import KvVerdict, all_together
 from llm_recover.contract.plans import Rung
 from llm_recover.errors import RecoverError, UnusableSnapshotError
 from llm_recover.gateway.server import Gateway
@@ -14,68 +17,76 @@ from llm_recover.gateway.upstream import Upstream
 from llm_recover.policy import Phase, Policy, SnapshotRules, actions, events
 from llm_recover.policy.poison.origin import Failure
 from llm_recover.supervisor import notices
-from llm_recover.supervisor.client_state.sharing import ClientState
-from llm_recover.supervisor.devices.integrity import Integrity
+from llm_recover.supervisor.devices.integrity import Integrity, checksums_of
 from llm_recover.supervisor.engines.handle import EngineHandle
-from llm_recover.supervisor.engines.link import Link
-from llm_recover.supervisor.kv.events import EventRelay
-from llm_recover.supervisor.kv.lender import KvLender
+from llm_recover.supervisor.host import Host
+from llm_recover.supervisor.hosts import messages
+from llm_recover.supervisor.hosts.floor import Floor, holding
+from llm_recover.supervisor.hosts.followers import Followers
 from llm_recover.supervisor.launcher import Launcher
-from llm_recover.supervisor.state.alerts import Alerts
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.state.recoveries import Recoveries
-from llm_recover.supervisor.tasks import Tasks
+from llm_recover.system import scarcity
 
 logger = logging.getLogger(__name__)
 
 EXIT_GPU_NEEDS_RESET = 75
 
-# Backing the KV cache may have to wait for the driver to reclaim the dead engine's memory.
-_PROMOTION_TIMEOUT_SECONDS = 60
 _ABLE_TO_TAKE_OVER = (Phase.PARKED, Phase.CAPTURING, Phase.PROMOTING, Phase.PROMOTED)
 
 
-class Replica:
+class Replica(Host):
     def __init__(self, launcher: Launcher, gateway: Gateway) -> None:
-        self.launcher = launcher
-        self.gateway = gateway
-        self.engines: dict[str, EngineHandle] = {}
+        super().__init__(launcher, gateway, on_error=lambda: self._end(1))
+        self.followers = Followers(launcher.service.hosts)
+        self.floor: Floor | None = None  # that of the serving engine
         self.ended = asyncio.Event()
         self.is_stopping = False
         self.exit_status = 0
         self.ending = "the supervisor failed"
         self._snapshots = launcher.snapshots
         snapshot_rules = self._snapshots.rules if self._snapshots else SnapshotRules()
-        self.policy = Policy(launcher.options.shadows, snapshot_rules, launcher.options.keep_kv)
+        options = launcher.options
+        self.policy = Policy(
+            options.shadows, snapshot_rules, options.keep_kv, options.start_timeout
+        )
         self.roster = self.policy.state.roster
-        self.alerts = Alerts()
         self.baseline = Baseline()
         self.recoveries = Recoveries()
-        self.integrity = Integrity(self.baseline, self.report)
-        self.kv = KvLender(launcher.gms, lambda: self.policy.state.kv.holder)
-        self.kv_events = EventRelay()
-        self._gms_deaths_before_start = 0
-        self._tasks = Tasks(on_error=lambda: self._end(1))
-        self.client_state = ClientState(
-            self.alerts,
-            launcher.options.start_timeout,
-            launcher.run_dir.adapters,
-            gateway.until_open_requests_end,
-        )
+        self.integrity = Integrity(self.baseline, self.report, self._checksums_of)
 
     def report(self, event: events.Event) -> None:
         for action in self.policy.handle(event):
+            self.followers.mirror(action)
             self._carry_out(action)
         self._show_protection()
         self._share_client_state()
 
+    def begin_to_stop(self) -> None:
+        self.is_stopping = True
+        self._show_protection()
+
     async def stop(self) -> None:
         self.report(events.Stopped())
-        await self._tasks.finish()
-        self.kv.fence.close()
-        await self.kv_events.close()
+        await self._close()
+        self.followers.close()
 
-    def engine_ready(self, engine: EngineHandle, ready: control.Ready) -> None:
+    def engine_ready(
+        self, engine: EngineHandle, ready: control.Ready, seat: Seat | None = None
+    ) -> None:
+        """`seat` is that of the follower whose API server has reported, if it is not our own."""
+        if whole := self.followers.add_ready(engine.id, seat, ready):
+            engine.become_ready(whole.plans)
+            self._compare_with_baseline(engine, whole)
+
+    def engine_failed(self, engine: EngineHandle, cause: events.Cause, reason: str) -> None:
+        self.report(self.followers.with_their_facts(self._failure_of(engine, cause, reason)))
+        self.integrity.watch.look_now()
+
+    def engine_ran_loader(self, engine: EngineHandle, reason: str) -> None:
+        self.baseline.loader_reason = reason.partition("\n")[0]
+
+    def _compare_with_baseline(self, engine: EngineHandle, ready: control.Ready) -> None:
         if difference := self.baseline.difference_in_inputs(ready):
             engine.fail("exit", difference)
         elif mismatch := self.baseline.canary_mismatch(ready):
@@ -86,49 +97,13 @@ class Replica:
             self._note_ready(engine, ready)
             self.report(events.Ready(engine.id))
 
-    def engine_failed(self, engine: EngineHandle, cause: events.Cause, reason: str) -> None:
-        failed = events.Failed(
-            engine.id,
-            reason,
-            cause,
-            engine.failed_by_rebuild,
-            is_unwatched=bool(self.integrity.unwatched),
-            held_struck_request=self.gateway.has_struck_requests,
-            has_lost_gms=self._has_lost_gms(),
-            symptoms=engine.symptoms,
-        )
-        self.report(failed)
-        self.integrity.watch.look_now()
-
-    def hear(self, news: control.News) -> None:
-        match news:
-            case control.AdaptersChanged() | control.SettingChanged():
-                self.client_state.change(news)
-                self._share_client_state()
-                if isinstance(news, control.AdaptersChanged):
-                    self.gateway.renew_descriptions()
-            case control.NamesRequest(ticket, name):
-                self.gateway.name_request(ticket, name)
-            case control.UsesDevice(device):
-                self.integrity.use(device)
-            case control.RunsLoader(reason):
-                self.baseline.loader_reason = reason.partition("\n")[0]
-
-    def lend_kv(self, engine: EngineHandle, link: Link, request: control.BorrowKv) -> None:
-        self._tasks.spawn(self.kv.lend(engine.id, link, request))
-
-    def publish(self, engine: EngineHandle, batch: KvEvents) -> None:
-        try:
-            self.kv_events.publish(batch)
-        except RecoverError as error:
-            engine.fail("exit", str(error))
-
     def _carry_out(self, action: actions.Action) -> None:
         spawn = self._tasks.spawn
         match action:
             case actions.Hold(cause, reason):
                 self.recoveries.begin(cause, reason)
                 self.gateway.switch.hold()
+                self.floor = None
                 if self._snapshots:
                     self._snapshots.interrupt_capture()
             case actions.Kill(engine, was):
@@ -145,6 +120,7 @@ class Replica:
                 spawn(self._start(action), engine)
             case actions.AdoptWeights(engine):
                 self.baseline.adopt_weights(self.engines[engine].plans)
+                self.followers.keep_weights(self.baseline)
                 spawn(self.launcher.keep_weights(self.baseline))
                 spawn(self.launcher.inputs.take_downloads())
             case actions.Verify(engine):
@@ -176,48 +152,39 @@ class Replica:
             self.recoveries.mark("failed_promotion")
 
     async def _fence(self, engine: str) -> None:
+        theirs = self.followers.ask(messages.Fence())
         is_proved = await self.kv.fence.wait()
+        is_proved &= all(await theirs.of_those_left())  # the cache is dropped with a lost host
         self.recoveries.mark("fence")
         self.report(events.Fenced(engine, is_proved))
 
     async def _promote(self, promote: actions.Promote) -> None:
         engine = self.engines[promote.engine]
         self.recoveries.mark("wait_for_engine")
-        await self.client_state.adapters.give_to(engine)
-        promotion = await engine.promote(_PROMOTION_TIMEOUT_SECONDS, promote.kv_verdict)
-        if promotion and promotion.must_connect:
-            promotion.phases["connect"] = await self._connect(engine)
-        if not engine.is_dead:
-            await self.client_state.settings.give_to_promoted(engine)
-        if promotion and not engine.is_dead:
-            self.recoveries.mark("signal_engine", promotion.phases)
-            engines_reason = promote.kv_verdict is not KvVerdict.EMPTY and promotion.why_none_kept
-            self.recoveries.note_kept(
-                promotion.kept_tokens, engines_reason or promote.why_none_kept
-            )
-            self.report(events.Promoted(engine.id, promotion.kept_tokens))
-
-    async def _connect(self, engine: EngineHandle) -> float:
-        """Returns the seconds that it took. A killed engine has its ports and pools to the last."""
-        began = time.monotonic()
-        dying = self.engines.keys() & self.roster.in_phase(Phase.DYING)
-        for predecessor in [self.engines[name] for name in dying]:
-            await predecessor.has_exited.wait()
-        await engine.connect(self.launcher.options.start_timeout)  # a host pool takes long
-        return time.monotonic() - began
+        take_over = messages.TakeOver(engine.id, promote.kv_verdict)
+        theirs = self.followers.ask(take_over, self.followers.with_api)
+        ours = await self._take_over(engine, promote.kv_verdict)
+        promotions = [ours, *await theirs.of_those_left()]
+        if engine.is_dead:
+            return
+        promotion = all_together([each for each in promotions if each])
+        self.recoveries.mark("signal_engine", promotion.phases)
+        engines_reason = promote.kv_verdict is not KvVerdict.EMPTY and promotion.why_none_kept
+        self.recoveries.note_kept(promotion.kept_tokens, engines_reason or promote.why_none_kept)
+        self.report(events.Promoted(engine.id, promotion.kept_tokens))
 
     def _route(self, engine: EngineHandle, rung: Rung | None, failure: Failure | None) -> None:
         engine.has_served = True
-        upstream = Upstream(engine, on_work=lambda: self.report(events.Answered()))
+        self.floor = Floor(engine.id, self.gateway.switch, self.followers)
+        floor = functools.partial(holding, self.floor.take, self.floor.leave)
+        upstream = Upstream(engine, lambda: self.report(events.Answered()), floor)
         self.gateway.route_to(upstream, failure)
         if not self.baseline.checksums:
             self._tasks.spawn(self.integrity.record(engine, self.policy.trusts_weights), engine.id)
         if rung is None:
             logger.info("%s is serving on %s", engine.id, self.launcher.service.endpoint)
             return
-        # Only now: until the promotion, the dead engine's memory may have been needed.
-        for dying in self.engines.keys() & self.roster.in_phase(Phase.DYING):
-            self.engines[dying].tree.step_aside()
+        self._make_the_killed_step_aside()
         self.recoveries.mark("switch")
         self.recoveries.finish(rung, engine.id)
 
@@ -226,8 +193,10 @@ class Replica:
         if start.is_first:
             self.baseline.clear()
         try:
-            engine = await self.launcher.prepare(start, self.baseline, self)
+            bond = await scarcity.retry_call(self.followers.bond_for, start.engine)
+            engine = await self.launcher.prepare(start, self.baseline, self, bond)
             self.engines[engine.id] = engine
+            self.followers.start(start, bond, self.baseline)
             if start.source == "snapshot":  # a clone does not name its devices again
                 for device in self.baseline.devices:
                     self.integrity.use(device)
@@ -242,20 +211,23 @@ class Replica:
             )
             self.report(failed)
 
-    def _has_lost_gms(self) -> bool:
-        return self.launcher.gms.deaths > self._gms_deaths_before_start
-
     async def _destroy(self, name: str) -> None:
-        await self._tasks.cancel_work_on(name)
-        if engine := self.engines.get(name):
-            engine.kill()  # it may have come into being since
-            status = await engine.destroy()
-            del self.engines[name]
-            if self.exit_status == 1 and status is not None and status > 0:
-                self.exit_status = status  # the engine's own says more
-            if engine.failure:
-                self.launcher.run_dir.keep_failure(engine.last_output, name, engine.failure)
+        status = await self._destroy_here(name)
+        if self.exit_status == 1 and status is not None and status > 0:
+            self.exit_status = status  # the engine's own says more
+        await self.followers.until_ended(name)
+        self.followers.forget(name)
         self.report(events.Gone(name))
+
+    async def _until_the_killed_have_exited(self) -> None:
+        await super()._until_the_killed_have_exited()
+        for name in self.roster.in_phase(Phase.DYING):
+            await self.followers.until_ended(name)
+
+    async def _checksums_of(self, engine: EngineHandle) -> list[str]:
+        theirs = self.followers.ask(messages.Checksums(engine.id))
+        by_host = [await checksums_of(engine), *await theirs.of_all()]
+        return [checksum for checksums in by_host for checksum in checksums]
 
     def _note_ready(self, engine: EngineHandle, ready: control.Ready) -> None:
         self.baseline.settle(ready)
@@ -269,17 +241,21 @@ class Replica:
                 self.gateway.awaiting_shadow = False
 
     def _show_protection(self) -> None:
-        is_unprotected = self.policy.state.has_served and not self.roster.in_phase(Phase.PARKED)
-        self.recoveries.note_protection(is_unprotected)
-        self.gateway.shadow_can_take_over = bool(self.roster.in_phase(*_ABLE_TO_TAKE_OVER))
+        state = self.policy.state
+        gateway = self.gateway
+        self.recoveries.note_protection(state.has_served and not self.roster.in_phase(Phase.PARKED))
+        gateway.shadow_can_take_over = bool(self.roster.in_phase(*_ABLE_TO_TAKE_OVER))
+        gateway.trouble_with_hosts = state.hosts.reason_to_wait
+        trouble = "the leader is stopping" if self.is_stopping else gateway.trouble_with_hosts
+        outlook = messages.Outlook(trouble, gateway.awaiting_shadow, gateway.shadow_can_take_over)
+        self.followers.show(outlook)
+
+    def _kv_holder(self) -> str | None:
+        return self.policy.state.kv.holder
 
     def _share_client_state(self) -> None:
-        """Ahead of a promotion, which then has nothing to load."""
-        with_settings = not self.policy.state.snapshot.is_missing
-        for name in self.roster.in_phase(Phase.PARKED):
-            shadow = self.engines[name]
-            if self.client_state.is_behind(shadow, with_settings):
-                self._tasks.spawn(self.client_state.give_to(shadow, with_settings), name)
+        parked = [self.engines[name] for name in self.roster.in_phase(Phase.PARKED)]
+        self._give_client_state(parked, with_settings=not self.policy.state.snapshot.is_missing)
 
     def _end(self, exit_status: int) -> None:
         self.exit_status = exit_status

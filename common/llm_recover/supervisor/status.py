@@ -3,8 +3,12 @@
 import os
 from typing import Literal
 
-from llm_recover.contract.status import EngineStatus, SnapshotStatus, Status
+import msgspec
+
+from llm_recover.contract.status import EngineStatus, HostStatus, SnapshotStatus, Status
 from llm_recover.policy import Phase
+from llm_recover.supervisor.host import Host
+from llm_recover.supervisor.hosts.followers import Member
 from llm_recover.supervisor.replica import Replica
 
 _SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
@@ -38,7 +42,16 @@ def status_of(replica: Replica, changed_inputs: tuple[str, ...] = ()) -> Status:
         canary_tolerance=canary.tolerance if canary else None,
         changed_inputs=changed_inputs,
         waiting_for=replica.policy.waiting_for,
+        hosts=_hosts(replica),
     )
+
+
+def alerts_of(host: Host) -> list[str]:
+    alerts = host.alerts.raised
+    alerts += [f"{device} {_UNWATCHED}" for device in host.integrity.unwatched]
+    if gms_alert := host.launcher.gms.alert:
+        alerts.append(gms_alert)
+    return alerts
 
 
 def _state(replica: Replica) -> Literal["starting", "serving", "recovering", "stopping"]:
@@ -58,11 +71,25 @@ def _engines(replica: Replica) -> list[EngineStatus]:
 
 
 def _alerts(replica: Replica) -> list[str]:
-    alerts = replica.alerts.raised
-    alerts += [f"{device} {_UNWATCHED}" for device in replica.integrity.unwatched]
-    if gms_alert := replica.launcher.gms.alert:
-        alerts.append(gms_alert)
+    alerts = alerts_of(replica)
+    for name, report in replica.followers.reports.items():
+        alerts += [f"on {name}, {alert}" for alert in report.alerts]
     return alerts
+
+
+def _hosts(replica: Replica) -> tuple[HostStatus, ...]:
+    if replica.launcher.service.hosts is None:
+        return ()
+    leaders = msgspec.structs.replace(replica.describe(), state="leading")
+    absent = [HostStatus(name, "absent") for name in replica.policy.state.hosts.absent]
+    return leaders, *map(_follower, replica.followers.in_order), *absent
+
+
+def _follower(member: Member) -> HostStatus:
+    status = member.report.status if member.report else HostStatus(member.seat.name, "following")
+    if member.is_silent:
+        return msgspec.structs.replace(status, state="silent")
+    return msgspec.structs.replace(status, state="leaving") if member.is_leaving else status
 
 
 def _snapshot(replica: Replica) -> SnapshotStatus | None:

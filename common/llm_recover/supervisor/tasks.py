@@ -18,6 +18,11 @@ class Tasks:
         self._running: dict[asyncio.Task[None], str | None] = {}
         self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
+    @property
+    def subjects(self) -> set[str]:
+        """The engines that any work is on."""
+        return {engine for engine in self._running.values() if engine}
+
     def spawn(self, work: Coroutine[Any, Any, None], engine: str | None = None) -> None:
         task = tasks.spawn(work, self._failed)
         self._running[task] = engine

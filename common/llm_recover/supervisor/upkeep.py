@@ -30,6 +30,10 @@ class Upkeep:
         self._listener = listener
         self._engines = engines
 
+    def uncover(self) -> None:
+        """Before the listener is closed."""
+        self._listener = None
+
     async def watch(self) -> None:
         logged = ""
         while True:

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from llm_recover.errors import ProtocolError
+from llm_recover.errors import ProtocolError, VersionError
 from llm_recover.system import scarcity
 from llm_recover.system.units import MIB
 from llm_recover.system.waiting import TICKS, running_timeout
@@ -45,11 +45,20 @@ class Codec(Generic[Incoming]):
         _check_length(len(body))
         return _LENGTH.pack(len(body)) + body
 
-    def decode(self, body: bytearray) -> Incoming:
+    async def read(self, stream: asyncio.StreamReader, limit: int = MAX_MESSAGE_BYTES) -> Incoming:
+        """For a connection that carries no descriptors."""
+        try:
+            (length,) = _LENGTH.unpack(await stream.readexactly(_LENGTH.size))
+            _check_length(length, limit)
+            return self.decode(await stream.readexactly(length))
+        except asyncio.IncompleteReadError:
+            raise ConnectionResetError("the connection was closed") from None
+
+    def decode(self, body: bytes | bytearray) -> Incoming:
         try:
             version, message = _ENVELOPE.decode(body)
             if version != self._version:
-                raise ProtocolError(
+                raise VersionError(
                     f"protocol version {version} is not supported; this side speaks {self._version}"
                 )
             return self._decoder.decode(message)
@@ -62,9 +71,9 @@ def close_all(descriptors: Sequence[int]) -> None:
         os.close(descriptor)
 
 
-def _check_length(length: int) -> None:
-    if length > MAX_MESSAGE_BYTES:
-        raise ProtocolError(f"a message of {length} bytes exceeds the limit of {MAX_MESSAGE_BYTES}")
+def _check_length(length: int, limit: int = MAX_MESSAGE_BYTES) -> None:
+    if length > limit:
+        raise ProtocolError(f"a message of {length} bytes exceeds the limit of {limit}")
 
 
 class _Endpoint(Generic[Incoming]):

@@ -41,11 +41,13 @@ def _run(rank: RankCalls, line: Lifeline, request: RpcReqInput) -> None:
     number = parameters.pop(CALL_NUMBER)
     result = msgspec.msgpack.encode(getattr(rank, request.method)(**parameters))
     reply = Reply(number, line.place, peers.cache_number(), msgspec.Raw(result))
-    _socket(reply_address(line.assignment)).send(msgspec.msgpack.encode(reply))
+    _socket(line).send(line.assignment.secret.encode() + msgspec.msgpack.encode(reply))
 
 
 @functools.cache
-def _socket(address: str) -> zmq.Socket[Any]:
+def _socket(line: Lifeline) -> zmq.Socket[Any]:
+    address = reply_address(line.assignment)
     socket: zmq.Socket[Any] = zmq.Context.instance().socket(zmq.PUSH)
+    socket.ipv6 = "[" in address
     socket.connect(address)
     return socket

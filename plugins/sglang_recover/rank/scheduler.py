@@ -10,6 +10,7 @@ from sglang.srt.managers.io_struct import RpcReqInput, RpcReqOutput
 from torch import nn
 
 from llm_recover.engine import progress
+from llm_recover.engine.rank.adapters import path_here
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.system.units import GIB
 from sglang_recover import rank_calls
@@ -71,6 +72,13 @@ def admit(original: Callable[[Scheduler, Req], None], scheduler: Scheduler, requ
         adapters.name_by_contents(scheduler, request)
     seeds.sow(scheduler, request, assignment.secret)
     original(scheduler, request)
+
+
+def read_adapter(
+    original: _Original, config: object, path: str | None = None, *args: object, **kwargs: object
+) -> None:
+    is_spread = _rank.lifeline.assignment.rendezvous is not None
+    original(config, path_here(path) if path and is_spread else path, *args, **kwargs)
 
 
 def handle_rpc_request(

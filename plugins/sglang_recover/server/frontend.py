@@ -43,10 +43,13 @@ def add_middleware(application: FastAPI) -> None:
     application.add_middleware(AgentMiddleware, make_engine=SglangEngine)
 
 
-def bind_private_socket(original: object, server_args: ServerArgs) -> socket.socket:
+def bind_private_socket(original: object, server_args: ServerArgs) -> socket.socket | None:
+    assignment = lifeline.join(Role.SERVER).assignment
+    if assignment.rendezvous and not assignment.rendezvous.seat.leads:  # see `follower`
+        return None
     if not several.are_launched():
         add_middleware(http_server.app)
-    return unix.bind(Path(lifeline.join(Role.SERVER).assignment.http_socket))
+    return unix.bind(Path(assignment.http_socket))
 
 
 def leave_warm_up_to_agent(original: object, **kwargs: object) -> None:

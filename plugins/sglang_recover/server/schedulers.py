@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import secrets
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -31,7 +32,9 @@ class Schedulers:
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Queue[Reply]] = {}  # for each call that is awaited
         self._socket = zmq.asyncio.Context().socket(zmq.PULL)
-        self._socket.bind(reply_address(line.assignment))
+        address = reply_address(line.assignment, to_bind=True)
+        self._socket.ipv6 = "[" in address
+        self._socket.bind(address)
         self._receiver = asyncio.create_task(self._receive())
 
     async def call(self, method: Callable[..., _Result], **parameters: object) -> list[_Result]:
@@ -73,7 +76,11 @@ class Schedulers:
     async def _receive(self) -> None:
         with self._line.failures_reported():
             while True:
-                reply = msgspec.msgpack.decode(await self._socket.recv(), type=Reply)
+                message = await self._socket.recv()
+                secret = self._line.assignment.secret.encode()  # a clone has a new one
+                if not secrets.compare_digest(message[: len(secret)], secret):
+                    continue
+                reply = msgspec.msgpack.decode(message[len(secret) :], type=Reply)
                 if reply.call in self._replies:
                     self._replies[reply.call].put_nowait(reply)
 

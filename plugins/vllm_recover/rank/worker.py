@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
@@ -17,10 +18,11 @@ from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline, progress
 from llm_recover.engine.kv.pages import KvPages
+from llm_recover.engine.rank.adapters import path_here
 from llm_recover.engine.rank.gloo import one_thread_for_lone_groups
 from llm_recover.engine.rank.models import Models
 from llm_recover.engine.rank.weights import RankWeights
-from vllm_recover import refusals
+from vllm_recover import coupling, patching, refusals
 from vllm_recover.connectors import dormant, kinds, names
 from vllm_recover.rank import warm_up_blocks
 from vllm_recover.rank.block_bytes import BlockBytes
@@ -49,6 +51,10 @@ def place_of(rank: int, parallel: ParallelConfig) -> Place:
     return Place(dp=parallel.data_parallel_index, pp=stage, tp=within_stage)
 
 
+def find_adapter(original: Callable[[str], str], lora_path: str) -> str:
+    return original(path_here(lora_path))
+
+
 class RecoverableWorker(Worker, WorkerCalls):
     device: torch.device  # from `init_device` on
     block_bytes: BlockBytes  # once it serves
@@ -60,6 +66,8 @@ class RecoverableWorker(Worker, WorkerCalls):
         super().__init__(vllm_config=vllm_config, rank=rank, **kwargs)
         self._number = self.lifeline.place.dp * self.parallel_config.world_size + rank
         self.inherited = self.assignment.inherited_kv(self._number)
+        if self.assignment.rendezvous and self.lora_config:
+            patching.apply(coupling.IN_WORKERS_ON_SEVERAL_HOSTS)
         if self.distributed_init_method.startswith("file://"):
             self.lifeline.report_leftover(self.distributed_init_method.removeprefix("file://"))
 

@@ -111,8 +111,11 @@ class VllmEngine(Engine):
         return any(await self._call_cores(core.recover_has_work))
 
     async def ping_rank(self, dp: int) -> bool:
+        within_reach = self._client.engine_ranks_managed
+        if dp not in within_reach:  # the API server of another host has it
+            return False
         method = core.recover_has_work.__name__
-        its_core = self._client.core_engines[dp]
+        its_core = self._client.core_engines[within_reach.index(dp)]
         return bool(await self._client._call_utility_async(method, engine=its_core))
 
     async def release(self) -> None:

@@ -1,51 +1,23 @@
 """Each layout fails over under streams, whichever of its processes ends."""
 
-import functools
-import json
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from harness.engines import Protected, Stock
-from harness.layouts import LAYOUTS, Layout
+from harness.engines import Protected
+from harness.layouts import LAYOUTS
 from harness.snapshots import snapshots_where_possible
 from llm_recover.gms.client import list_sets
 from tests.engines import kept_kv
-from tests.engines.kept_kv import BLOCK, new_salt, prompt_of
+from tests.engines.layouts.under_streams import PROMPTS, ask_rank, cases, kill_under_streams
 
 pytestmark = pytest.mark.engine
 
-PROMPTS = [prompt_of(2 * BLOCK + 8, seed) for seed in range(4)]
-TOKENS, TOKENS_BEFORE_THE_FAULT = 160, 8
 HANG_TIMEOUT = 15
 SHORT = "vllm-expert-dp", "sglang-pipeline"
-
-
-def cases(layouts, short=()):
-    return [
-        pytest.param(layout, id=str(layout), marks=() if str(layout) in short else pytest.mark.long)
-        for layout in layouts
-    ]
-
-
-@pytest.fixture(scope="module")
-def stock_run(tmp_path_factory):
-    """A model, and what one rank of the stock engine says after each prompt."""
-
-    @functools.cache
-    def run(kind, has_experts):
-        single = Layout(kind, "single", "", has_experts)
-        directory = tmp_path_factory.mktemp("stock")
-        model = single.write_model(directory / "model")
-        options = {"model": model, "env": single.environment()}
-        with Stock(kind, directory, *single.all_flags, **options) as stock:
-            return model, streamed_texts(stock.wait_until_up(), {})
-
-    return run
 
 
 def start(layout, model, directory, **variables):
@@ -53,54 +25,6 @@ def start(layout, model, directory, **variables):
     env = layout.environment(LLM_RECOVER_HANG_TIMEOUT=HANG_TIMEOUT, **variables)
     via = layout.kind.supervisor
     return Protected(layout.kind, directory, *flags, model=model, env=env, via=via)
-
-
-def streamed_texts(server, extra, fault=None):
-    """The fault strikes once every stream has begun."""
-    all_begun = threading.Barrier(len(PROMPTS), fault, timeout=server.timeout)
-
-    def follow(prompt):
-        body = server.request(prompt, TOKENS, stream=True, **extra)
-        pieces = []
-        with server.http.stream("POST", "/v1/completions", json=body) as response:
-            for line in response.raise_for_status().iter_lines():
-                if line.startswith("data: {"):
-                    pieces.append(json.loads(line.removeprefix("data: "))["choices"][0]["text"])
-                    if len(pieces) == TOKENS_BEFORE_THE_FAULT:
-                        all_begun.wait()
-        return "".join(pieces)
-
-    with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        return list(pool.map(follow, PROMPTS))
-
-
-def ask_rank(replica, layout, rank, prompt, tokens, **extra):
-    headers, fields = layout.on_rank(rank)
-    body = replica.request(prompt, tokens, **fields, **extra)
-    return replica.http.post("/v1/completions", json=body, headers=headers).raise_for_status()
-
-
-def ranks_that_hold(replica, layout, prompt, salt):
-    def cached_tokens(rank):
-        usage = ask_rank(replica, layout, rank, prompt, 1, **salt).json()["usage"]
-        return (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-
-    return [rank for rank in range(layout.caches) if cached_tokens(rank) >= 2 * BLOCK]
-
-
-def kill_under_streams(replica, layout, title, texts):
-    replica.wait_for("parked")
-    earlier = len(replica.status().recoveries)
-    victim = layout.kind.titled(title, replica.wait_for("serving").pids)[-1]
-    salt = new_salt()
-    replica.complete("It shifts the turns of the ranks, which the shadow's do not follow", 1)
-    assert streamed_texts(replica, salt, lambda: os.kill(victim, signal.SIGKILL)) == texts
-    recovery = replica.wait_for_recovery(earlier + 1)
-    assert (recovery.path, recovery.why_none_kept) == ("shadow", None)
-    assert recovery.kept_tokens >= len(PROMPTS) * 2 * BLOCK
-    # A stream that had gone on at another rank would have left its prompt in two caches.
-    assert [len(ranks_that_hold(replica, layout, each, salt)) for each in PROMPTS] == [1] * 4
-    return recovery
 
 
 def assert_every_process_is_watched(replica):

@@ -89,6 +89,7 @@ class RankWeights:
             read_from_disk=self.shared.is_writer,
             label=self._label,
             files=self._files,
+            host=assignment.host,
         )
         self.region = self.shared._region
         lifeline.hold_rank(lifeline.place, self)
@@ -114,7 +115,9 @@ class RankWeights:
     def _identify_source(self) -> str:
         """A fingerprint of rank 0's files and of every rank's device, the same in all ranks."""
         assignment = self.lifeline.assignment
-        if assignment.is_shadow and self._files != assignment.plans[self._number].weights.files:
+        # A host that has joined anew has no record, and its files were compared with the leader's.
+        recorded = assignment.plans[self._number].weights.files if assignment.is_shadow else {}
+        if recorded and self._files != recorded:
             raise RecoverError("the weight files are not those that this replica started with")
         if self._files and not assignment.reload_weights:
             files = ascii(sorted(self._files.items()))

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from llm_recover.gateway.background import Background
 from llm_recover.gateway.poison.inquiry import Case
@@ -15,6 +16,13 @@ _IDLE_POLLS = 3000
 # A request that has just been cancelled may still be on its way to the scheduler.
 _IDLE_POLLS_IN_A_ROW = 2
 _tickets = itertools.count()
+
+# Within it, the engine's other gateways stand back. It gives whether they have left it idle.
+Floor = Callable[[], AbstractAsyncContextManager[bool]]
+
+
+def only_gateway() -> AbstractAsyncContextManager[bool]:
+    return nullcontext(True)
 
 
 class Stay(Run):
@@ -32,8 +40,12 @@ class Stay(Run):
 class Entrance:
     """`has_work` asks the engine's scheduler."""
 
-    def __init__(self, has_work: Callable[[], Awaitable[bool]]) -> None:
+    def __init__(
+        self, has_work: Callable[[], Awaitable[bool]], floor: Floor = only_gateway
+    ) -> None:
         self._has_work = has_work
+        self._floor = floor
+        self._is_standing_back = False
         self._stays: dict[int, Stay] = {}  # by ticket
         self._suspects: set[Record] = set()  # those that wait for a turn
         self._group: set[Record] = set()  # whose turn it is, until the engine is idle again
@@ -52,6 +64,16 @@ class Entrance:
         if not self._is_in_turns and not self._is_closed:
             self._is_in_turns = True
             self._background.start(self._give_turns())
+
+    async def stand_back(self) -> bool:
+        """For the turns of another gateway, until `go_on`. Returns whether the engine is idle."""
+        self._is_standing_back = True
+        return await self._clear_engine()
+
+    def go_on(self) -> None:
+        self._is_standing_back = False
+        self._suspended = []
+        self._announce()
 
     async def wait(self, case: Case) -> None:
         """Until the request may enter, or the engine has failed."""
@@ -100,7 +122,8 @@ class Entrance:
         stays = {stay.case: stay for stay in (*self._suspended, *self._stays.values())}
         # A request whose body is still coming has had no effect.
         runs = [stay for stay in stays.values() if stay.case.digest and stay.case.is_open]
-        return Scene(asyncio.get_running_loop().time(), runs, was_in_a_turn=bool(self._group))
+        now = asyncio.get_running_loop().time()
+        return Scene(now, runs, bool(self._group), self._is_standing_back)
 
     def _excuse(self, case: Case) -> None:
         """Its turn need not go on for its sake."""
@@ -109,16 +132,20 @@ class Entrance:
             self._proved.set()
 
     def _must_wait(self, case: Case) -> bool:
-        return self._is_in_turns and not self._is_closed and case not in self._unproven
+        if self._is_closed:
+            return False
+        return self._is_standing_back or (self._is_in_turns and case not in self._unproven)
 
     async def _give_turns(self) -> None:
         try:
-            for turns_taken in itertools.count():
-                is_idle = await self._clear_engine()
-                if self._suspects:
-                    await self._give_turn(turns.next_group(self._suspects, turns_taken), is_idle)
-                if not self._suspects:
-                    break
+            async with self._floor() as are_others_idle:
+                for turns_taken in itertools.count():
+                    is_idle = await self._clear_engine() and are_others_idle
+                    if self._suspects:
+                        group = turns.next_group(self._suspects, turns_taken)
+                        await self._give_turn(group, is_idle)
+                    if not self._suspects:
+                        break
         finally:
             self._end_solitude()
             self._group = set()
@@ -138,6 +165,8 @@ class Entrance:
         idle_polls = 0
         for _ in range(_IDLE_POLLS):
             await asyncio.sleep(_IDLE_POLL_SECONDS)
+            if self._is_closed:
+                break
             idle_polls = 0 if await self._has_work() else idle_polls + 1
             if idle_polls == _IDLE_POLLS_IN_A_ROW:
                 self._suspended = []

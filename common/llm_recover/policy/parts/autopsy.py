@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from llm_recover.policy.device_faults import Fault
-from llm_recover.policy.events import Failed
+from llm_recover.policy.events import AlsoFailed, Failed
 from llm_recover.policy.poison.origin import Failure, Origin, explain
 
 
@@ -12,6 +12,7 @@ class Autopsy:
         self._failed: Failed | None = None
         self._faults: dict[tuple[int | None, bool], Fault] = {}  # one of each kind
         self._had_bad_memory = False
+        self._has_lost_host = False
 
     @property
     def faults(self) -> Collection[Fault]:
@@ -19,6 +20,13 @@ class Autopsy:
 
     def engine_failed(self, failed: Failed) -> None:
         self._failed = failed
+
+    def also_failed(self, also: AlsoFailed) -> None:
+        if self._failed and self._failed.engine == also.engine:
+            self._failed = self._failed.with_more(also.symptoms)
+
+    def host_lost(self) -> None:
+        self._has_lost_host = True
 
     def device_faulted(self, fault: Fault) -> None:
         self._faults[fault.xid, fault.is_of_hardware] = fault
@@ -33,4 +41,7 @@ class Autopsy:
     def conclusion(self) -> Failure | None:
         if self._had_bad_memory:
             return Failure(Origin.HARDWARE)
-        return explain(self._failed, self.faults) if self._failed else None
+        failure = explain(self._failed, self.faults) if self._failed else None
+        # A request can cost a host its memory, and with that its supervisor.
+        is_out_of_memory = self._failed is not None and self._failed.symptoms.is_out_of_memory
+        return Failure(Origin.OUTSIDE) if self._has_lost_host and not is_out_of_memory else failure

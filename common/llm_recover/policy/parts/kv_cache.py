@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from llm_recover.contract.kv import KvVerdict
 from llm_recover.policy.actions import DropKv, Fence, Promote
 from llm_recover.policy.device_faults import Fault
-from llm_recover.policy.events import Failed
+from llm_recover.policy.events import AlsoFailed, Failed
 from llm_recover.policy.poison.origin import Origin, explain
 
 # A fault that is reported within this time of a promotion may have come before it.
@@ -24,6 +24,7 @@ SETTLING_SECONDS = 5
 OFF = "keep-kv is off"
 NOT_FENCED = "nothing proved that the last engine had stopped writing"
 NEW_WEIGHTS = "the weights were loaded anew"
+HOST_LOST = "a host was lost"
 REPEATED_FAILURE = "engines failed one after another, and a block may be the cause"
 _NO_CACHE = "there was no cache yet"
 _HARDWARE = "a GPU reported a fault of its hardware"
@@ -99,6 +100,10 @@ class KvCache:
     def engine_failed(self, failed: Failed) -> None:
         if failed.engine == self.holder:
             self._failed = failed
+
+    def also_failed(self, also: AlsoFailed) -> None:
+        if self._failed and self._failed.engine == also.engine:
+            self._failed = self._failed.with_more(also.symptoms)
 
     def engine_killed(self, engine: str) -> None:
         if engine != self.holder:

@@ -84,6 +84,7 @@ class Scene:
     failed_at: float
     runs: Collection[Run]
     was_in_a_turn: bool  # so all other requests were kept out
+    stood_back: bool = False  # for the turns of another host's gateway
 
 
 def judge(failure: Failure, scene: Scene, struck: Collection[Record]) -> None:
@@ -96,7 +97,12 @@ def judge(failure: Failure, scene: Scene, struck: Collection[Record]) -> None:
     for run in scene.runs:
         if run.has_progressed and scene.failed_at - run.began_at > SECONDS_TO_FORGET:
             run.record.clear()
-    if failure.origin is Origin.OUTSIDE or not present:
+    if failure.origin is Origin.OUTSIDE:
+        return
+    if scene.stood_back:
+        for record in set(struck) - present:
+            record.relieve()
+    if not present:
         return
     for run in scene.runs:
         _strike(run, failure, scene.failed_at)

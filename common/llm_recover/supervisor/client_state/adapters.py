@@ -7,7 +7,7 @@ from pathlib import Path
 from llm_recover.contract import operations
 from llm_recover.contract.client_state import Adapter
 from llm_recover.contract.control import AdaptersChanged
-from llm_recover.contract.pins import Input, Location
+from llm_recover.contract.pins import Input, Location, Pin
 from llm_recover.errors import RecoverError
 from llm_recover.inputs import copies, pinning
 from llm_recover.supervisor.engines.handle import EngineHandle
@@ -33,12 +33,16 @@ class WantedAdapters:
         self._folder = folder
         self._until_open_requests_end = until_open_requests_end
         self._wanted: dict[str, Adapter] = {}
-        self._copies: dict[str, copies.Folder] = {}  # by the path that engines load
+        self._copies: dict[str, tuple[Pin, copies.Folder]] = {}  # by the path that engines load
         self._removals: dict[str, asyncio.Task[None]] = {}
 
     @property
     def unpinned(self) -> list[str]:
         return [name for name, adapter in self._wanted.items() if not adapter.is_pinned]
+
+    @property
+    def pins(self) -> list[Pin]:
+        return [pin for pin, _ in self._copies.values()]
 
     def begin_with(self, adapters: dict[str, Adapter]) -> None:
         self._wanted = adapters
@@ -49,7 +53,8 @@ class WantedAdapters:
         folder = copies.Folder.new(self._folder)
         path = None
         try:
-            path = (await pinning.pin(source, folder.path, environment)).path
+            pin = await pinning.pin(source, folder.path, environment)
+            path = pin.path
         except OSError as error:
             raise RecoverError(f"cannot keep a copy of the adapter: {error}") from error
         except RecoverError:
@@ -59,7 +64,7 @@ class WantedAdapters:
                 folder.close()
         if path is None:
             return Location(source.name)
-        self._copies[path] = folder
+        self._copies[path] = pin, folder
         await asyncio.to_thread(folder.mend)  # which also opens its files, to restore them from
         self._remove_if_unused(path)  # the load may fail
         return Location(path)
@@ -104,4 +109,5 @@ class WantedAdapters:
         await asyncio.sleep(_REPORT_SECONDS)
         del self._removals[path]
         if all(adapter.path != path for adapter in self._wanted.values()):
-            await asyncio.to_thread(self._copies.pop(path).close)
+            _, folder = self._copies.pop(path)
+            await asyncio.to_thread(folder.close)

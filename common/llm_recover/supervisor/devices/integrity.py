@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from llm_recover.contract import operations
 from llm_recover.memory.host import HOST
@@ -23,12 +23,18 @@ _MOST_WAITS_FOR_QUIET = 10
 
 
 async def checksums_of(engine: EngineHandle) -> list[str]:
-    """By rank. An engine computes them on a side stream, so it can serve meanwhile."""
+    """This host's, by rank. They are computed on a side stream, so the engine serves meanwhile."""
     return await engine.links.ask_ranks(lambda _, place: operations.Checksum(place))
 
 
 class Integrity:
-    def __init__(self, baseline: Baseline, report: Callable[[events.Event], None]) -> None:
+    def __init__(
+        self,
+        baseline: Baseline,
+        report: Callable[[events.Event], None],
+        checksums: Callable[[EngineHandle], Awaitable[list[str]]] = checksums_of,
+    ) -> None:
+        self._checksums = checksums
         self.watch = DeviceWatch(self._on_fault)
         self._baseline = baseline
         self._report = report
@@ -47,10 +53,15 @@ class Integrity:
             logger.error("%s is not watched for errors", device)
         self._report(events.DeviceUsed(device))
 
+    def hear_of(self, fault: Fault) -> None:
+        """On another host."""
+        self._quiet_at = asyncio.get_running_loop().time() + _QUIET_SECONDS
+        self._report(events.DeviceFaulted(fault))
+
     async def record(self, engine: EngineHandle, is_trusted: Callable[[], bool]) -> None:
         try:
             async with running_timeout(_CHECKSUM_TIMEOUT_SECONDS):
-                checksums = await checksums_of(engine)
+                checksums = await self._checksums(engine)
         except (CommandError, TimeoutError) as error:
             logger.warning("no checksums of the weights were recorded: %s", error)
             return
@@ -63,7 +74,7 @@ class Integrity:
         self._report(events.VerificationBegan(engine.id))
         recorded = self._baseline.checksums
         found = await engine.require(
-            checksums_of(engine), "verify the weights", _CHECKSUM_TIMEOUT_SECONDS
+            self._checksums(engine), "verify the weights", _CHECKSUM_TIMEOUT_SECONDS
         )
         if engine.is_dead:
             return

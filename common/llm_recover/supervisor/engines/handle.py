@@ -1,4 +1,7 @@
-"""The supervisor's handle on one engine: it notices the failure, and gives the commands."""
+"""The supervisor's handle on one engine: it notices the failure, and gives the commands.
+
+Over several hosts, each supervisor has one for the part of the engine that runs there.
+"""
 
 import asyncio
 import functools
@@ -42,6 +45,8 @@ class Observer(Protocol):
 
     def engine_failed(self, engine: "EngineHandle", cause: Cause, reason: str) -> None: ...
 
+    def engine_ran_loader(self, engine: "EngineHandle", reason: str) -> None: ...
+
     def hear(self, news: control.News) -> None: ...
 
     def lend_kv(self, engine: "EngineHandle", link: Link, request: control.BorrowKv) -> None: ...
@@ -69,6 +74,7 @@ class EngineHandle:
         self.links = Links()
         self.given = GivenState()
         self.plans: list[RankPlan] = []  # as it has reported them
+        self.steps_elsewhere: dict[str, dict[int, int]] = {}
         self.start_seconds: float | None = None
         self.failure: str | None = None  # unless it was ended on purpose
         self.symptoms = Symptoms()  # complete when the observer hears of the failure
@@ -77,12 +83,15 @@ class EngineHandle:
         self.has_exited = asyncio.Event()
         self.is_suspended = False
         self.is_dead = False
+        self.was_killed = False
         self.has_served = False
         self.ran_loader = False
         self.failed_by_rebuild = False
         self._hang_timeout = hang_timeout
+        self._hang_watch = HangWatch(self, hang_timeout, self._fail_with_report)
         self._observer = observer
         self._started_at = asyncio.get_running_loop().time()
+        self._has_api = not assignment.rendezvous or assignment.rendezvous.seat.front == "api"
         self._awaits_last_words = False
         self._witness = Witness()
         self._leftovers: list[Path] = []
@@ -99,6 +108,10 @@ class EngineHandle:
         if self.tree.pid and not leader_is_our_init:
             pids.insert(0, self.tree.pid)
         return list(dict.fromkeys(pids))
+
+    @property
+    def steps_here(self) -> dict[int, int]:
+        return self._hang_watch.steps_here
 
     @property
     def http_socket(self) -> Path:
@@ -132,6 +145,20 @@ class EngineHandle:
             await link.serve(self.assignment, receive, functools.partial(self._died, link))
             if not self.is_suspended:
                 self._lost(link)
+
+    def become_ready(self, plans: list[RankPlan]) -> None:
+        """Once each of its API servers has reported, on whichever host. `plans` are all ranks'."""
+        self._start_deadline.cancel()
+        if self.scratch:
+            self.scratch.hold_http_socket()
+        if self.start_seconds is None:
+            self.start_seconds = asyncio.get_running_loop().time() - self._started_at
+            if self.started_from != "snapshot":  # a shared GMS may have spared it the load
+                has_loaded = any(plan.weights.read_from_disk for plan in plans)
+                self.started_from = "cold" if has_loaded else "gms"
+        self.plans = plans
+        self.links.rank_count = sum(plan.weights.host == self.assignment.host for plan in plans)
+        self.is_ready = True
 
     def fail(self, cause: Cause, reason: str) -> None:
         if not self.is_dead:
@@ -171,19 +198,22 @@ class EngineHandle:
         self.is_promoting = False
 
     async def is_healthy(self) -> bool:
-        await self.require(self.links.ask_server(operations.Check()), "answer", self._hang_timeout)
+        if self._has_api:
+            check = self.links.ask_server(operations.Check())
+            await self.require(check, "answer", self._hang_timeout)
         return not self.is_dead
 
     async def has_work(self) -> bool:
         """A scheduler that does not answer is left to the watch for hangs."""
         try:
-            return await self.links.ask_server(operations.Ping())
+            return self._has_api and await self.links.ask_server(operations.Ping())
         except RecoverError:
             return True
 
     def kill(self) -> None:
         """Stop every process that could still answer a request. `destroy` does the rest."""
         self.is_dead = True
+        self.was_killed = True
         for link in self.links:
             link.close()
         if not self.links:
@@ -223,9 +253,9 @@ class EngineHandle:
             case control.Fatal(reason, fits_rebuild):
                 self.failed_by_rebuild = fits_rebuild and not self.ran_loader
                 self._fail_with_report(reason)
-            case control.RunsLoader():
+            case control.RunsLoader(reason):
                 self.ran_loader = True
-                self._observer.hear(message)
+                self._observer.engine_ran_loader(self, reason)
             case _ if isinstance(message, control.News):
                 self._observer.hear(message)
             case control.BorrowKvPages() | control.BorrowKvTable():
@@ -233,21 +263,8 @@ class EngineHandle:
             case KvEvents():
                 self._observer.publish(self, message)
             case control.Ready() if not self._awaits_last_words:
-                self._become_ready(message)
-
-    def _become_ready(self, ready: control.Ready) -> None:
-        self._start_deadline.cancel()
-        if self.scratch:
-            self.scratch.hold_http_socket()
-        if self.start_seconds is None:
-            self.start_seconds = asyncio.get_running_loop().time() - self._started_at
-            if self.started_from != "snapshot":  # a shared GMS may have spared it the load
-                has_loaded = any(plan.weights.read_from_disk for plan in ready.plans)
-                self.started_from = "cold" if has_loaded else "gms"
-        self.plans = ready.plans
-        self.links.rank_count = len(ready.plans)
-        self.is_ready = True
-        self._observer.engine_ready(self, ready)
+                self._start_deadline.cancel()
+                self._observer.engine_ready(self, message)
 
     def _fail_with_report(self, report: str) -> None:
         self._witness.note_report(report)
@@ -269,8 +286,7 @@ class EngineHandle:
         self.fail("exit", "it exited")
 
     async def _watch_hangs(self) -> None:
-        watch = HangWatch(self, self._hang_timeout, self._fail_with_report)
-        self.fail("hang", await watch.until_hung())
+        self.fail("hang", await self._hang_watch.until_hung())
 
     async def _fail_later(self, seconds: float, cause: Cause, reason: str) -> None:
         await running_sleep(seconds)

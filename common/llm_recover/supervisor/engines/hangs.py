@@ -7,6 +7,8 @@ An engine hangs if for the whole timeout any of these holds:
 - a process is stuck in one quick task, as a detokenizer may be;
 - the scheduler has work or does not answer, and the model completes no step and no layer. Each
   data-parallel rank is judged alone, so that one's steps hide no other's hang.
+
+Each host watches its own part. The steps of the other parts count where the scheduler is judged.
 """
 
 import asyncio
@@ -39,6 +41,7 @@ _PRINTING_SECONDS = 0.03
 class Watched(Protocol):
     links: Links
     tree: ProcessTree
+    steps_elsewhere: dict[str, dict[int, int]]  # by host and data-parallel rank
     is_ready: bool
     is_promoting: bool
     is_suspended: bool
@@ -82,6 +85,15 @@ class HangWatch:
         self._pings: dict[int, _Question[bool]] = {}  # by data-parallel rank, as are the steps
         self._steps: Counter[int] = Counter()
         self._printers: list[asyncio.Task[Any]] = []
+
+    @property
+    def steps_here(self) -> dict[int, int]:
+        """By data-parallel rank."""
+        steps: Counter[int] = Counter()
+        for link in self._engine.links:
+            if pulse := self._pulse.answers.get(link):
+                steps[link.place.dp] += pulse.steps
+        return dict(steps)
 
     async def until_hung(self) -> str:
         try:
@@ -134,13 +146,20 @@ class HangWatch:
             self._pulse.ask_again(link)
         for server in links.all_servers:
             self._check.ask_again(server)
-        ranks = links.data_parallel_ranks
-        for rank in ranks - self._pings.keys():
-            ping = operations.Ping(rank if len(ranks) > 1 else None)
-            self._pings[rank] = _Question(ping, self._question_failed)
+        ranks = links.data_parallel_ranks.union(*self._engine.steps_elsewhere.values())
+        if ranks != self._pings.keys():
+            self._ping_anew(ranks)
         for server in links.servers:
             for question in self._pings.values():
                 question.ask_again(server)
+
+    def _ping_anew(self, ranks: set[int]) -> None:
+        for question in self._pings.values():
+            question.cancel()
+        self._pings = {}
+        for rank in ranks:
+            ping = operations.Ping(rank if len(ranks) > 1 else None)
+            self._pings[rank] = _Question(ping, self._question_failed)
 
     def _stopped_processes(self) -> list[str]:
         try:
@@ -159,13 +178,13 @@ class HangWatch:
         for server in links.all_servers:
             if self._check.is_unanswered(server):
                 signs.append(f"{server} was stuck")
-        return signs + self._stalled_schedulers(pulses)
+        return signs + self._stalled_schedulers()
 
-    def _stalled_schedulers(self, pulses: dict[Link, operations.Progress]) -> list[str]:
+    def _stalled_schedulers(self) -> list[str]:
         earlier_steps = self._steps
-        self._steps = Counter()
-        for link, pulse in pulses.items():
-            self._steps[link.place.dp] += pulse.steps
+        self._steps = Counter(self.steps_here)
+        for steps in self._engine.steps_elsewhere.values():
+            self._steps.update(steps)
         if self._engine.is_promoting:
             return []
         signs = []

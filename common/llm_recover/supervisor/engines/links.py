@@ -10,7 +10,7 @@ from llm_recover.supervisor.engines.link import CommandError, Link
 
 class Links:
     def __init__(self) -> None:
-        self.rank_count = 0  # known once the engine is ready
+        self.rank_count: int | None = None  # those on this host, once the engine is ready
         self._links: list[Link] = []
 
     def __iter__(self) -> Iterator[Link]:
@@ -62,6 +62,6 @@ class Links:
                 if place in holders:
                     raise CommandError(f"both {holders[place]} and {link} hold {place}")
                 holders[place] = link
-        if not holders or len(holders) != self.rank_count:
+        if len(holders) != self.rank_count:
             raise CommandError(f"{len(holders)} of its {self.rank_count} rank(s) have joined")
         return holders

@@ -23,6 +23,9 @@ class Baseline:
     def weights(self) -> list[WeightsPlan]:
         return [plan.weights for plan in self.plans]
 
+    def weights_on(self, host: str) -> list[WeightsPlan]:
+        return [plan for plan in self.weights if plan.host == host]
+
     @property
     def devices(self) -> list[str]:
         return sorted({plan.key.device for plan in self.weights})

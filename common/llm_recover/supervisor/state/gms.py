@@ -114,6 +114,10 @@ class Gms:
                 for device in corrupt_devices:
                     await _evict(path, device=device)
 
+    async def let_go(self) -> None:
+        """Of the weights, as the end of this supervisor would: a shared server keeps them."""
+        await (self.discard() if self._is_own else self.hold([]))
+
     async def allocate_kv(self, device: str, sizes: Sequence[int], label: str) -> KvHold:
         """Out of turn: a promotion must not wait for a server to be replaced."""
         hold = await scarcity.retry_in_thread(KvHold, self.sockets, device, sizes, label)

@@ -40,7 +40,7 @@ class Inputs:
             self.hub_environment["HF_TOKEN"] = service.hub_token
         self.store = store
         self.ours = ours
-        self._config_file = service.config_file
+        self._service = service
         self._pins: dict[Input, Pin] = {}
         self._downloading: set[Input] = set()  # the first engine is yet to fetch their weights
         self._folders = ExitStack()
@@ -54,9 +54,16 @@ class Inputs:
 
     async def begin(self) -> None:
         await asyncio.to_thread(copies.remove_abandoned, self.store)
-        if self._config_file:
-            pinned = await self.locate(Input(self._config_file, "files"))
-            self.command = _with_config(self.command, self._config_file, pinned.path)
+        if config_file := self._service.config_file:
+            pinned = await self.locate(Input(config_file, "files"))
+            self.command = _with_config(self.command, config_file, pinned.path)
+
+    def anew(self) -> "Inputs":
+        """With the same command and configuration, and no other pin. It needs no `begin`."""
+        return Inputs(self.command, self._service, self.environment, self.store, self.ours)
+
+    def pin_of(self, located: Input) -> Pin:
+        return self._pins[located]
 
     async def locate(self, source: Input) -> Location:
         async with self._lock:

@@ -73,12 +73,12 @@ def _make_and_lock(path: Path) -> int:
 class RunDir:
     """Locked for as long as it is open, so that two supervisors never share it."""
 
-    def __init__(self, chosen: Path | None, endpoint: Endpoint) -> None:
+    def __init__(self, chosen: Path | None, endpoint: Endpoint, has_port: bool = True) -> None:
         _make_private(registry())
         if chosen:
             self.real = chosen.resolve()
             self.path = registry() / _short_name(str(self.real))
-        elif endpoint.unix_path or not endpoint.port:
+        elif endpoint.unix_path or not (has_port and endpoint.port):
             self.real = registry() / _short_name(f"{endpoint} {os.getpid()}")
             self.path = self.real
         else:

@@ -1,0 +1,1 @@
+"""A replica over several hosts, with the scriptable engine."""
