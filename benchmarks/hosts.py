@@ -26,7 +26,8 @@ from llm_recover.system.console import print_table
 
 COUNTS = (2, 4, 8, 16, 32)
 ROUND_TRIP_SECONDS = 0.2
-MAX_ROUND_TRIPS = 1.5
+# One for the fence, and half a one for the word that the shadow may borrow the KV cache.
+MAX_ROUND_TRIPS = 2
 MAX_LONGER_PAUSE_SECONDS = 0.1
 # Of each layout over two hosts, the flags for the same on one.
 ON_ONE_HOST = {

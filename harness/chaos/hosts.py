@@ -1,4 +1,4 @@
-"""Seeded faults in a replica over four hosts and in its network, while clients check each answer."""
+"""Seeded faults in a replica over four hosts and in its network, while clients check answers."""
 
 import itertools
 import os

@@ -19,7 +19,7 @@ from harness.scriptable_engine.command import MODULE
 from harness.scriptable_engine.engine import Engine
 from harness.scriptable_engine.routes import handle
 from llm_recover.contract import operations
-from llm_recover.contract.roles import Role
+from llm_recover.contract.roles import Place, Role
 from llm_recover.engine import lifeline
 from llm_recover.engine.server.agent import Agent
 from llm_recover.engine.supervision import is_supervised
@@ -71,7 +71,8 @@ def run(args):
         asyncio.run(serve_stock(args))
         return
     other_parts = 0 if args.every_api else args.nodes - 1
-    engine = Engine(lifeline.join(Role.SERVER), args.script, other_parts)
+    line = lifeline.join(Role.SERVER, Place(tp=args.node_rank))
+    engine = Engine(line, args.script, other_parts)
     if engine.scripted("fail-start"):
         print("scripted: no such model")
         sys.exit(7)

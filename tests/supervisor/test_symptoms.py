@@ -67,6 +67,7 @@ class Observer:
         self.failure = asyncio.get_running_loop().create_future()
 
     def engine_ready(self, engine, ready):
+        engine.become_ready(ready.plans)
         self.ready.set()
 
     def engine_failed(self, engine, cause, reason):

@@ -17,6 +17,7 @@ _LONGEST = (
     "tests/snapshot/test_snapshots.py",
     "tests/commands/test_drill.py",
     "tests/example/",
+    "tests/hosts/",
     "tests/supervisor/",
     "tests/gateway/",
 )

@@ -51,6 +51,25 @@ def test_a_flag_that_the_engine_lacks_is_a_cause(kind):
     assert "itself does not take it: unrecognized arguments: --oops" in cause
 
 
+KSERVE = """--served-model-name m --port 8000 --disable-access-log-for-endpoints /health,/ping
+    --shutdown-timeout 15 --api-server-count 8 --enable-expert-parallel --data-parallel-size 16
+    --data-parallel-size-local 8 --data-parallel-rpc-port 5555 --data-parallel-start-rank 0"""
+NODES = "--tp-size 16 --nnodes 2 --node-rank 1 --dist-init-addr 10.213.0.1:5000"
+
+
+@pytest.mark.long
+def test_it_accepts_one_hosts_command_and_counts_that_hosts_processes(kind):
+    flags, seat, processes = {
+        "vllm": (KSERVE, "DP ranks 0-7, and leads at 127.0.0.1:5555", 18),
+        "sglang": (NODES, "node 1, and follows the leader at 10.213.0.1:5000", 9),
+    }[kind.name]
+    verdict = json.loads(check(kind, "/mnt/models", *flags.split()).stdout)
+    assert (verdict["can_be_protected"], verdict["causes"]) == (True, [])
+    assert f"the other hosts: this is {seat}" in verdict["unchecked"]
+    assert ("the peer certificate" in str(verdict["unchecked"])) == (kind.name == "sglang")
+    assert verdict["shadow"]["host_bytes"] == processes * 700 * MIB
+
+
 def test_a_missing_engine_is_unchecked_and_dynamo_is_refused_by_name():
     program = ROOT / ".venv-vllm" / "bin" / "llm-recover"
     result = run(program, "check", "--", "sglang", "serve", "m")

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.engine
 PYTHON = ROOT / ".venv-sglang" / "bin" / "python"
 REFUSED = [
     "--detokenizer-worker-num 2",
-    "--nnodes 2",
+    "--use-ray",
     "--enable-http2",
     "--enable-memory-saver",
     "--enable-eplb",

@@ -41,13 +41,10 @@ def test_the_reviewed_flags_are_those_of_the_real_parser(parser):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--headless",
         "--grpc",
         "--worker-cls my.Worker",
-        "--nnodes 2",
         "--distributed-executor-backend ray",
-        "--data-parallel-size-local 1 -dp 2",
-        "--data-parallel-rank 0",
+        "--enable-lora -dp 2 --nnodes 4 --data-parallel-external-lb",
         "--data-parallel-backend ray",
         "--no-enable-extensible-kv-cache",
         "--enable-fault-tolerance",

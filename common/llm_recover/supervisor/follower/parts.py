@@ -1,4 +1,4 @@
-"""Does what one leader asks of this host's parts, and reports what they do. It decides nothing."""
+"""Does what one leader asks of this host's parts, and reports what they do."""
 
 import asyncio
 import dataclasses
@@ -46,6 +46,8 @@ class Parts(Host):
         # The engine's own messages can overtake the leader's word that it may borrow.
         self._early_borrowers: dict[str, list[tuple[Link, control.BorrowKv]]] = defaultdict(list)
         self._endings: dict[str, asyncio.Task[None]] = {}
+        self._fencing: asyncio.Task[None] | None = None  # of the last holder
+        self._is_fenced = True
         self._has_served = False
 
     def accept(self, welcome: messages.Welcome) -> None:
@@ -78,7 +80,7 @@ class Parts(Host):
         for request in ended.unconfirmed:
             if isinstance(request, messages.DeviceFaulted):
                 self.line.tell(request)
-        await self.kv.fence.wait()
+        await self._until_fenced()
         await asyncio.gather(*self._endings.values())
         await self.kv.drop()
 
@@ -97,6 +99,7 @@ class Parts(Host):
             self.front.hold()
         logger.error("%s failed: %s", engine.id, reason.rstrip())
         engine.failure = reason
+        self._end(engine.id)  # as the leader will ask; but the fence must see the memory fall
         self.integrity.watch.look_now()
 
     def engine_ran_loader(self, engine: EngineHandle, reason: str) -> None:
@@ -128,7 +131,7 @@ class Parts(Host):
             case messages.EndPart(name):
                 return self._end(name)
             case messages.Fence():
-                return self.kv.fence.wait()
+                return self._until_fenced()
             case messages.LendKv(name) if engine := self._living(name):
                 self._holder = name
                 for link, borrowing in self._early_borrowers.pop(name, []):
@@ -189,9 +192,19 @@ class Parts(Host):
             self.engines[name].kill()
         if name == self._holder:
             self._holder = None
+            self._fencing = tasks.spawn(self._fence())
         if name not in self._endings:
             self._endings[name] = tasks.spawn(self._destroy(name))
         return asyncio.shield(self._endings[name])
+
+    async def _fence(self) -> None:
+        self._is_fenced = await self.kv.fence.wait()
+
+    async def _until_fenced(self) -> bool:
+        """Returns whether it is proved."""
+        if self._fencing:
+            await asyncio.shield(self._fencing)
+        return self._is_fenced
 
     async def _destroy(self, name: str) -> None:
         await self._destroy_here(name)
