@@ -44,6 +44,14 @@ SPREADS = [
     ),
     Spread(
         VLLM,
+        "api-host",
+        f"-dp 2 -dpl 0 {_VLLM_RANKS}",
+        caches=2,
+        copies=2,
+        follower_flags=f"{_HEADLESS} -dpl 2",
+    ),
+    Spread(
+        VLLM,
         "expert-dp",
         f"-dp 2 --enable-expert-parallel {_VLLM_NODES}",
         has_experts=True,

@@ -122,7 +122,7 @@ class _Run:
                     if self.report.faults.total() == count:
                         break
                     if self._chance.random() < 0.7:  # the others come in bursts
-                        self._wait_for_answers()
+                        self._wait_for_answers(and_a_shadow=self._chance.random() < 0.6)
                     time.sleep(self._chance.uniform(0, self._workload.longest_pause))
                     self._revive_the_leader()
                     (fault,) = self._chance.choices(list(self._weights), self._weights.values())
@@ -235,12 +235,13 @@ class _Run:
     def _any_host(self):
         return self._replica.hosts[self._chance.randrange(HOSTS)]
 
-    def _wait_for_answers(self):
+    def _wait_for_answers(self, and_a_shadow=False):
         before = dict(self._answers)
 
         def all_are_answered():
             self._revive_the_leader()
-            return all(self._answers[kind] > count for kind, count in before.items())
+            are_answered = all(self._answers[kind] > count for kind, count in before.items())
+            return are_answered and (not and_a_shadow or _is_whole(self._replica))
 
         wait_until(all_are_answered, _COMEBACK_SECONDS, 0.02)
         self._restarts += self._restarts % 2

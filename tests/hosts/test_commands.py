@@ -162,7 +162,9 @@ async def test_a_checkpoint_is_known_by_its_bytes_wherever_they_lie(tmp_path):
     first = await digests("first", weights)
     assert await digests("copy", weights, **{"README.md": b"new", "model.bin": b"old"}) == first
     assert await digests("tuned", one_tensor_tuned) != first
-    assert await digests("cut", weights[:-1]) != first
+    cut = await digests("cut", weights[:-1])
+    assert samples.differences(first, cut) == ["model.safetensors"]
+    assert samples.differences({"config.json": first["config.json"]}, cut) == []
     assert await digests("longer", weights, **{"config.json": b'{"rope": 2}'}) != first
 
 

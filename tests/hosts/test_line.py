@@ -6,9 +6,11 @@ import random
 import pytest
 
 from llm_recover.errors import ProtocolError, RecoverError
+from llm_recover.policy.actions import Start
 from llm_recover.supervisor.engines.link import CommandError
 from llm_recover.supervisor.hosts import messages
 from llm_recover.supervisor.hosts.line import Line, LineClosedError
+from llm_recover.supervisor.launcher import Bond
 
 
 class Wire:
@@ -89,6 +91,15 @@ async def test_an_error_names_its_host_and_a_closed_line_answers_nothing():
     for reply in (open_reply, asker.ask(messages.Fence())):
         with pytest.raises(LineClosedError):
             await reply
+
+
+def test_an_engines_name_cannot_be_a_path():
+    frame = messages.CODEC.encode(
+        messages.Call(1, messages.StartPart(Start("e123", "gms"), Bond(), [], None), False)
+    )
+    assert messages.CODEC.decode(frame[4:]).request.start.engine == "e123"
+    with pytest.raises(ProtocolError, match="not an engine's name"):
+        messages.CODEC.decode(frame[4:].replace(b"e123", b"../e"))
 
 
 async def test_a_gap_in_the_numbers_is_an_error():

@@ -4,11 +4,13 @@ Training changes nearly every block of the weights, so evenly spread samples of 
 """
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
 
+from llm_recover.contract.loaded import differing
 from llm_recover.contract.pins import Pin
 from llm_recover.system.units import KIB
 
@@ -31,6 +33,13 @@ def digests_of(pin: Pin) -> dict[str, str]:
     if _CONFIGURATION in pin.digests:
         digests[_CONFIGURATION] = pin.digests[_CONFIGURATION]
     return digests
+
+
+def differences(leaders: Mapping[str, str], ours: Mapping[str, str]) -> list[str]:
+    """A leader that has only API servers needs no weights."""
+    names = differing(leaders, ours)
+    has_weights = leaders.keys() != {_CONFIGURATION}
+    return [name for name in names if has_weights or name == _CONFIGURATION]
 
 
 def _sample(path: Path) -> str:

@@ -1,15 +1,20 @@
-"""The engines' own CUDA workers on two simulated H100s, with graphs and default sizes."""
+"""The engines' own CUDA workers on two simulated H100s, with graphs and default sizes.
+
+The GPUs are one host's, or each that of a host of its own.
+"""
 
 import json
 import os
 import signal
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
+from harness.chaos import OWN_DEV_SHM
 from harness.checkpoints import write_llama
 from harness.engines import ENGINES, SGLANG, Protected, Stock, gpu_environment
-from harness.servers import wait_until
+from harness.servers import free_port, wait_until
 from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
 from tests.simulated_gpu import H100, SimulatedGpu
 
@@ -32,6 +37,38 @@ def start(server_class, kind, directory, model, **options):
     env = gpu_environment(kind.name, gpu, VLLM_WORKER_MULTIPROC_METHOD="fork")
     flags = "--tensor-parallel-size", "2", *FLAGS[kind.name]
     return gpu, server_class(kind, directory, *flags, model=model, env=env, **options)
+
+
+@contextmanager
+def on_one_host(kind, directory, model):
+    """Gives the GPUs, the replica, and the host of each rank."""
+    gpu, replica = start(Protected, kind, directory, model, via=kind.supervisor)
+    with replica:
+        yield gpu, replica, [replica]
+
+
+@contextmanager
+def on_two_hosts(kind, directory, model):
+    gpu = SimulatedGpu(directory / "gpu", card=H100, computes=kind is SGLANG)
+    port = free_port()
+    meeting = (
+        ["--dist-init-addr", f"127.0.0.1:{port}"] if kind is SGLANG else ["--master-port", port]
+    )
+
+    def host(rank):
+        env = gpu_environment(kind.name, gpu, VLLM_WORKER_MULTIPROC_METHOD="fork")
+        env["CUDA_VISIBLE_DEVICES"] = str(rank)
+        flags = ["--tensor-parallel-size", 2, "--nnodes", 2, "--node-rank", rank, *meeting]
+        flags += ["--headless"] if rank and kind is not SGLANG else []
+        options = {"model": model, "env": env, "via": (*OWN_DEV_SHM, *kind.supervisor)}
+        return Protected(kind, directory / f"host{rank}", *flags, *FLAGS[kind.name], **options)
+
+    with host(0) as leader, host(1) as follower:
+        yield gpu, leader, [leader, follower]
+
+
+def workers(kind, hosts, state):
+    return [pid for host in hosts for pid in kind.workers(host.wait_for(state).pids)]
 
 
 def graph_launches(gpu, pid):
@@ -60,20 +97,28 @@ def model(tmp_path_factory):
     return directory
 
 
-@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.long)])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("vllm", on_one_host), id="vllm"),
+        pytest.param(("sglang", on_one_host), id="sglang", marks=pytest.mark.long),
+        pytest.param(("vllm", on_two_hosts), id="vllm-hosts", marks=pytest.mark.long),
+        pytest.param(("sglang", on_two_hosts), id="sglang-hosts", marks=pytest.mark.long),
+    ],
+)
 def failover(request, model, tmp_path_factory):
     """What a replica did before and after the death of one rank."""
-    kind = ENGINES[request.param]
+    name, started = request.param
+    kind = ENGINES[name]
     directory = tmp_path_factory.mktemp(kind.name)
-    gpu, replica = start(Protected, kind, directory, model, via=kind.supervisor)
-    with replica:
-        shadows = kind.workers(replica.wait_for("parked").pids)
+    with started(kind, directory, model) as (gpu, replica, hosts):
+        shadows = workers(kind, hosts, "parked")
         seen = SimpleNamespace(kind=kind, answers_before=answers(replica))
         seen.unbroken = replica.complete(PROMPT, TOKENS)["text"]
         seen.used_shares = [gpu.used_bytes(device) / gpu.memory_bytes for device in range(2)]
         while_parked = [graph_launches(gpu, pid) for pid in shadows]
 
-        rank_1 = kind.workers(replica.wait_for("serving").pids)[1]
+        rank_1 = workers(kind, hosts, "serving")[1]
         seen.resumed = stream_through_the_death_of(rank_1, replica, gpu)
         seen.recovery = replica.wait_for_recovery()
         seen.answers_after = answers(replica)
@@ -82,7 +127,8 @@ def failover(request, model, tmp_path_factory):
             for pid, earlier in zip(shadows, while_parked, strict=True)
         ]
     wait_until(lambda: gpu.used_bytes(0) == gpu.used_bytes(1) == 0)
-    assert "simulated GPU:" not in replica.log  # how it reports a misuse of the driver
+    for host in hosts:
+        assert "simulated GPU:" not in host.log  # how it reports a misuse of the driver
     return seen
 
 

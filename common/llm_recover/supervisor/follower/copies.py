@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import msgspec
 
-from llm_recover.contract.loaded import differing
 from llm_recover.contract.pins import Hub, Input, Location, Pin
 from llm_recover.errors import RecoverError, UsageError
 from llm_recover.inputs import copies, pinning, samples
@@ -65,7 +64,7 @@ class Copies:
             ours = await scarcity.retry_in_thread(samples.digests_of, self._inputs.pin_of(model))
         except (RecoverError, OSError) as error:
             raise OtherCheckpointError(f"{refusal}: {error}") from error
-        if names := differing(leaders, ours):
+        if names := samples.differences(leaders, ours):
             more = f", and {len(names) - 1} more" if len(names) > 1 else ""
             raise OtherCheckpointError(f"{refusal}: {model.name} differs in {names[0]}{more}")
 

@@ -20,12 +20,14 @@ class Floor:
         self._switch = switch
         self._followers = followers
         self._lock = asyncio.Lock()
+        self._holder: Member | None = None
         self._go_on_here: Callable[[], None] | None = None
 
     async def take(self, taker: Member | None = None) -> bool:
         """Returns whether the others have left the engine idle."""
         upstream = self._switch.serving  # now: by the end of the wait it may be another engine's
         await self._lock.acquire()
+        self._holder = taker
         theirs = self._followers.ask(messages.StandBack(self.engine), self._other_than(taker))
         is_idle = True
         if taker and upstream:
@@ -34,6 +36,8 @@ class Floor:
         return all([is_idle, *await theirs.of_those_left()])
 
     def leave(self, taker: Member | None = None) -> None:
+        if not self._lock.locked() or taker is not self._holder:
+            return
         self._followers.tell(messages.GoOn(self.engine), self._other_than(taker))
         if taker and self._go_on_here:
             self._go_on_here()

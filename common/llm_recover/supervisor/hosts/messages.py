@@ -9,6 +9,7 @@ more. When the lease ends the follower kills its parts. The leader waits a littl
 last beat that it got, and then counts them as gone. A new session begins without any part.
 """
 
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -53,6 +54,10 @@ class StartPart(Operation[None]):
     bond: Bond
     plans: list[RankPlan]
     canary: Canary | None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"e\d+", self.start.engine):  # it becomes the name of a folder
+            raise ValueError("that is not an engine's name")
 
 
 class PartsAreReady(Operation[None]):
