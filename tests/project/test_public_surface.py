@@ -28,7 +28,7 @@ from harness.scripted import ScriptedReplica
 from harness.servers import BIN, ROOT, GmsServer, run
 from llm_recover import options, pytorch
 from llm_recover.contract.plugin import plugin_for
-from llm_recover.contract.status import EngineStatus, SnapshotStatus, Status
+from llm_recover.contract.status import EngineStatus, HostStatus, SnapshotStatus, Status
 from llm_recover.doctor.findings import Finding
 from llm_recover.doctor.report import DoctorReport
 from llm_recover.drill.report import DrillReport
@@ -50,6 +50,7 @@ OPTIONS = {
     "hold-timeout": ("LLM_RECOVER_HOLD_TIMEOUT", 600, "7", 7),
     "hold-limit": ("LLM_RECOVER_HOLD_LIMIT", 10000, "7", 7),
     "drain-timeout": ("LLM_RECOVER_DRAIN_TIMEOUT", 30, "7", 7),
+    "peer-certificate": ("LLM_RECOVER_PEER_CERTIFICATE", None, "/a", Path("/a")),
     "snapshot-dir": ("LLM_RECOVER_SNAPSHOT_DIR", None, "/a", Path("/a")),
     "snapshot-compression": ("LLM_RECOVER_SNAPSHOT_COMPRESSION", True, "off", False),
     "snapshot-multi-gpu": ("LLM_RECOVER_SNAPSHOT_MULTI_GPU", False, "1", True),
@@ -71,7 +72,12 @@ SNAPSHOT_DIR = "--snapshot-dir --recover-snapshot-dir $LLM_RECOVER_SNAPSHOT_DIR"
 COMMANDS = {
     "status": [DIR, "--json", "--watch"],
     "failover": [DIR, "--timeout =60"],
-    "doctor": ["--criu --recover-criu $LLM_RECOVER_CRIU", "--json"],
+    "doctor": [
+        "--criu --recover-criu $LLM_RECOVER_CRIU",
+        "--peer-certificate --recover-peer-certificate $LLM_RECOVER_PEER_CERTIFICATE",
+        "--json",
+    ],
+    "peer-certificate": ["path"],
     "demo": ["--engine =vllm", "--model =HuggingFaceTB/SmolLM2-135M-Instruct"],
     "snapshot list": [SNAPSHOT_DIR, "--json"],
     "snapshot inspect": [SNAPSHOT_DIR, "name", "--json"],
@@ -121,6 +127,7 @@ STATUS_FIELDS = {
     "canary_tolerance",
     "changed_inputs",
     "waiting_for",
+    "hosts",
 }
 ENGINE_FIELDS = {"id", "state", "started_from", "pids", "start_seconds"}
 GMS_FIELDS = {"pid", "committed_bytes"}
@@ -134,6 +141,7 @@ RECOVERY_FIELDS = {
     "kept_tokens",
     "why_none_kept",
 }
+HOST_FIELDS = {"name", "state", "machine?", "pid?", "gms?", "parts?"}
 SNAPSHOT_FIELDS = {"state", "path", "captured_bytes", "expected_bytes"}
 DRILL_FIELDS = {
     "passed",
@@ -337,10 +345,12 @@ def test_the_metrics_and_their_labels(replica):
     assert {sample.labels["path"] for sample in recoveries} == RUNGS
 
 
-def test_the_metric_that_needs_snapshots():
-    """A real replica would need root for it. A mock has everything, so snapshots too."""
-    types = {family.name: family.type for family in Metrics(MagicMock()).collect()}
-    assert types["llm_recover_snapshot_ready"] == "gauge"
+def test_the_metrics_that_need_snapshots_or_several_hosts():
+    """No real replica has both. A mock has everything."""
+    replica = MagicMock()
+    replica.describe.return_value = HostStatus("node 0", "leading")
+    types = {family.name: family.type for family in Metrics(replica).collect()}
+    assert types["llm_recover_snapshot_ready"] == types["llm_recover_host_missing"] == "gauge"
 
 
 def test_the_fields_of_status(replica):
@@ -352,6 +362,7 @@ def test_the_fields_of_status(replica):
     assert set(status["gms"]) == GMS_FIELDS
     assert set(status["recoveries"][0]) == RECOVERY_FIELDS
     assert set(fields_of(SnapshotStatus)) == SNAPSHOT_FIELDS
+    assert set(fields_of(HostStatus)) == HOST_FIELDS
 
 
 def test_the_states_in_status():
@@ -359,6 +370,13 @@ def test_the_states_in_status():
     assert choices_of(EngineStatus, "state") == {"starting", "serving", "parked"}
     assert choices_of(EngineStatus, "started_from") == {"cold", "gms", "snapshot"}
     assert choices_of(SnapshotStatus, "state") == {"none", "capturing", "ready"}
+    assert choices_of(HostStatus, "state") == {
+        "leading",
+        "following",
+        "leaving",
+        "silent",
+        "absent",
+    }
 
 
 @pytest.mark.parametrize(("passed", "exit_status"), [(True, 0), (False, 1)])

@@ -223,6 +223,7 @@ def test_the_stored_structs_have_exactly_the_fields_of_the_internal_ones():
     internal = set(fields_of(msgspec.inspect.type_info(manifest.Manifest)))
     on_disk = set(fields_of(msgspec.inspect.type_info(stored.StoredManifest)))
     assert "manifest.plans[].weights.key.device: StrType" in internal
+    internal.remove("manifest.plans[].weights.host: StrType")  # empty wherever there are snapshots
     assert internal == on_disk
 
 

@@ -8,13 +8,13 @@ import psutil
 import pytest
 
 from harness.checkpoints import write_adapter
-from harness.engines import Protected, model_path
+from harness.engines import Protected, Stock
 from harness.ray_cluster import Node, ray_cluster
-from harness.servers import Server, free_port, is_alive
+from harness.servers import Server, free_port, is_alive, run
 from harness.spread import SPREADS, spread_named, spread_replica, two_hosts
 from llm_recover.supervisor.hosts import trust
 from tests.engines import kept_kv
-from tests.engines.answers import assert_answers_like
+from tests.engines.answers import answers, assert_answers_like
 from tests.engines.layouts.under_streams import (
     PROMPTS,
     ask_rank,
@@ -96,21 +96,24 @@ def test_a_hang_on_the_second_host_and_then_a_cut_link(spread, stock_run, tmp_pa
 
 
 @pytest.mark.long
-def test_an_adapter_reaches_the_ranks_of_both_hosts_and_outlasts_its_files(kind, stock, tmp_path):
-    """SmolLM2's heads do not divide by two, and so the hosts are a pipeline."""
-    spread = spread_named(f"{kind.name}-pipeline")
-    adapter = write_adapter(tmp_path / "adapter")
+def test_an_adapter_reaches_the_ranks_of_both_hosts_and_outlasts_its_files(kind, tmp_path):
+    spread = spread_named(f"{kind.name}-tensor")
+    model = spread.write_model(tmp_path / "model")
+    adapter = write_adapter(tmp_path / "adapter", base=model)
     at_start = {"vllm": "--lora-modules", "sglang": "--lora-paths"}[kind.name]
     flags = *kind.lora_flags, at_start, f"early={adapter}"
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1}
-    with spread_replica(spread, model_path(), tmp_path, *flags, **variables) as (_, leader, _):
+    with Stock(kind, tmp_path, *kind.cpu_flags, *flags, model=model) as stock:
+        adapted = answers(stock.wait_until_up(), 2, model=kind.lora_model.format("early"))
+        assert adapted != answers(stock, 2)
+    with spread_replica(spread, model, tmp_path, *flags, **variables) as (network, leader, _):
         leader.wait_for("parked")
+        # Or the second host would find the leader's copies there.
+        run(*network.hosts[1].via, "mount", "-t", "tmpfs", "tmpfs", leader.run_dir, check=True)
         leader.change_adapter(kind, "load", "late", adapter)
         for _ in ("before the failover", "after it"):
             for name in ("early", "late"):
-                assert_answers_like(
-                    leader, stock.adapted_answers, model=kind.lora_model.format(name)
-                )
+                assert_answers_like(leader, adapted, model=kind.lora_model.format(name))
             assert leader.status().alerts == []
             (adapter / "adapter_model.safetensors").write_bytes(b"gone")
             leader.kill_primary()

@@ -61,6 +61,7 @@ class World:
             switch=self.switch,
             route_to=lambda upstream, _failure: self.switch.route_to(upstream),
             has_struck_requests=False,
+            awaiting_shadow=False,
             renew_descriptions=lambda: None,
             until_open_requests_end=_nothing,
         )
