@@ -4,6 +4,8 @@
 each count runs twice, without and with a delay on the network. The difference, in units of that
 delay, is the number of round trips that a failover waits for.
 
+`cut` times how soon readiness fails on the other hosts when one's link is cut.
+
 `pause` compares a real engine's two ranks on two hosts with the same on one.
 """
 
@@ -12,6 +14,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -19,15 +22,20 @@ from benchmarks.layouts import pause_seconds
 from benchmarks.measures.timing import say, settle
 from harness.engines import ENGINES, EngineKind, Protected
 from harness.layouts import Layout
+from harness.network import Network
 from harness.scripted_hosts import ScriptedHosts
+from harness.servers import wait_until
 from harness.slow_relay import SlowRelay
 from harness.spread import spread_named, spread_replica
+from llm_recover.supervisor.hosts.messages import BEAT_SECONDS
 from llm_recover.system.console import print_table
 
 COUNTS = (2, 4, 8, 16, 32)
-ROUND_TRIP_SECONDS = 0.2
+CUTS = 10
+ROUND_TRIP_SECONDS = 1  # far above what the shared cores add to either run
 # One for the fence, and half a one for the word that the shadow may borrow the KV cache.
 MAX_ROUND_TRIPS = 2
+MAX_UNREADY_SECONDS = 2
 MAX_LONGER_PAUSE_SECONDS = 0.1
 # Of each layout over two hosts, the flags for the same on one.
 ON_ONE_HOST = {
@@ -69,6 +77,26 @@ def measure_promotions(kills: int) -> list[str]:
     return missed
 
 
+def measure_cuts(cuts: int) -> list[str]:
+    seconds = []
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Network(3) as network,
+        ScriptedHosts(Path(name), 3, network=network, arguments=["--every-api"]) as replica,
+    ):
+        replica.start_all()
+        for number in range(cuts):
+            wait_until(lambda: replica.is_ready(0) and replica.is_ready(2))
+            time.sleep(BEAT_SECONDS * (1 + number / cuts))  # at every point between two beats
+            began = time.perf_counter()
+            network.cut(1)
+            wait_until(lambda: not replica.is_ready(0) and not replica.is_ready(2))
+            seconds.append(time.perf_counter() - began)
+            network.heal(1)
+    print(f"Readiness failed {min(seconds):.2f} to {max(seconds):.2f} s after a cut.")
+    return ["readiness"] if max(seconds) > MAX_UNREADY_SECONDS else []
+
+
 def pauses_of(name: str, directory: Path, kills: int) -> tuple[list[float], list[float]]:
     spread = spread_named(name)
     together = Layout(spread.kind, "together", ON_ONE_HOST[name])
@@ -96,14 +124,18 @@ def measure_pauses(kinds: list[EngineKind], kills: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["promotion", "pause"], help="default: both")
+    parser.add_argument(
+        "part", nargs="?", choices=["promotion", "cut", "pause"], help="default: all"
+    )
     parser.add_argument("--engine", choices=ENGINES, help="for the pause; default: both")
     parser.add_argument("--kills", type=int, default=3)
     arguments = parser.parse_args()
     missed = []
-    if arguments.part != "pause":
+    if arguments.part in (None, "promotion"):
         missed += measure_promotions(arguments.kills)
-    if arguments.part != "promotion":
+    if arguments.part in (None, "cut"):
+        missed += measure_cuts(CUTS)
+    if arguments.part in (None, "pause"):
         kinds = [ENGINES[arguments.engine]] if arguments.engine else list(ENGINES.values())
         missed += measure_pauses(kinds, arguments.kills)
     if missed:

@@ -293,7 +293,7 @@ def test_the_commands_and_flags_of_gms_server():
 
 def test_the_page_of_commands_leaves_none_out():
     page = (ROOT / "docs" / "commands.md").read_text()
-    rows = re.findall(r"^\| `([a-z]+(?: [a-z]+)?)", page, re.MULTILINE)
+    rows = re.findall(r"^\| `([a-z-]+(?: [a-z]+)?)", page, re.MULTILINE)
     gms_commands = [f"gms-server {name}".strip() for name in GMS_COMMANDS]
     assert set(rows) >= {*COMMANDS, *COMMANDS_AROUND_AN_ENGINE}
     assert [name for name in gms_commands if f"| `{name}" not in page] == []

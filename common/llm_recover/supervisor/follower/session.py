@@ -20,6 +20,7 @@ from llm_recover.system.waiting import Countdown, first_of, running_timeout
 logger = logging.getLogger(__name__)
 
 _DIAL_PAUSE_SECONDS = 0.25
+_FIRST_DIAL_SECONDS = 10  # a resolver may take 5 to give up on its first server
 # A new connection is through sooner than one whose packets TCP sends ever more rarely.
 _PATIENCE_WITH_A_CONNECTION_SECONDS = 2 * messages.SILENCE_SECONDS
 
@@ -70,7 +71,8 @@ class Session:
     async def _try_connection(self) -> messages.StartAnew | None:
         connection = None
         try:
-            async with running_timeout(_PATIENCE_WITH_A_CONNECTION_SECONDS):
+            patience = _PATIENCE_WITH_A_CONNECTION_SECONDS if self._id else _FIRST_DIAL_SECONDS
+            async with running_timeout(patience):
                 connection = await self._dial()
             return await self._converse(connection)
         except VersionError as error:
