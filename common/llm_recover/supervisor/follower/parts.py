@@ -49,6 +49,7 @@ class Parts(Host):
         self._fencing: asyncio.Task[None] | None = None  # of the last holder
         self._is_fenced = True
         self._has_served = False
+        self._weights_turn = asyncio.Lock()  # so that requests about them take effect in order
 
     def accept(self, welcome: messages.Welcome) -> None:
         self.leaders_run = welcome.leaders_run
@@ -141,7 +142,7 @@ class Parts(Host):
             case messages.KeepWeights(plans) if plans:
                 spawn(self._keep_weights(plans))
             case messages.DiscardWeights(corrupt_devices):
-                spawn(self.launcher.gms.discard(corrupt_devices))
+                spawn(self._discard_weights(corrupt_devices))
             case messages.Checksums(name):
                 return self._checksums(name)
             case messages.Describe():
@@ -179,7 +180,8 @@ class Parts(Host):
         baseline = Baseline(request.plans, request.canary)
         self._gms_deaths_before_start = self.launcher.gms.deaths
         try:
-            engine = await self.launcher.prepare(start, baseline, self, request.bond)
+            async with self._weights_turn:
+                engine = await self.launcher.prepare(start, baseline, self, request.bond)
             self.engines[engine.id] = engine
             await self.launcher.launch(start, engine, baseline)
         except (RecoverError, OSError) as error:
@@ -215,10 +217,15 @@ class Parts(Host):
         """A supervisor that has just started finds them only in a shared GMS."""
         gms = self.launcher.gms
         ours = Baseline(plans).weights_on(self.launcher.host)
-        with suppress(GmsError):  # the next start says so
-            await gms.ensure_running()
-            await gms.hold(ours if await gms.has(ours) else [])
+        async with self._weights_turn:
+            with suppress(GmsError):  # the next start says so
+                await gms.ensure_running()
+                await gms.hold(ours if await gms.has(ours) else [])
         await self.launcher.inputs.take_downloads()
+
+    async def _discard_weights(self, corrupt_devices: list[str]) -> None:
+        async with self._weights_turn:
+            await self.launcher.gms.discard(corrupt_devices)
 
     async def _checksums(self, name: str) -> list[str]:
         if engine := self._living(name):
