@@ -15,8 +15,8 @@ _SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 _CROWD = 200  # more than the scriptable engine's accept queue holds
 
 
-def _signal(replica, pid, signum):
-    if replica.pid not in [parent.pid for parent in psutil.Process(pid).parents()]:
+def signal_descendant(replica, pid, signum):
+    if not pid or replica.pid not in [parent.pid for parent in psutil.Process(pid).parents()]:
         raise ProcessLookupError
     os.kill(pid, signum)
 
@@ -34,12 +34,12 @@ def kill_or_stop(replica, chance):
     weights = [4 if "serving" in name else 1 for name in victims]
     (name,) = chance.choices(list(victims), weights)
     action = chance.choice(["kill", "kill", "kill", "stop"])
-    _signal(replica, chance.choice(victims[name]), _SIGNALS[action])
+    signal_descendant(replica, chance.choice(victims[name]), _SIGNALS[action])
     return f"{action} {name}"
 
 
 def exception(replica, workload):
-    _signal(replica, workload.raiser(replica.engines("serving")[0]), signal.SIGUSR1)
+    signal_descendant(replica, workload.raiser(replica.engines("serving")[0]), signal.SIGUSR1)
     return "an exception in a serving engine"
 
 
@@ -59,7 +59,7 @@ def send_poison(replica, workload, number, has_had_company):
 def fill_accept_queue(replica, report):
     server = replica.engines("serving")[0].pids[0]
     with ExitStack() as stack:
-        _signal(replica, server, signal.SIGSTOP)
+        signal_descendant(replica, server, signal.SIGSTOP)
         address = "127.0.0.1", replica.port
         crowd = [stack.enter_context(socket.create_connection(address)) for _ in range(_CROWD)]
         for client in crowd:
@@ -67,7 +67,7 @@ def fill_accept_queue(replica, report):
             client.sendall(b"GET /version HTTP/1.1\r\nHost: h\r\n\r\n")
         time.sleep(0.3)
         with suppress(ProcessLookupError, psutil.Error):
-            _signal(replica, server, signal.SIGCONT)
+            signal_descendant(replica, server, signal.SIGCONT)
         for client in crowd:
             status = client.recv(12)[-3:]
             is_answered = status in (b"200", b"401", b"404")

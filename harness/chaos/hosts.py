@@ -1,7 +1,6 @@
 """Seeded faults in a replica over four hosts and in its network, while clients check answers."""
 
 import itertools
-import os
 import random
 import signal
 import tempfile
@@ -15,6 +14,7 @@ import httpx
 import psutil
 
 from harness.chaos import clients
+from harness.chaos.faults import signal_descendant
 from harness.chaos.run import Report
 from harness.chaos.workloads import Scriptable
 from harness.network import Network
@@ -150,12 +150,12 @@ class _Run:
     def _signal_part_that_is(self, state, signum, first_only=False):
         host = self._any_host()
         pids = self._chance.choice(host.engines(state)).pids
-        _signal(host, pids[0] if first_only else self._chance.choice(pids), signum)
+        signal_descendant(host, pids[0] if first_only else self._chance.choice(pids), signum)
 
     def _kill_gms(self):
         host = self._any_host()
         status = host.status()
-        _signal(host, status and status.gms.pid, signal.SIGKILL)
+        signal_descendant(host, status and status.gms.pid, signal.SIGKILL)
         return "kill a host's GMS"
 
     def _stop_a_host(self):
@@ -263,9 +263,3 @@ class _Run:
                 time.sleep(0.1)
                 continue
             report.requests[kind.__name__, outcome] += 1
-
-
-def _signal(host, pid, signum):
-    if not pid or host.pid not in [parent.pid for parent in psutil.Process(pid).parents()]:
-        raise ProcessLookupError
-    os.kill(pid, signum)

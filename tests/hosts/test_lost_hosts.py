@@ -66,7 +66,7 @@ def test_a_host_that_is_cut_off_kills_its_parts_and_comes_back_with_its_weights(
     assert [host.log.count("committed") for host in replica.hosts.values()] == [1] * 3
 
 
-def test_a_restarted_follower_loads_anew_though_its_files_have_other_inodes(hosts):
+def test_a_restarted_follower_loads_anew_from_its_files(hosts):
     replica = hosts(2)
     weights = replica.script_dir / "model.bin"
     weights.touch()

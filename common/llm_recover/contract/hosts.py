@@ -30,8 +30,16 @@ class Seat(Struct, frozen=True):
         return name_of(self.unit, self.share)
 
     @property
+    def has_api(self) -> bool:
+        return self.front == "api"
+
+    @property
+    def has_port(self) -> bool:
+        return self.front != "nothing"
+
+    @property
     def leads(self) -> bool:
-        return self.first == 0 and self.front == "api"
+        return self.first == 0 and self.has_api
 
 
 def name_of(unit: str, share: range) -> str:

@@ -48,6 +48,10 @@ class Host(Observer):
         self._tasks = Tasks(on_error)
         self._gms_deaths_before_start = 0
 
+    def living(self, name: str) -> EngineHandle | None:
+        engine = self.engines.get(name)
+        return engine if engine and not engine.is_dead else None
+
     def describe(self) -> HostStatus:
         parts = {name: engine.pids for name, engine in self.engines.items() if not engine.is_dead}
         gms = self.launcher.gms.status()

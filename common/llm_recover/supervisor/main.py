@@ -53,7 +53,7 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
     service.check_snapshots(bool(options.snapshot_dir))
     hosts = service.hosts
     certificate = certificate_for(hosts, options.peer_certificate) if hosts else None
-    has_port = hosts is None or hosts.seat.front != "nothing"
+    has_port = hosts is None or hosts.seat.has_port
     async with AsyncExitStack() as cleanup:
         run_dir = cleanup.enter_context(closing(RunDir(options.dir, service.endpoint, has_port)))
         ours = [path.resolve() for path in (run_dir.real, registry(), options.snapshot_dir) if path]

@@ -91,7 +91,7 @@ class EngineHandle:
         self._hang_watch = HangWatch(self, hang_timeout, self._fail_with_report)
         self._observer = observer
         self._started_at = asyncio.get_running_loop().time()
-        self._has_api = not assignment.rendezvous or assignment.rendezvous.seat.front == "api"
+        self._has_api = not assignment.rendezvous or assignment.rendezvous.seat.has_api
         self._awaits_last_words = False
         self._witness = Witness()
         self._leftovers: list[Path] = []

@@ -28,7 +28,7 @@ class Copies:
     async def locate(self, source: Input) -> Location:
         if source.kind == "model":
             return await self._inputs.locate(await self._same_model(source))
-        if source.kind == "adapter" and self._parts.seat.front != "api":
+        if source.kind == "adapter" and not self._parts.seat.has_api:
             # Ranks know an adapter by the path that their API server has for it.
             return (await self._parts.line.ask(messages.DescribePin(source))).location
         return await self._inputs.locate(source)

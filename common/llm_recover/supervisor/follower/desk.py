@@ -82,5 +82,5 @@ class FollowersDesk(Desk):
         )
 
     def _address(self) -> str | None:
-        has_api = self._parts.seat.front == "api"
+        has_api = self._parts.seat.has_api
         return str(self._parts.launcher.service.endpoint) if has_api else None

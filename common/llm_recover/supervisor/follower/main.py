@@ -39,7 +39,7 @@ class Follower:
         self._credentials = Credentials(hosts, certificate, likeness, secrets.token_hex(16))
         self._launcher = launcher
         self._upkeep = upkeep
-        self._has_port = hosts.seat.front != "nothing"
+        self._has_port = hosts.seat.has_port
         self._gateway = Gateway(launcher.service, launcher.options)
         self._gateway.own_metrics = GatewayMetrics(self._gateway).render
         self._is_told_to_stop = asyncio.Event()

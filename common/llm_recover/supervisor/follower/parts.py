@@ -126,14 +126,14 @@ class Parts(Host):
                 if start.is_first:
                     self._holder = start.engine
                 spawn(self._start(request), start.engine)
-            case messages.PartsAreReady(name, plans) if engine := self._living(name):
+            case messages.PartsAreReady(name, plans) if engine := self.living(name):
                 engine.become_ready(plans)
                 self._share_client_state()
             case messages.EndPart(name):
                 return self._end(name)
             case messages.Fence():
                 return self._until_fenced()
-            case messages.LendKv(name) if engine := self._living(name):
+            case messages.LendKv(name) if engine := self.living(name):
                 self._holder = name
                 for link, borrowing in self._early_borrowers.pop(name, []):
                     self.lend_kv(engine, link, borrowing)
@@ -157,7 +157,7 @@ class Parts(Host):
                 self.front.hold()
             case messages.TakeOver(name, verdict):
                 return self._take_over_part(name, verdict)
-            case messages.Route(name, failure) if engine := self._living(name):
+            case messages.Route(name, failure) if engine := self.living(name):
                 self._route(engine, failure)
             case messages.Pause():
                 return self.front.pause(request)
@@ -170,10 +170,6 @@ class Parts(Host):
             case messages.FinishRequests():
                 return self.gateway.until_open_requests_end()
         return None
-
-    def _living(self, name: str) -> EngineHandle | None:
-        engine = self.engines.get(name)
-        return engine if engine and not engine.is_dead else None
 
     async def _start(self, request: messages.StartPart) -> None:
         start = request.start
@@ -228,7 +224,7 @@ class Parts(Host):
             await self.launcher.gms.discard(corrupt_devices)
 
     async def _checksums(self, name: str) -> list[str]:
-        if engine := self._living(name):
+        if engine := self.living(name):
             return await checksums_of(engine)
         raise RecoverError(f"{name} has failed")
 
@@ -236,13 +232,13 @@ class Parts(Host):
         return self.report()
 
     async def _take_over_part(self, name: str, verdict: KvVerdict) -> Promotion | None:
-        engine = self._living(name)
+        engine = self.living(name)
         return await self._take_over(engine, verdict) if engine else None
 
     def _route(self, engine: EngineHandle, failure: Failure | None) -> None:
         engine.has_served = True
         self._has_served = True
-        if self.seat.front != "nothing":
+        if self.seat.has_port:
             self.front.route_to(engine, failure)
         self._make_the_killed_step_aside()
         logger.info("%s is serving", engine.id)
@@ -258,7 +254,7 @@ class Parts(Host):
         return self._holder
 
     def _share_client_state(self) -> None:
-        if self.seat.front == "api":
+        if self.seat.has_api:
             ready = [each for each in self.engines.values() if each.is_ready and not each.is_dead]
             parked = [each for each in ready if each.id != self._holder]
             self._give_client_state(parked, with_settings=True)

@@ -42,7 +42,7 @@ class Session:
         self._clock: Callable[[], float] = asyncio.get_running_loop().time
         self._id: str | None = None
         self._lease_seconds = 0.0
-        # It runs on in a pause, as the leader's does. Until we have joined it bounds the wait.
+        # It runs on while this process is paused. Until we have joined it bounds the wait.
         self._lease = asyncio.timeout(None)
         self._silence: Countdown | None = None
         self._obstacle = ""

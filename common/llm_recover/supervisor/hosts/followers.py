@@ -74,7 +74,7 @@ class Followers:
 
     @property
     def with_api(self) -> list[Member]:
-        return [member for member in self.in_order if member.seat.front == "api"]
+        return [member for member in self.in_order if member.seat.has_api]
 
     @property
     def reports(self) -> dict[str, messages.Report]:

@@ -3,13 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 from llm_recover.contract.pins import Input, Pin
 from llm_recover.inputs import samples
 from llm_recover.policy import events
 from llm_recover.supervisor.desk import LeadersDesk
-from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.hosts import messages
 from llm_recover.supervisor.hosts.followers import Member
 from llm_recover.supervisor.replica import Replica
@@ -31,17 +29,17 @@ class Hearing:
     def note_report(self, member: Member, report: messages.Report) -> None:
         member.report = report
         for name, steps in report.steps.items():
-            if engine := self._living(name):
+            if engine := self._replica.living(name):
                 engine.steps_elsewhere[member.seat.name] = steps
 
     def hear(self, member: Member, request: messages.Request) -> Awaitable[object] | None:
         replica = self._replica
         match request:
-            case messages.PartReady(name, ready) if engine := self._living(name):
+            case messages.PartReady(name, ready) if engine := self._replica.living(name):
                 replica.engine_ready(engine, ready, member.seat)
             case messages.PartFailed(failed):
                 self._part_failed(member, failed)
-            case messages.RanLoader(name, reason) if engine := self._living(name):
+            case messages.RanLoader(name, reason) if engine := self._replica.living(name):
                 engine.ran_loader = True
                 replica.engine_ran_loader(engine, reason)
             case messages.DeviceUsed(device):
@@ -69,14 +67,10 @@ class Hearing:
                 return self._until_unneeded()
         return None
 
-    def _living(self, name: str) -> EngineHandle | None:
-        engine = self._replica.engines.get(name)
-        return engine if engine and not engine.is_dead else None
-
     def _part_failed(self, member: Member, failed: events.Failed) -> None:
-        if engine := self._living(failed.engine):
+        if engine := self._replica.living(failed.engine):
             reason = f"on {member.seat.name}, {failed.reason}"
-            self._replica.followers.note_failure(replace(failed, reason=reason))
+            self._replica.followers.note_failure(failed)
             engine.fail(failed.cause, reason)
         else:
             self._replica.report(events.AlsoFailed(failed.engine, failed.symptoms))
