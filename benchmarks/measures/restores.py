@@ -18,14 +18,12 @@ from unittest import mock
 
 from harness.snapshots import CRIU
 from llm_recover.archive.files import ArchiveReader, ArchiveWriter
-from llm_recover.snapshot.process import criu as criu_module
 from llm_recover.snapshot.process import helper
-from llm_recover.snapshot.process.criu import Criu
+from llm_recover.snapshot.process.criu import Criu, Stream
 from llm_recover.snapshot.process.sandbox import Sandbox
 from llm_recover.snapshot.store import Snapshot
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.orphans import adopt_orphans
-from llm_recover.system.processes import Child
 
 SLOW_BYTES_PER_SECOND = 200e6
 
@@ -58,9 +56,9 @@ async def _measure(path: Path, directory: Path, repeats: int) -> RestoreSeconds:
     os.sync()
 
     criu = await Criu.find(CRIU, directory)
-    compressed = functools.partial(criu.restore, archive, checksum)
-    uncompressed = functools.partial(criu.restore, directory / "raw", raw_checksum)
-    plain_images = functools.partial(_restore_plain_images, criu, directory / "plain")
+    compressed = functools.partial(criu.restore, Stream(archive, checksum))
+    uncompressed = functools.partial(criu.restore, Stream(directory / "raw", raw_checksum))
+    plain_images = functools.partial(criu.restore, directory / "plain")
 
     async def seconds_of(restore: Restore) -> float:
         tree = ProcessTree("clone", Sandbox(criu.pasta))
@@ -96,23 +94,6 @@ def _write_plain_images(reader: ArchiveReader, directory: Path) -> None:
     for name in reader.index:
         with (directory / name).open("wb") as file:
             file.writelines(reader.read(name))
-
-
-async def _restore_plain_images(
-    criu: Criu, directory: Path, network: int, pipes: dict[str, int], adopt: Adopt
-) -> None:
-    pid_file = directory / "pid"
-    pid_file.unlink(missing_ok=True)
-    inherited = {**pipes, criu_module._NETWORK: network}
-    command = [str(criu.program), "restore", "--restore-detached", "--root", "/"]
-    command += ["--pidfile", pid_file.name, "--images-dir", str(directory)]
-    command += [option for option in criu_module._OPTIONS if option != "--stream"]
-    command += [f"--inherit-fd=fd[{descriptor}]:{name}" for name, descriptor in inherited.items()]
-    child = Child(command, list(inherited.values()), tethered=False)
-    status = await child.wait()
-    assert status == 0, child.lines
-    await child.close()
-    adopt(int(pid_file.read_text()))
 
 
 def _slow_helper_command(_module: str, *arguments: object) -> list[str]:

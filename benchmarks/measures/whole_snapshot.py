@@ -16,7 +16,7 @@ from harness.servers import wait_until
 from harness.snapshots import CRIU
 from llm_recover.servers.background import free_port, is_alive
 from llm_recover.snapshot.process import cuda, sandbox
-from llm_recover.snapshot.process.criu import Criu
+from llm_recover.snapshot.process.criu import Criu, Stream
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.orphans import adopt_orphans
 from llm_recover.system.processes import inner_pid
@@ -86,7 +86,7 @@ async def _measure(setup: Setup, directory: Path, archive: Path, count: int) -> 
             tree = engine.tree
             pipes = {stdin: tree.stdin, stdout: tree.stdout}
             network = engine.sandbox.network
-            await criu.restore(archive, summary.index_checksum, network, pipes, tree.adopt)
+            await criu.restore(Stream(archive, summary.index_checksum), network, pipes, tree.adopt)
             cuda_pids = [pid for pid in tree.members() if inner_pid(pid) in inner_cuda_pids]
             await cuda.restore(cuda_pids, {}, START_TIMEOUT_SECONDS)
             stopwatch.mark(RESTORE)

@@ -103,6 +103,9 @@ class Options:
     keep_kv: bool = _option(
         True, _switch, "", "Keep the KV cache across a failover, as by default."
     )
+    fork: bool = _option(
+        True, _switch, "", "Fork engines from a parent that has done their imports, as by default."
+    )
     hang_timeout: float = _option(
         120.0, _seconds, "SECONDS", "Replace an engine that makes no progress for this long."
     )
@@ -120,11 +123,18 @@ class Options:
         None, _path, "PATH", "What the hosts of one replica know each other by."
     )
     snapshot_dir: Path | None = _option(None, _path, "PATH", "Keep snapshots here. Needs root.")
+    snapshot_limit: int | None = _option(
+        None, _size, "SIZE", "The most that snapshots may take, instead of half of their disk."
+    )
     snapshot_compression: bool = _option(True, _switch, "", "Compress snapshots, as by default.")
     snapshot_multi_gpu: bool = _option(
         False, _switch, "", "Experimental: take snapshots of engines that use several GPUs."
     )
     criu: Path | None = _option(None, _path, "PATH", "The CRIU program, instead of that on PATH.")
+
+    @property
+    def captures_several_gpus(self) -> bool:
+        return self.snapshot_dir is not None and self.snapshot_multi_gpu
 
 
 def _flag(name: str, prefix: str = "recover-") -> str:

@@ -10,10 +10,15 @@ from llm_recover import options
 from llm_recover.contract.plugin import Endpoint, Service, Tls, idle_seconds
 from llm_recover.engine import lmcache, serve_command
 from llm_recover.engine.server.routes import always_refused, repeatable
-from sglang_recover import hosts, routes
+from sglang_recover import communicators, hosts, imports, routes
 from sglang_recover.coupling import COUPLING
 
 _KEEP_ALIVE_VARIABLE = "SGLANG_TIMEOUT_KEEP_ALIVE"
+# SGLang chooses a chat template by these words in the model's path.
+_TEMPLATE_HINTS = (
+    *("deepseek", "internvl", "janus", "llava", "minicpm", "moss", "ocr", "phi-4", "points"),
+    *("unlimited", "vicuna", "-vl", "whisper"),
+)
 
 SERVE_COMMAND = serve_command.ServeCommand(
     name="SGLang",
@@ -55,6 +60,7 @@ class SglangPlugin:
         flags = options.given_flags(args)
         tool_server = serve_command.peek("--tool-server", args.engine_arguments)
         role = serve_command.peek("--disaggregation-mode", args.engine_arguments)
+        has_served_name = serve_command.peek("--served-model-name", args.engine_arguments)
         return Service(
             endpoint_of(args),
             flags,
@@ -73,11 +79,14 @@ class SglangPlugin:
             kv_tokens=("/server_info", r'"max_total_num_tokens":\s*(\d+)'),
             inspector="sglang_recover.inspector",
             hosts=hosts.read(args.engine_arguments),
+            modules_to_import=imports.modules(),
+            hints_in_paths=_TEMPLATE_HINTS if has_served_name else None,
+            communicators=communicators.for_snapshots(args.engine_arguments),
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:
         variables = {"PROMETHEUS_MULTIPROC_DIR": str(scratch), _KEEP_ALIVE_VARIABLE: "3600"}
-        variables |= lmcache.ENVIRONMENT
+        variables |= lmcache.ENVIRONMENT | imports.environment()
         if own_network:
             variables["SGLANG_HOST_IP"] = "127.0.0.1"
         return variables

@@ -137,6 +137,12 @@ _IN_THE_SCHEDULER = [
         "A request's grammar must see that earlier output, and is compiled only by now.",
     ),
     Patch(
+        "sglang.srt.distributed.device_communicators.triton_symm_mem_ag"
+        ".MultimemAllGatherer.__init__",
+        "communicators.create_gatherer",
+        "No flag turns it off, and the driver cannot checkpoint its memory.",
+    ),
+    Patch(
         f"{_LOADER}.get_model_loader",
         "rank.scheduler.get_model_loader",
         "A load format of our own would take the place of the user's.",

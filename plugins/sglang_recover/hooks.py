@@ -17,6 +17,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from llm_recover.engine.supervision import is_supervised
 from llm_recover.errors import RecoverError
 from llm_recover.system.console import exit_on_error
+from sglang_recover import communicators
 from sglang_recover.command import PLUGIN
 from sglang_recover.coupling import COUPLING
 
@@ -84,6 +85,7 @@ def for_scheduler() -> list[Hook]:
         scheduler.admit,
         scheduler.read_adapter,
         seeds.enqueue,
+        communicators.create_gatherer,
         *recording.HOOKS,
     ]
 

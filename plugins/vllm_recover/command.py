@@ -9,7 +9,7 @@ from llm_recover import options
 from llm_recover.contract.plugin import Endpoint, EnginePlugin, Service, Tls, idle_seconds
 from llm_recover.engine import lmcache, serve_command
 from llm_recover.engine.server.routes import always_refused, repeatable
-from vllm_recover import hosts, routes
+from vllm_recover import communicators, hosts, imports, routes
 from vllm_recover.connectors import kinds
 from vllm_recover.coupling import COUPLING
 
@@ -84,6 +84,11 @@ class VllmPlugin(EnginePlugin):
             kv_tokens=("/metrics", r'kv_cache_size_tokens="(\d+)"'),
             inspector="vllm_recover.inspector",
             hosts=hosts.read(args.engine_arguments),
+            modules_to_import=imports.MODULES,
+            hints_in_paths=()
+            if serve_command.peek("--served-model-name", args.engine_arguments)
+            else None,
+            communicators=communicators.for_snapshots(args.engine_arguments),
         )
 
     def environment(self, scratch: Path, own_network: bool) -> Mapping[str, str]:

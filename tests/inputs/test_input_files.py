@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from llm_recover.contract.pins import Hub, Input, Pin, name_in
+from llm_recover.contract.plugin import Endpoint, Service
 from llm_recover.errors import RecoverError
 from llm_recover.inputs import copies, origins, pinning
 from llm_recover.snapshot import dependencies
@@ -87,15 +88,42 @@ def test_the_last_replica_to_leave_removes_a_folder(tmp_path):
         ("LLM_SERVICE_HOST", "10.0.0.1", False),
         ("LLM_PORT", "tcp://10.0.0.1:8000", False),
         ("LLM_PORT_8000_TCP_ADDR", "10.0.0.1", False),
+        ("MY_POD_IP", "10.0.0.1", False),
+        ("HOME", "/home/other", False),
+        ("HF_TOKEN", "other", True),
     ],
 )
 def test_every_variable_counts_for_a_snapshot_but_those_of_the_pod(name, value, counts):
     assert (dependencies.facts({name: value}, []) != dependencies.facts({}, [])) == counts
 
 
+def key_of(*arguments, hints=None):
+    words = list(map(str, arguments))
+    service = Service(Endpoint("", 0), engine_arguments=words, hints_in_paths=hints)
+    return dependencies.key_of("vllm", service)
+
+
+def test_a_models_folder_is_in_the_key_only_as_far_as_it_can_show_in_answers(tmp_path):
+    folders = [tmp_path / name for name in ("one", "two", "Vicuna-7b")]
+    for folder in folders:
+        folder.mkdir()
+    assert len({key_of(folder) for folder in folders}) == 3  # it is the served name
+    one, two, vicuna = (key_of(f"--model={folder}", hints=["vicuna"]) for folder in folders)
+    assert one == two != vicuna
+    assert key_of(f"--tokenizer={folders[0]}", hints=["vicuna"]) != one
+
+
+def test_a_pods_trace_attributes_count_only_if_the_engine_traces():
+    def count(*arguments):
+        with_them = dependencies.facts({"OTEL_RESOURCE_ATTRIBUTES": "pod=a"}, arguments)
+        return with_them != dependencies.facts({}, arguments)
+
+    assert (count(), count("--otlp-traces-endpoint=localhost:4317")) == (False, True)
+
+
 @pytest.mark.parametrize("secret", ["--api-key {} other", "--admin-api-key={}", "--hf-token {}"])
 def test_a_replaced_key_leaves_the_command_the_same_and_changes_a_fact(secret):
     old, new = (f"model {secret} --max-num-batched-tokens 8".format(k).split() for k in "ab")
-    assert dependencies.key_of("vllm", old) == dependencies.key_of("vllm", new)
-    assert dependencies.key_of("vllm", old) != dependencies.key_of("vllm", [*old[:-1], "9"])
+    assert key_of(*old) == key_of(*new)
+    assert key_of(*old) != key_of(*old[:-1], "9")
     assert dependencies.facts({}, old) != dependencies.facts({}, new)

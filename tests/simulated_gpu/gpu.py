@@ -214,6 +214,11 @@ class SimulatedGpu:
         """Checkpoints and the recovery action need 570, and device maps 580."""
         self._control.machine_set_driver_version(self._machine, version.encode())
 
+    def with_jobs(self) -> dict[str, str]:
+        """Makes the driver one that has jobs. Returns the variables that find their launcher."""
+        self.set_driver_version("610.43.02")
+        return {"PATH": _prepend(Path(__file__).with_name("bin"), "PATH")}
+
     def process_state(self, pid: int) -> str | None:
         """One of running, locked, checkpointed and failed; None if it does not use CUDA."""
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():

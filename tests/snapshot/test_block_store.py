@@ -178,8 +178,8 @@ def test_a_snapshot_of_every_format_opens_whole(directory):
     }
 
 
-def test_a_manifest_of_format_2_is_written_back_byte_for_byte():
-    encoded = (example(2) / "manifest.json").read_bytes()
+def test_a_manifest_of_format_3_is_written_back_byte_for_byte():
+    encoded = (example(3) / "manifest.json").read_bytes()
     assert manifest.encode(manifest.decode(encoded)) == encoded
 
 
@@ -192,8 +192,16 @@ def test_a_manifest_of_format_1_keeps_its_values_and_gets_defaults_for_the_rest(
     del expected["model_files"]
     expected["plans"][0]["kv"] |= {"bytes_with_state": 0, "measurements": {}}
     expected["canary"] |= {"spread": 0}
-    expected |= {"inputs": [], "loaded": {}}
-    decoded.inputs = []  # only format 2 is written, and that needs a list
+    expected |= {"inputs": [], "loaded": {}, "folders": [], "contents": {}}
+    expected["images"] |= {
+        "digests": {},
+        "cached": [],
+        "carried": {},
+        "cached_archive": None,
+        "folders": [],
+    }
+    decoded.inputs = []  # only format 3 is written, and that needs these lists
+    decoded.folders = []
     rewritten = manifest.encode(decoded)
     assert json.loads(rewritten)["snapshot"] == expected
     assert manifest.decode(rewritten) == decoded

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 import xxhash
@@ -40,14 +40,14 @@ def _in_order(
 
 
 def write_private(path: Path, content: bytes) -> None:
-    with open(_create(path), "wb") as file:
+    with create_private(path) as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
-def _create(path: Path) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+def create_private(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
 
 
 class ArchiveWriter:
@@ -56,7 +56,7 @@ class ArchiveWriter:
     def __init__(self, path: Path, compress: bool) -> None:
         self._path = path
         self._compress = compress
-        self._data = open(_create(path.with_suffix(".data")), "wb")  # noqa: SIM115
+        self._data = create_private(path.with_suffix(".data"))
         self._pool = ThreadPoolExecutor(_WORKERS)
         self._appending = threading.Lock()
         self._index: Index = {}
@@ -111,13 +111,14 @@ class ArchiveReader:
             yield from pieces
 
     def read_runs(self, name: str) -> Iterator[list[bytes]]:
-        return _in_order(self._pool, self._unpack, self.index[name])
+        return _in_order(self._pool, self.unpack, self.index[name])
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         os.close(self._data)
 
-    def _unpack(self, run: Run) -> list[bytes]:
+    def unpack(self, run: Run) -> list[bytes]:
+        """In the calling thread."""
         try:
             return blocks.unpack(run, os.pread(self._data, run.stored_size, run.offset))
         except (OSError, UnusableSnapshotError) as error:

@@ -56,6 +56,11 @@ def check(command: Sequence[str], flags: Mapping[str, str]) -> Verdict:
             found.unchecked.append("the engine's own flags: it is not installed beside llm-recover")
         chosen = options.resolve({**service.flags, **flags}, os.environ)
         service.check_snapshots(bool(chosen.snapshot_dir))
+        communicators = service.communicators_for(chosen.captures_several_gpus)
+        found.forced += [
+            *communicators.arguments,
+            *map("=".join, communicators.environment.items()),
+        ]
         if service.hosts:
             found.unchecked += _check_hosts(service.hosts, chosen.peer_certificate)
     except UsageError as error:

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
 
 from llm_recover import options
 from llm_recover.cli.snapshots import progress_bar
 from llm_recover.contract.plugin import plugin_for
 from llm_recover.errors import UsageError
 from llm_recover.servers.background import in_background
+from llm_recover.snapshot.store import Snapshot
 from llm_recover.system.console import printable
 
 
@@ -26,6 +29,8 @@ def create_snapshot(command: Sequence[str], flags: Mapping[str, str]) -> None:
             if snapshot is None:
                 raise UsageError("a snapshot of several GPUs needs --snapshot-multi-gpu")
             if snapshot.path:
+                with closing(Snapshot(Path(snapshot.path))) as created:
+                    created.keep()
                 break
             if snapshot.expected_bytes:
                 total = max(snapshot.expected_bytes, snapshot.captured_bytes)

@@ -1,5 +1,6 @@
 """`llm-recover snapshot list`, `inspect`, `verify` and `prune`."""
 
+import asyncio
 import functools
 import os
 from contextlib import closing
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 from llm_recover.errors import SnapshotError, UnusableSnapshotError, UsageError
 from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.choice import require_fresh
+from llm_recover.snapshot.relocation import Whereabouts
 from llm_recover.snapshot.store import Snapshot, SnapshotStore
 from llm_recover.system.console import print_table, printable
 from llm_recover.system.units import format_bytes
@@ -125,7 +127,7 @@ def _describe(path: Path) -> _Listing:
             if reason := snapshot.why_replaced:
                 raise UnusableSnapshotError(reason)
             dependencies.require_same_secrets(manifest.facts, os.environ)
-            require_fresh(snapshot, [path.parent.resolve()])
+            asyncio.run(require_fresh(snapshot, Whereabouts([path.parent.resolve()])))
     except UnusableSnapshotError as error:
         listing.problem = str(error)
     return listing

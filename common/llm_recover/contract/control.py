@@ -6,6 +6,8 @@
 import signal
 from typing import Any
 
+from msgspec import field
+
 from llm_recover.contract.canary import Canary
 from llm_recover.contract.client_state import Adapter, Setting
 from llm_recover.contract.hosts import Rendezvous
@@ -64,6 +66,8 @@ class Assignment(Message):
     secret: str  # known to this engine's processes alone
     canary: Canary | None = None  # the one to reproduce; None for the first engine
     rendezvous: Rendezvous | None = None  # if the engine has parts on several hosts
+    # For a clone: what this replica's command calls each input, by its pinned path.
+    typed_names: dict[str, str] = field(default_factory=dict)
 
     @property
     def host(self) -> str:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from llm_recover.contract.communicators import Communicators
 from llm_recover.contract.hosts import Hosts, address_of
 from llm_recover.errors import UsageError
 
@@ -75,6 +76,19 @@ class Service:
     # For `check`: the module that gives an `Inspection` of the command, with the engine imported.
     inspector: str | None = None
     hosts: Hosts | None = None  # if the replica has several
+    # What the engines' parent imports for them, libraries first. Without any there is no parent.
+    modules_to_import: Sequence[str] = ()
+    # A snapshot serves a copy of the model in another folder only if this is not None: the served
+    # name must not be the path. It holds the words in a path by which the engine picks settings.
+    hints_in_paths: Sequence[str] | None = None
+    communicators: Communicators = field(default_factory=Communicators)  # for several GPUs
+
+    def communicators_for(self, on_several_gpus: bool) -> Communicators:
+        """What every engine gets. Raises `UsageError` if the user has asked for otherwise."""
+        if not on_several_gpus:
+            return Communicators()
+        self.communicators.require_no_conflict(os.environ)
+        return self.communicators
 
     def check_snapshots(self, are_on: bool) -> None:
         obstacle = "several hosts" if self.hosts else self.peer_flag

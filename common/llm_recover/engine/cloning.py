@@ -21,13 +21,6 @@ def prune() -> None:
     libc.trim_heap()
 
 
-def imported_files() -> list[str]:
-    # Not getattr: some modules import others on any access.
-    modules = [module for module in list(sys.modules.values()) if isinstance(module, type(sys))]
-    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
-    return [file for file in files if isinstance(file, str) and file.startswith("/")]
-
-
 @contextmanager
 def wake_socket(scratch: Path) -> Iterator[socket.socket]:
     """A listening socket can be captured, unlike a connection to the supervisor."""

@@ -23,7 +23,7 @@ from llm_recover.engine import blame, cloning, loans, progress
 from llm_recover.engine.offers import HeldWeights, Offers
 from llm_recover.engine.supervision import control_socket
 from llm_recover.errors import ProtocolError, RecoverError
-from llm_recover.system import unix
+from llm_recover.system import loaded_files, unix
 from llm_recover.system.death_notice import DeathNotice
 from llm_recover.system.wire import Channel, Message, close_all
 
@@ -155,7 +155,7 @@ class Lifeline:
         cloning.prune()
         with cloning.wake_socket(Path(self.assignment.http_socket).parent) as listener:
             self._notice.withdraw()
-            self.send(control.Result(command.id, cloning.imported_files()))
+            self.send(control.Result(command.id, loaded_files.imported()))
             with self._sending:
                 self._disconnect()
             supervisor = Channel(listener.accept()[0], control.CLIENT)

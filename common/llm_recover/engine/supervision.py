@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
+from llm_recover import early
 from llm_recover.contract import control
 
 
@@ -21,10 +22,7 @@ def hand_over_to_supervisor() -> NoReturn:
     """Become the supervisor of the command that started this process."""
     sys.stdout.flush()
     sys.stderr.flush()
-    # -P: a directory that happens to be the current one must not shadow our imports.
-    supervisor = [sys.executable, "-P", "-m", "llm_recover", "serve", "--"]
-    command = [*supervisor, sys.executable, *sys.orig_argv[1:]]
-    os.execve(sys.executable, command, _environment_at_start())
+    early.become_supervisor(_environment_at_start())
 
 
 def _environment_at_start() -> Mapping[bytes, bytes]:

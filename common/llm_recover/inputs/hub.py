@@ -1,12 +1,13 @@
 """Asks the Hugging Face hub which commit a name stands for.
 
-It does so in a process of its own, `python -m llm_recover.inputs.hub NAME REVISION KIND`, so that
-the supervisor does not carry the hub's library.
+It does so in a process of its own, `python -m llm_recover.inputs.hub NAME REVISION KIND FILE...`,
+so that the supervisor does not carry the hub's library.
 """
 
+import glob
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,6 @@ from llm_recover.system.processes import Child
 from llm_recover.system.waiting import running_timeout
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = ["*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.model.*", "*.tiktoken"]
 _ADAPTER_FILES = ["*.json", "adapter_*", "new_embeddings.*"]
 _TIMEOUT_SECONDS = 1800
@@ -32,17 +32,13 @@ def is_offline(environment: Mapping[str, str]) -> bool:
     return value.upper() in ("1", "ON", "YES", "TRUE")
 
 
-def is_fixed(source: Input) -> bool:
-    """Whether its revision is a commit, which unlike a branch or a tag cannot move."""
-    return _COMMIT.fullmatch(_revision(source)) is not None
-
-
-async def fetch(source: Input, environment: Mapping[str, str]) -> Path:
-    """The commit's folder in the cache, with all files but a model's weights.
+async def fetch(source: Input, environment: Mapping[str, str], also: Iterable[str] = ()) -> Path:
+    """The commit's folder in the cache, with the small files and those that `also` names.
 
     As in the engines, the cache answers when the hub does not.
     """
     command = [sys.executable, "-P", "-m", __name__, source.name, _revision(source), source.kind]
+    command += also
     failure = f"{source.name} is not on this disk, and cannot be had from the hub"
     helper = Child(command, environment={**environment, "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     try:
@@ -82,11 +78,12 @@ def _revision(source: Input) -> str:
     return "main"
 
 
-def _download(name: str, revision: str, kind: str) -> str:
+def _download(name: str, revision: str, kind: str, *also: str) -> str:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    patterns = _ADAPTER_FILES if kind == "adapter" else _SMALL_FILES
+    usual = _ADAPTER_FILES if kind == "adapter" else _SMALL_FILES
+    patterns = [*usual, *map(glob.escape, also)]
     try:
         return snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns="checkpoint-*"

@@ -153,6 +153,13 @@ class CaptureEnded:
 
 
 @dataclass(frozen=True)
+class SnapshotDamaged:
+    """Found as it was unpacked, before any clone has failed of it."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Stopped:
     pass
 
@@ -171,6 +178,7 @@ ReplicaEvent = (
     | VerificationBegan
     | Verified
     | CaptureEnded
+    | SnapshotDamaged
     | Stopped
 )
 Event = EngineEvent | ReplicaEvent

@@ -199,6 +199,8 @@ def _on_replica_event(state: State, event: events.ReplicaEvent) -> list[Action]:
                 return [ClearAlert(back_off.ALERT)]
         case events.TimerExpired(Timer.HOSTS):
             state.ending = state.ending or state.hosts.at_deadline()
+        case events.SnapshotDamaged(reason):
+            return state.snapshot.clone_failed(reason, snapshot_is_unusable=True)
         case events.HostsChanged():
             return state.hosts.change(event)
         case events.HostLost(reason):

@@ -4,30 +4,31 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from llm_recover.contract.plans import RankPlan
+from llm_recover.contract.plugin import Service
 from llm_recover.errors import UnusableSnapshotError
-from llm_recover.gms.fingerprint import changed_files, fingerprint
+from llm_recover.gms.fingerprint import fingerprint
+from llm_recover.snapshot.manifest import Folder
 
 # A clone keeps the environment that it was captured in, so every variable counts but these.
 # docs/snapshots.md lists them.
 _IGNORED_VARIABLE = re.compile(
-    r"HOSTNAME|POD_(NAME|IP|UID)|NODE_NAME|(CUDA|NVIDIA)_VISIBLE_DEVICES"
+    r"(\w+_)?(POD_(NAME|IPS?|UID|INDEX)|NODE_(NAME|IP))|HOSTNAME|HOST_IP|JOB_COMPLETION_INDEX"
+    r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|HOME|XDG_(CACHE_HOME|RUNTIME_DIR)|HF_(HOME|HUB_CACHE)"
     r"|\w+_SERVICE_(HOST|PORT(_\w+)?)|\w+_PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?"
     r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
     r"|_|PWD|OLDPWD|SHLVL|SUDO_COMMAND|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK)|XDG_SESSION_ID"
     r"|LLM_RECOVER(?!_CPU$)(_\w+)?"
 )
 _SERVICE_LINK = re.compile(r"\w+_PORT=(tcp|udp|sctp)://[\w.:\[\]]+")  # as Kubernetes sets them
+_TRACE_ATTRIBUTES = "OTEL_RESOURCE_ATTRIBUTES"
 _SECRET_WORDS = {"key", "apikey", "token", "secret", "password", "credentials", "auth"}
 # How the names of facts begin. Manifests store the names, and messages quote them.
 _VARIABLE = "the variable "
 _FLAG = "the value of "
 _CPU_FIELDS = ("model name", "flags", "CPU part", "Features")
-# A line of /proc/PID/maps for a private mapping of a file that still exists.
-_MAPPED_FILE = re.compile(r"^\S+ ...p \S+ \S+ \S+ +(/.*)(?<! \(deleted\))$", re.MULTILINE)
 
 
 def _digest(value: object) -> str:
@@ -35,15 +36,18 @@ def _digest(value: object) -> str:
     return fingerprint({"value": ascii(value)})[:16]
 
 
-def _named_paths(words: Sequence[str]) -> dict[str, Path]:
-    """The absolute path for each word that names a file or folder, as PATH or --flag=PATH."""
-    paths = {}
-    for word in words:
-        _, _, value = word.rpartition("=")
-        # Not Path.exists, which raises for a long JSON argument.
-        if os.path.exists(value):  # noqa: PTH110
-            paths[word] = Path(value).absolute()
-    return paths
+def _named_path(word: str) -> str | None:
+    """The absolute path, if the word names a file or folder, as PATH or --flag=PATH."""
+    _, _, value = word.rpartition("=")
+    # Not Path.exists, which raises for a long JSON argument.
+    return os.path.abspath(value) if os.path.exists(value) else None  # noqa: PTH100, PTH110
+
+
+def _movable_folder(word: str, service: Service) -> Folder | None:
+    path = _named_path(word)
+    if path and service.hints_in_paths is not None and Path(path).is_dir():
+        return Folder(word.rpartition("=")[2], path)
+    return None
 
 
 def _is_secret(name: str) -> bool:
@@ -74,16 +78,32 @@ def _split_secrets(engine_arguments: Sequence[str]) -> tuple[list[str], dict[str
     return public, secrets
 
 
-def key_of(program: str, engine_arguments: Sequence[str]) -> str:
-    """Equal for commands that start the same engine, so also after a secret is replaced."""
+def key_of(program: str, service: Service) -> str:
+    """Equal for commands that start the same engine: also with another secret or model's folder."""
     installation = Path(shutil.which(program) or program).absolute().parent
-    paths = [str(path) for path in _named_paths(engine_arguments).values()]
-    public, _ = _split_secrets(engine_arguments)
-    return _digest([str(installation), public, paths])
+    public, _ = _split_secrets(service.engine_arguments)
+    words: list[object] = []
+    paths = []
+    for word in public:
+        if folder := _movable_folder(word, service):
+            hints = [hint for hint in service.hints_in_paths or () if hint in folder.path.lower()]
+            words.append([word.removesuffix(folder.name), hints])
+        else:
+            words.append(word)
+            paths.append(_named_path(word))
+    return _digest([str(installation), words, list(filter(None, paths))])
+
+
+def movable_folders(service: Service) -> list[Folder]:
+    """Those that the key leaves out, in the command's order."""
+    public, _ = _split_secrets(service.engine_arguments)
+    return [folder for word in public if (folder := _movable_folder(word, service))]
 
 
 def facts(environment: Mapping[str, str], engine_arguments: Sequence[str]) -> dict[str, str]:
     """A digest of each thing, apart from the key, that must be the same at a restore."""
+    if not any("otlp" in word for word in engine_arguments):  # then no trace carries them
+        environment = {n: value for n, value in environment.items() if n != _TRACE_ATTRIBUTES}
     variables = {
         _VARIABLE + ascii(name)[1:-1]: _digest(value)  # escaped, without the quotes
         for name, value in environment.items()
@@ -110,36 +130,3 @@ def require_same_secrets(captured: Mapping[str, str], environment: Mapping[str, 
     for name, value in environment.items():
         if _is_secret(name) and captured.get(_VARIABLE + name) not in (None, _digest(value)):
             raise UnusableSnapshotError(f"it holds another value of {name}")
-
-
-def _stamp(path: str) -> str:
-    """Size and modification time, which survive a copy of a container image to another host."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path for each of thousands of modules is slow)
-    except OSError:
-        return "missing"
-    return f"{status.st_size} {status.st_mtime_ns}"
-
-
-def stamps(paths: Iterable[str]) -> dict[str, str]:
-    return {path: _stamp(path) for path in sorted(set(paths))}
-
-
-def require_unchanged(recorded: Mapping[str, str]) -> None:
-    for path, stamp in recorded.items():
-        if _stamp(path) != stamp:
-            raise UnusableSnapshotError(f"{path} has changed since its capture")
-
-
-def require_same_weights(plans: Sequence[RankPlan]) -> None:
-    for plan in plans:
-        if not plan.weights.files:
-            raise UnusableSnapshotError("its load format does not tell whether the model changed")
-        if changed := changed_files(plan.weights.files):
-            raise UnusableSnapshotError(f"{changed[0]} has changed since its capture")
-
-
-def mapped_files(pids: Sequence[int]) -> set[str]:
-    """The files that the processes map privately. CRIU maps these again by their paths."""
-    maps = "".join(Path(f"/proc/{pid}/maps").read_text(errors="replace") for pid in pids)
-    return set(_MAPPED_FILE.findall(maps))

@@ -1,5 +1,7 @@
 """The program that refills GMS from a snapshot's archives of the weights."""
 
+import itertools
+import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from llm_recover.archive.blocks import address_of
+from llm_recover.archive.blocks import Run, address_of
 from llm_recover.archive.files import ArchiveReader
 from llm_recover.archive.weights import MANIFEST_STREAM
 from llm_recover.gms.client import Lease
@@ -35,9 +37,10 @@ def refill(ranks: Sequence[Refill], timeout: float) -> None:
     leases = [
         Lease(Path(rank.gms_socket), rank.key, Want.EITHER, timeout, rank.label) for rank in ranks
     ]
-    with ThreadPoolExecutor(len(ranks)) as pool:
+    cores = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cores) as copiers, ThreadPoolExecutor(len(ranks)) as pool:
         fillings = [
-            pool.submit(_fill, rank, lease)
+            pool.submit(_fill, rank, lease, copiers)
             for rank, lease in zip(ranks, leases, strict=True)
             if lease.writable
         ]
@@ -46,17 +49,22 @@ def refill(ranks: Sequence[Refill], timeout: float) -> None:
         region.commit(manifest)
 
 
-def _fill(rank: Refill, lease: Lease) -> tuple[WeightRegion, bytes]:
+def _fill(rank: Refill, lease: Lease, copiers: ThreadPoolExecutor) -> tuple[WeightRegion, bytes]:
     backend = open_backend(rank.key.device)
     region = WeightRegion(backend, lease)
+
+    def copy(run: Run, address: int) -> None:
+        for piece in reader.unpack(run):
+            # A copy from pageable memory has left its source when the call returns.
+            backend.copy(address, address_of(piece), len(piece))
+            address += len(piece)
+
     with closing(ArchiveReader(Path(rank.path), rank.index_checksum)) as reader:
-        for name in reader.index:
+        for name, runs in reader.index.items():
             if name != MANIFEST_STREAM:
-                address = region.allocate(reader.size_of(name), slab_id=int(name)).address
-                for piece in reader.read(name):
-                    # A copy from pageable memory has left its source when the call returns.
-                    backend.copy(address, address_of(piece), len(piece))
-                    address += len(piece)
+                start = region.allocate(reader.size_of(name), slab_id=int(name)).address
+                addresses = itertools.accumulate((run.size for run in runs), initial=start)
+                list(copiers.map(copy, runs, addresses))
         return region, b"".join(reader.read(MANIFEST_STREAM))
 
 

@@ -4,14 +4,15 @@ A snapshot is written under a hidden name and renamed when it is whole. Whoever 
 holds a shared lock on it, so that nobody removes it meanwhile.
 """
 
+import asyncio
 import fcntl
 import os
 import re
 import secrets
 import shutil
 import stat
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from llm_recover.archive.files import ArchiveReader, write_private
@@ -24,6 +25,10 @@ _UNFINISHED = re.compile(r"\.unfinished-[0-9a-f]{8}")
 _MANIFEST = "manifest.json"
 _LOCK = "lock"
 _REPLACED = "replaced"
+_KEPT = "kept"
+_SAME_FILES = "same-files"
+_TURN_SECONDS = 120
+_TURN_POLL_SECONDS = 0.1
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -36,6 +41,13 @@ def _sync(directory: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def last_used(path: Path) -> float:
+    """When a replica last took the snapshot or let go of it."""
+    with suppress(FileNotFoundError):
+        return (path / _LOCK).stat().st_mtime
+    return 0
 
 
 class Snapshot:
@@ -67,6 +79,23 @@ class Snapshot:
         """The mark is a file, so that later starts and `prune` see it too."""
         with suppress(FileExistsError):
             write_private(self.opened / _REPLACED, reason.encode())
+
+    @property
+    def is_kept(self) -> bool:
+        return (self.opened / _KEPT).exists()
+
+    def keep(self) -> None:
+        """The store's default limit then spares it."""
+        (self.opened / _KEPT).touch(mode=0o600)
+
+    def note_use(self) -> None:
+        with suppress(OSError):  # the store may be read-only
+            os.utime(self.opened / _LOCK)
+
+    @property
+    def same_files(self) -> Path:
+        """Where to note the files that were read and found to be copies of those it recorded."""
+        return self.opened / _SAME_FILES
 
     def verify_indexes(self) -> None:
         """Quick, since it reads no data. It also finds every truncated data file."""
@@ -135,6 +164,20 @@ class SnapshotStore:
                 with suppress(FileNotFoundError):
                     dated.append((path.stat().st_mtime_ns, path))
         return [path for _, path in sorted(dated, reverse=True)]
+
+    @asynccontextmanager
+    async def turn_to_publish(self) -> AsyncIterator[None]:
+        """A replica that is stuck in its turn delays the others, but does not stop them."""
+        directory = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for _ in range(round(_TURN_SECONDS / _TURN_POLL_SECONDS)):
+                with suppress(BlockingIOError):
+                    fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                await asyncio.sleep(_TURN_POLL_SECONDS)
+            yield
+        finally:
+            os.close(directory)
 
     def remove_unfinished(self) -> list[Path]:
         """Returns the drafts that it has removed: those that nobody is writing."""

@@ -1,4 +1,4 @@
-"""The manifest as it is stored, in formats 1 and 2. These structs are the format.
+"""The manifest as it is stored, in formats 1 to 3. These structs are the format.
 
 They repeat internal ones on purpose, and import none, so that a change to a message cannot change
 what is on disk. `manifest` converts between the two by the fields' names, and a test fails when
@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-FORMAT = 2
-READABLE_FORMATS = (1, 2)
+FORMAT = 3
+READABLE_FORMATS = (1, 2, 3)
 
 
 class StoredArchive(Struct):
@@ -66,6 +66,16 @@ class StoredImages(Struct):
     stdout: str
     cuda_pids: list[int]
     files: dict[str, str]
+    digests: dict[str, str] = {}
+    cached: list[str] = []
+    carried: dict[str, int] = {}
+    cached_archive: StoredArchive | None = None
+    folders: list[str] = []
+
+
+class StoredFolder(Struct):
+    name: str
+    path: str
 
 
 class StoredWeights(Struct):
@@ -100,7 +110,10 @@ class StoredPin(Struct):
 
 
 class StoredManifest(Struct):
-    """Format 1 has no `inputs` and `loaded`. It has `model_files` instead, which nothing reads."""
+    """Format 2 ends after `loaded`, and its images after `files`.
+
+    Format 1 has no `inputs` and `loaded` either. It has `model_files`, which nothing reads.
+    """
 
     created: float
     facts: dict[str, str]
@@ -111,6 +124,8 @@ class StoredManifest(Struct):
     weights: list[StoredWeights]
     inputs: list[StoredPin] | None = None
     loaded: dict[str, str] = {}
+    folders: list[StoredFolder] | None = None
+    contents: dict[str, str] = {}
 
 
 class ManifestFile(Struct):

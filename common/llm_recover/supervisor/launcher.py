@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from llm_recover.options import Options
 from llm_recover.policy.actions import Start
 from llm_recover.snapshot.process import sandbox
 from llm_recover.supervisor.engines.handle import EngineHandle, Observer
+from llm_recover.supervisor.engines.parent import Parent
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.state.baseline import Baseline
@@ -47,11 +48,17 @@ class Launcher:
     gms: Gms
     snapshots: SnapshotKeeper | None
     mend_files: Callable[[], Awaitable[None]] | None = None
+    parent: Parent | None = None
 
     @property
     def host(self) -> str:
         """This one's name, if there are several."""
         return self.service.hosts.seat.name if self.service.hosts else ""
+
+    def leaders(self, engines: Iterable[EngineHandle]) -> list[int]:
+        """Our children that are reaped only with their sessions."""
+        pids = [engine.tree.pid for engine in engines]
+        return [*pids, self.parent.pid] if self.parent else pids
 
     async def prepare(
         self, start: Start, baseline: Baseline, observer: Observer, bond: Bond
@@ -63,8 +70,8 @@ class Launcher:
         await self.gms.ensure_running()
         weights = baseline.weights_on(self.host)
         match start.source:
-            case "snapshot" if self.snapshots and not baseline.plans:
-                await self.snapshots.restore_job(baseline).inherit_baseline()
+            case "snapshot" if self.snapshots:
+                await self.snapshots.restore_job(baseline).prepare()
             case "gms" if not await self.gms.has(weights):
                 raise GmsError("GMS no longer holds the weights")
             case "cold":
@@ -99,8 +106,13 @@ class Launcher:
         else:
             scratch.mkdir(mode=0o700, exist_ok=True)
         warnings = [_QUIET_TRACKER, self.inputs.environment.get("PYTHONWARNINGS")]
+        communicators = self.service.communicators_for(self.options.captures_several_gpus)
+        command = [*self.inputs.command, *communicators.arguments]
+        if self.snapshots and namespaces:
+            command = self.snapshots.command_in_sandbox(command)
         environment = {
             **self.inputs.environment,
+            **communicators.environment,
             **(sandbox.ENVIRONMENT if namespaces else {}),
             **self.plugin.environment(scratch, own_network=namespaces is not None),
             "PYTHONUNBUFFERED": "1",  # we end engines with SIGKILL, which flushes nothing
@@ -108,10 +120,21 @@ class Launcher:
             control.ENGINE_VARIABLE: engine.id,
             control.SOCKET_VARIABLE: str(self.run_dir.control_socket),
         }
-        command = self.inputs.command
-        engine.group_tether = await scarcity.retry_call(engine.tree.run, command, environment)
+        if not await self._fork(engine.tree, command, environment, scratch):
+            await scarcity.retry_call(engine.tree.run, command, environment)
         engine.watch_processes()
         logger.info("starting %s (pid %d)", engine.id, engine.tree.pid)
+
+    async def _fork(
+        self, tree: ProcessTree, command: list[str], environment: dict[str, str], scratch: Path
+    ) -> bool:
+        # An engine for a snapshot imports for itself: CRIU would store the shared pages of each
+        # process, and they hold more than any one of them needs.
+        if self.parent is None or tree.sandbox:
+            return False
+        own = [name for name, value in environment.items() if value.startswith(str(scratch))]
+        own.append(control.ENGINE_VARIABLE)
+        return await self.parent.fork(tree, command, environment, own)
 
     def _scratch(self, engine: str, tree: ProcessTree) -> Path:
         return sandbox.SCRATCH if tree.sandbox else self.run_dir.scratch(engine)
@@ -142,4 +165,5 @@ class Launcher:
             secret=bond.secret,
             canary=baseline.canary,
             rendezvous=rendezvous,
+            typed_names=self.inputs.typed_names if start.source == "snapshot" else {},
         )

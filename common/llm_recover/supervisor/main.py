@@ -15,6 +15,7 @@ from llm_recover.gateway.server import Gateway
 from llm_recover.policy import events
 from llm_recover.supervisor.control_socket import serve_connection
 from llm_recover.supervisor.desk import LeadersDesk
+from llm_recover.supervisor.engines.parent import Parent
 from llm_recover.supervisor.follower.main import Follower
 from llm_recover.supervisor.hosts import messages
 from llm_recover.supervisor.hosts.trust import Certificate, certificate_for
@@ -67,10 +68,15 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         _keep_running(cleanup, "watching the replica's files", upkeep.watch)
         snapshots = None
         if options.snapshot_dir:
-            arguments = service.engine_arguments
-            snapshots = await SnapshotKeeper.open(inputs, arguments, options, run_dir, gms)
-            cleanup.callback(snapshots.close)
-        launcher = Launcher(inputs, plugin, service, options, run_dir, gms, snapshots, upkeep.mend)
+            snapshots = await SnapshotKeeper.open(inputs, plugin, service, options, run_dir, gms)
+            cleanup.push_async_callback(snapshots.close)
+        parent = None
+        if options.fork and service.modules_to_import:
+            parent = Parent(service.modules_to_import)
+            cleanup.push_async_callback(parent.close)
+        launcher = Launcher(
+            inputs, plugin, service, options, run_dir, gms, snapshots, upkeep.mend, parent
+        )
         if hosts and not hosts.seat.leads:
             return await Follower(launcher, certificate, upkeep).run()
         replica = Replica(launcher, Gateway(service, options))
@@ -105,7 +111,7 @@ async def _lead(
     engines = replica.engines.values()
     upkeep.cover(listener, engines)
     cleanup.callback(upkeep.uncover)
-    reap = functools.partial(reap_strays, lambda: [engine.tree.pid for engine in engines])
+    reap = functools.partial(reap_strays, lambda: launcher.leaders(engines))
     _keep_running(cleanup, "reaping orphans", reap)
     cleanup.push_async_callback(replica.stop)
     if hosts and membership:

@@ -9,13 +9,12 @@ import psutil
 
 from llm_recover.system import libc, scarcity
 
-_PR_SET_CHILD_SUBREAPER = 36
 _REAP_INTERVAL_SECONDS = 2
 
 
 def adopt_orphans() -> None:
     """A dead engine's children become ours, so that we can reap them."""
-    libc.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc.adopt_orphans()
 
 
 async def reap_strays(leaders: Callable[[], Collection[int]]) -> None:

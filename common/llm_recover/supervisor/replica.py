@@ -201,6 +201,8 @@ class Replica(Host):
                 for device in self.baseline.devices:
                     self.integrity.use(device)
             await self.launcher.launch(start, engine, self.baseline)
+            if self._snapshots and start.source == "snapshot" and not engine.is_dead:
+                self._snapshots.unpack(self.report)
         except (RecoverError, OSError) as error:
             is_unusable = isinstance(error, UnusableSnapshotError)
             failed = events.Failed(

@@ -2,6 +2,10 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -27,6 +31,20 @@ def call_unchecked(name: str, *arguments: object) -> int:
     """For a function that reports failure in another way, or whose failure does not matter."""
     result: int = getattr(_libc, name)(*arguments)
     return result
+
+
+def adopt_orphans(is_on: bool = True) -> None:
+    """Whether descendants whose parents end become this process's children."""
+    call("prctl", _PR_SET_CHILD_SUBREAPER, int(is_on), 0, 0, 0)
+
+
+@contextmanager
+def adopting_orphans() -> Iterator[None]:
+    adopt_orphans()
+    try:
+        yield
+    finally:
+        adopt_orphans(False)
 
 
 def trim_heap() -> None:

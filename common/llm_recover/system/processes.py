@@ -19,6 +19,7 @@ from llm_recover.system.waiting import running_timeout
 from llm_recover.system.wire import close_all
 
 _KEPT_LINES = 100
+_LOWEST_PRIORITY = 19
 # Of /proc/PID/stat, counted from the one after the program's name.
 _STATE_FIELD = 0
 _FLAGS_FIELD = 6
@@ -133,6 +134,14 @@ def inner_pid(pid: int) -> int:
 
 def anonymous_bytes(pid: int) -> int:
     return int(_status_field(pid, "RssAnon")[0]) * KIB
+
+
+def step_aside(leader: int) -> None:
+    """Give its session the lowest priority. Without privilege that cannot be raised again."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PGRP, leader, _LOWEST_PRIORITY)
+    with suppress(OSError):  # where the kernel shares the CPU between sessions first
+        Path(f"/proc/{leader}/autogroup").write_text(str(_LOWEST_PRIORITY))
 
 
 def tether(reading_end: int, pid: int) -> None:

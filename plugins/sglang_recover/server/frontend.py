@@ -140,7 +140,7 @@ class SglangEngine(Engine):
         return any(await self._schedulers.call_copy(RankCalls.recover_has_work, dp))
 
     async def release(self) -> None:
-        """SGLang has no way to give up its communicators."""
+        """SGLang has no way to give up its communicators; see `communicators`."""
 
     async def enter_warm_up(self) -> None:
         await self._schedulers.call(RankCalls.recover_warm_up)

@@ -14,6 +14,8 @@ from llm_recover.system.units import GIB
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_FOR_COMPILED_KERNELS = ("LD_PRELOAD", "TORCHINDUCTOR_CPP_DYNAMIC_THREADS")
+
 
 class VllmCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"  # Inductor would need a C++ compiler
@@ -69,4 +71,10 @@ class VllmCpuPlatform(CpuPlatform):
         cache = vllm_config.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             cache.kv_cache_memory_bytes = GIB  # vLLM would take nearly all of the machine's memory
+        # These serve compiled kernels, of which there are none, and would rule out a fork.
+        before = {name: os.environ.get(name) for name in _FOR_COMPILED_KERNELS}
         super().check_and_update_config(vllm_config)
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value

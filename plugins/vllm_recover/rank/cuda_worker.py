@@ -7,11 +7,13 @@ its KV cache. Later engines measure nothing, since they share the GPU with a bus
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
 from typing_extensions import override
+from vllm.distributed.parallel_state import resume_device_comms, suspend_device_comms
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.worker.extensible_kv_cache import KV_CACHE_NON_TORCH_RESERVE_BYTES, ExtensibleKVCache
@@ -139,10 +141,13 @@ class CudaWorker(RecoverableWorker):
         self._drop_kv()
 
     def recover_release(self) -> None:
+        if os.environ.get("NCCL_CUMEM_ENABLE") == "1":  # otherwise the driver saves what they share
+            suspend_device_comms()
         self.checkpoint_prepare()
 
     def recover_warm_up(self) -> None:
         self.checkpoint_restore()
+        resume_device_comms()
         self._kv.commit(self.warm_up_count)
 
     def recover_map_kv(self, timeout: float) -> object:

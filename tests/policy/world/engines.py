@@ -61,6 +61,7 @@ class FakeEngine:
     """Stands in for a `ProcessTree`."""
 
     last_output = ()
+    tether = None
 
     def __init__(self, world, name, sandbox):
         self.name = name
@@ -89,6 +90,9 @@ class FakeEngine:
     def run(self, _command, _environment):
         self.begin()
         self._world.spawn(self._start())
+
+    def end_start(self):
+        pass
 
     def begin(self):
         self.handle = self._world.replica.engines[self.name]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from llm_recover.contract.archive_summary import Summary
 from llm_recover.errors import SnapshotError, UnusableSnapshotError
+from llm_recover.snapshot.choice import Found
 from llm_recover.snapshot.manifest import Images, Manifest, Weights
 from llm_recover.snapshot.process.cuda import Gpus
 from llm_recover.supervisor.snapshots import capture, keeper, restore
@@ -18,7 +19,7 @@ _IMAGES = Images(_EMPTY, "", "", [], {})
 
 
 class FakeChoice:
-    wanted = SimpleNamespace(facts={}, gpus=_NO_GPUS)
+    wanted = SimpleNamespace(facts={}, gpus=_NO_GPUS, folders=[])
 
     def __init__(self, world, is_stored):
         self.current = None
@@ -30,7 +31,7 @@ class FakeChoice:
     def draft(self):
         return SimpleNamespace(path=Path("draft"), close=lambda: None)
 
-    def publish(self, _draft, manifest):
+    async def publish(self, _draft, manifest):
         is_sound = manifest.weights[0].checksum == SOUND
         self._world.require(is_sound, "corrupt weights were stored")
         self._keep(manifest)
@@ -40,6 +41,25 @@ class FakeChoice:
 
     def _keep(self, manifest):
         self.current = SimpleNamespace(manifest=manifest, path="snapshot", opened=Path("snapshot"))
+        self.found = Found([], manifest.plans, {})
+
+
+class FakePlainImages:
+    """Unpacking may find that the snapshot is damaged, at any moment."""
+
+    def __init__(self, world):
+        self._world = world
+        self._finding = None
+
+    def begin(self, _snapshot, on_damage):
+        if not self._finding and self._world.is_restless and self._world.happens(0.1):
+            delay = self._world.chance.uniform(0, 5)
+            self._finding = asyncio.get_running_loop().call_later(delay, on_damage, "it is damaged")
+
+    def drop(self, _reason=None):
+        if self._finding:
+            self._finding.cancel()
+            self._finding = None
 
 
 def install(patch, world):

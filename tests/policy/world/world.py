@@ -139,6 +139,7 @@ class World:
             command=[],
             environment={},
             pins=[],
+            typed_names={},
             require_weights=lambda _plans: None,
             take_downloads=_nothing,
             inherit=_nothing,
@@ -152,7 +153,11 @@ class World:
         keeper = None
         if self.happens(0.6):
             tools = SnapshotTools(None, inputs, self.options, self.gms, run_dir.control_socket)
-            keeper = SnapshotKeeper(tools, snapshots.FakeChoice(self, self.happens(0.5)))
+            keeper = SnapshotKeeper(
+                tools,
+                snapshots.FakeChoice(self, self.happens(0.5)),
+                snapshots.FakePlainImages(self),
+            )
         plugin = SimpleNamespace(environment=lambda *_, **__: {})
         service = Service(Endpoint("127.0.0.1", 0))
         return launcher.Launcher(inputs, plugin, service, self.options, run_dir, self.gms, keeper)

@@ -116,6 +116,14 @@ bool holds_shared_memory(void)
     return false;
 }
 
+bool holds_ipc_memory(void)
+{
+    for (const struct allocation *each = allocations; each; each = each->next)
+        if (each->shared_by_ipc)
+            return true;
+    return false;
+}
+
 static void save_contents(struct allocation *allocation)
 {
     int fd = openat(holder_directory(), allocation->link_name, O_RDONLY | O_CLOEXEC);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <semaphore.h>
+#include <sys/types.h>
 
 #include "machine.h"
 
@@ -14,10 +15,19 @@
 
 enum step { LOCK, CHECKPOINT, RESTORE, UNLOCK };
 
+/* Which file CUDA_CHECKPOINT_JOB_FILE names. All zeros without one. */
+struct job {
+    dev_t device;
+    ino_t inode;
+};
+
+struct job own_job(void);
+
 struct request {
     enum step step;
     unsigned timeout_milliseconds; /* LOCK */
     int moves[MAX_DEVICES];        /* RESTORE: where each physical device's state goes */
+    struct job caller_job;
 };
 
 /* A caller posts a request, and may withdraw it until the thread has taken it. */

@@ -144,7 +144,7 @@ static int try_step(const char *function, int pid, enum step step, const void *a
 {
     TARGET(target);
     TRY(connect_to(pid, function, step == RESTORE ? NEEDS_INIT : NEEDS_NOTHING, &target));
-    struct request request = {.step = step};
+    struct request request = {.step = step, .caller_job = own_job()};
     size_t used = 0;
     if (step == LOCK && arguments) {
         request.timeout_milliseconds = ((const CUcheckpointLockArgs *)arguments)->timeoutMs;

@@ -7,12 +7,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "call.h"
 #include "checkpoint.h"
 #include "context.h"
 #include "memory.h"
+
+#define JOB_VARIABLE "CUDA_CHECKPOINT_JOB_FILE"
+
+enum { OLDEST_DRIVER_WITH_JOBS = 610, NEW_JOB_BYTES = 4 };
 
 static struct mailbox *mailbox;
 static int mailbox_fd;
@@ -34,12 +39,39 @@ static int lock(const struct request *request)
     return process_lock_within(request->timeout_milliseconds) ? 0 : CUDA_ERROR_NOT_READY;
 }
 
-static int checkpoint(const struct request *)
+struct job own_job(void)
+{
+    struct stat status;
+    if (!getenv(JOB_VARIABLE) || stat(getenv(JOB_VARIABLE), &status))
+        return (struct job){};
+    return (struct job){status.st_dev, status.st_ino};
+}
+
+/* The job's file has a byte for each of its processes that is checkpointed. So a restore needs the
+ * file as the checkpoint left it, and a second restore needs a copy of that. */
+static int count_in_job(const struct request *request, int change)
+{
+    if (!holds_ipc_memory())
+        return 0;
+    struct job job = own_job();
+    if (machine_driver_branch(this_machine()) < OLDEST_DRIVER_WITH_JOBS || !job.inode)
+        return refuse(CUDA_ERROR_NOT_SUPPORTED, "memory is shared by IPC, outside a job");
+    if (job.device != request->caller_job.device || job.inode != request->caller_job.inode)
+        return refuse(CUDA_ERROR_INVALID_VALUE, "the caller is not in the process's job");
+    struct stat status;
+    stat(getenv(JOB_VARIABLE), &status);
+    if (status.st_size < NEW_JOB_BYTES || status.st_size + change < NEW_JOB_BYTES)
+        return refuse(CUDA_ERROR_ILLEGAL_STATE, "the job's file is not in that state");
+    return truncate(getenv(JOB_VARIABLE), status.st_size + change) ? CUDA_ERROR_UNKNOWN : 0;
+}
+
+static int checkpoint(const struct request *request)
 {
     if (holds_shared_memory())
         return refuse(CUDA_ERROR_NOT_SUPPORTED, "imported or exported memory is mapped or held");
     if (holds_exported_descriptor())
         return refuse(CUDA_ERROR_NOT_SUPPORTED, "a descriptor of device memory is open");
+    TRY(count_in_job(request, 1));
     evict_allocations();
     leave_ledger();
     close_journal();
@@ -49,6 +81,7 @@ static int checkpoint(const struct request *)
 
 static int restore(const struct request *request)
 {
+    TRY(count_in_job(request, -1));
     rejoin_ledger(request->moves);
     int error = reload_allocations();
     if (error)

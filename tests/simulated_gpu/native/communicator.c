@@ -37,13 +37,22 @@ int wait_for_all_ranks(struct communicator *communicator)
     return 0;
 }
 
-/* NCCL shares its buffers with its peers, which keeps a process from being checkpointed. */
+static bool is_set_to(const char *variable, char digit)
+{
+    const char *value = getenv(variable);
+    return value && *value == digit;
+}
+
+/* NCCL shares its buffers with its peers, in one of two ways, unless it is told to use neither. */
 static int allocate_buffers(struct communicator *communicator)
 {
     if (create_allocation(communicator->ordinal, BUFFER_BYTES, HOLD_CREATED,
                           &communicator->buffers))
         return NCCL_CUDA_ERROR;
-    communicator->buffers->exported = communicator->size > 1;
+    bool is_shared = communicator->size > 1 && !is_set_to("NCCL_P2P_DISABLE", '1');
+    bool in_older_way = is_set_to("NCCL_CUMEM_ENABLE", '0');
+    communicator->buffers->exported = is_shared && !in_older_way;
+    communicator->buffers->shared_by_ipc = is_shared && in_older_way;
     return 0;
 }
 
@@ -141,6 +150,8 @@ int ncclCommDestroy(struct communicator *) __attribute__((alias("ncclCommAbort")
 int ncclCommSuspend(struct communicator *communicator, int)
 {
     ENTER(NEEDS_CONTEXT);
+    if (is_set_to("NCCL_CUMEM_ENABLE", '0') || is_set_to("NCCL_DISABLE_MEM_MANAGER", '1'))
+        return refuse(NCCL_INVALID_USAGE, "only its memory manager can suspend a communicator");
     TRY(wait_for_all_ranks(communicator));
     return free_buffers(communicator);
 }

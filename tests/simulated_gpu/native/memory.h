@@ -19,6 +19,7 @@ struct allocation {
     int ordinal, references;
     enum hold_reason reason;
     bool exported;
+    bool shared_by_ipc; /* in the older way, as by cuIpcGetMemHandle */
     struct extent *saved; /* the contents, while the process is checkpointed */
     struct allocation *previous, *next;
 };
@@ -29,6 +30,7 @@ void release_allocation(struct allocation *allocation);
 
 /* Whether any allocation was imported or has been exported. */
 bool holds_shared_memory(void);
+bool holds_ipc_memory(void);
 /* Moves the contents of every allocation into private host memory, and frees the device's. */
 void evict_allocations(void);
 /* The reverse. If they do not all fit, none stays on a device. */

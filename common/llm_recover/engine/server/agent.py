@@ -9,7 +9,7 @@ from llm_recover.contract.kv import KvVerdict, Promotion
 from llm_recover.contract.plans import RankPlan
 from llm_recover.contract.roles import Role
 from llm_recover.engine.lifeline import Lifeline
-from llm_recover.engine.server import several
+from llm_recover.engine.server import inputs, several
 from llm_recover.engine.server.adapters import AdapterHost, LoadedAdapters
 
 
@@ -76,6 +76,7 @@ class Agent:
         lifeline.offer_on_loop(operations.Prove, self._prove)
         lifeline.offer_on_loop(operations.Release, self._release)
         lifeline.offer_on_loop(operations.SetAdapters, self._set_adapters)
+        lifeline.after_resume.append(self._take_typed_names)
 
     async def start(self) -> None:
         with self._lifeline.failures_reported():
@@ -102,6 +103,10 @@ class Agent:
         if reference is None or runs[0].mismatch(reference):
             runs += [await self._engine.score_canary() for _ in range(SCORINGS - 1)]
         return summarise(runs)
+
+    def _take_typed_names(self) -> None:
+        for path, name in self._lifeline.assignment.typed_names.items():
+            inputs.remember(path, name)
 
     async def _check(self, _: operations.Check) -> None:
         self._engine.check()

@@ -1,4 +1,4 @@
-"""Runs CRIU, with its images streamed to and from an archive."""
+"""Runs CRIU, with its images streamed to and from an archive, or restored from plain files."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ _TIMEOUT_SECONDS = 900
 _CLEAN_UP_SECONDS = 30
 _NETWORK = "engine-network"
 _OPTIONS = (
-    *("--stream", "--no-default-config", "--log-file", "criu.log", "--manage-cgroups=ignore"),
+    *("--no-default-config", "--log-file", "criu.log", "--manage-cgroups=ignore"),
     *("--ext-mount-map", "auto", "--enable-external-masters", "--enable-external-sharing"),
     *("--tcp-established", "--network-lock", "skip", "--file-locks", "--ghost-limit", "1G"),
     "--link-remap",  # a semaphore stays mapped under the temporary name that it was made with
@@ -39,6 +39,12 @@ async def deadline(what: str, seconds: float) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise SnapshotError(f"{what} took more than {seconds:g} s") from None
+
+
+@dataclass(frozen=True)
+class Stream:
+    archive: Path
+    setting: str  # see `stream.main`; for a restore, the checksum of the index
 
 
 @dataclass(frozen=True)
@@ -63,34 +69,42 @@ class Criu:
         return cls(program, pasta, work_dir)
 
     async def dump(
-        self, pid: int, network: int, archive: Path, compress: bool, watch: Callable[[Child], None]
+        self,
+        pid: int,
+        network: int,
+        archive: Path,
+        compress: bool,
+        watch: Callable[[Child], None],
+        unused_mounts: Sequence[Path] = (),
     ) -> Summary:
         """The tree runs on afterwards, also after a failure. `watch` gets the streaming helper."""
         external = f"net[{os.fstat(network).st_ino}]:{_NETWORK}"
         options = ["--tree", str(pid), "--leave-running", "--external", external]
-        async with self._running("dump", options, archive, "lz4" if compress else "raw") as run:
+        options += [f"--skip-mnt={path}" for path in unused_mounts]
+        stream = Stream(archive, "lz4" if compress else "raw")
+        async with self._running("dump", options, stream) as run:
+            assert run.streamer is not None
             watch(run.streamer)
             await run.finish()
             return msgspec.json.decode(run.streamer.lines[-1], type=Summary)
 
     async def restore(
         self,
-        archive: Path,
-        index_checksum: str,
+        images: Stream | Path,
         network: int,
-        pipes: dict[str, int],
+        replacements: dict[str, int],
         adopt: Callable[[int], None],
     ) -> None:
-        """`pipes` replace the old tree's, by name.
+        """From a stream or a folder. `replacements` stand in for the old tree's pipes and files.
 
         `adopt` gets the new tree's first process, our child, if there is one: even after a failure.
         """
         options = ["--restore-detached", "--root", "/", "--pidfile", "pid"]
-        inherited = {**pipes, _NETWORK: network}
+        inherited = {**replacements, _NETWORK: network}
         for name, descriptor in inherited.items():
-            options += ["--inherit-fd", f"fd[{descriptor}]:{name}"]
+            options += ["--inherit-fd", f"fd[{descriptor}]:{name.removeprefix('/')}"]
         pass_fds = list(inherited.values())
-        async with self._running("restore", options, archive, index_checksum, pass_fds) as run:
+        async with self._running("restore", options, images, pass_fds) as run:
             try:
                 await run.finish()
             finally:
@@ -104,33 +118,30 @@ class Criu:
         self,
         action: _CriuAction,
         options: list[str],
-        archive: Path,
-        setting: str,
+        images: Stream | Path,
         pass_fds: Sequence[int] = (),
     ) -> AsyncIterator["_CriuRun"]:
-        """`setting` is for the streamer; see `stream.main`."""
-        mode = "capture" if action == "dump" else "serve"  # CRIU looks for a socket of that name
         directory = Path(tempfile.mkdtemp(".run", "criu-", self.work_dir))
         with ExitStack() as cleanup:
             cleanup.callback(scarcity.remove_tree, directory)
             held = await scarcity.retry_call(os.open, directory, os.O_PATH)
             cleanup.callback(os.close, held)
             name = f"/proc/{os.getpid()}/fd/{held}"  # short enough for the address of a socket
-            address = directory / f"streamer-{mode}.sock"
-            with await scarcity.retry_call(unix.listen_privately, address) as listener:
-                listener.setblocking(True)
-                command = helper.command(
-                    "process.stream", mode, listener.fileno(), archive, setting
-                )
-                streamer = await scarcity.retry_call(Child, command, [listener.fileno()])
+            streamer = None
+            if isinstance(images, Stream):
+                streamer = await _start_streamer(action, images, directory)
+                places = ["--stream", "--images-dir", name]
+            else:
+                places = ["--images-dir", str(images), "--work-dir", name]
             try:
                 # An empty --libdir keeps CRIU's CUDA plugin out: it hides its failures.
-                places = ["--images-dir", name, "--libdir", name]
+                places += ["--libdir", name]
                 command = [str(self.program), action, *options, *_OPTIONS, *places]
                 # Not tethered: killed in a dump, CRIU would leave its code in the processes.
                 criu = await scarcity.retry_call(Child, command, pass_fds, tethered=False)
             except BaseException:
-                await streamer.close()
+                if streamer:
+                    await streamer.close()
                 raise
             run = _CriuRun(action, directory, criu, streamer)
             try:
@@ -139,42 +150,55 @@ class Criu:
                 await run.stop()
 
 
+async def _start_streamer(action: _CriuAction, stream: Stream, directory: Path) -> Child:
+    mode = "capture" if action == "dump" else "serve"  # CRIU looks for a socket of that name
+    address = directory / f"streamer-{mode}.sock"
+    with await scarcity.retry_call(unix.listen_privately, address) as listener:
+        listener.setblocking(True)
+        arguments = mode, listener.fileno(), stream.archive, stream.setting
+        command = helper.command("process.stream", *arguments)
+        return await scarcity.retry_call(Child, command, [listener.fileno()])
+
+
 @dataclass(frozen=True)
 class _CriuRun:
-    """CRIU, and the program that streams its images."""
+    """CRIU, and the program that streams its images, unless it reads files."""
 
     action: _CriuAction
     directory: Path
     criu: Child
-    streamer: Child
+    streamer: Child | None
 
     async def finish(self) -> None:
         """If both have failed it raises the streamer's error, since that makes CRIU fail too."""
         async with deadline(f"criu {self.action}", _TIMEOUT_SECONDS):
-            await first_of(self.criu.wait(), self.streamer.wait())
-            if await self._streamer_has_failed():
-                raise helper.failure(await self.streamer.wait(), self.streamer.lines)
+            if streamer := self.streamer:
+                await first_of(self.criu.wait(), streamer.wait())
+                if await self._has_failed(streamer):
+                    raise helper.failure(await streamer.wait(), streamer.lines)
+            await self.criu.wait()
         if self.criu.status != 0:
             raise SnapshotError(f"criu {self.action} failed: {self._errors()}")
 
     async def stop(self) -> None:
         """Without its stream CRIU fails by itself, and undoes what it has done."""
-        await self.streamer.close()
+        if self.streamer:
+            await self.streamer.close()
         if not await ends_within(_CLEAN_UP_SECONDS, self.criu.wait()):
             with suppress(psutil.NoSuchProcess):
                 for child in psutil.Process(self.criu.pid).children():
                     child.kill()
         await self.criu.close()
 
-    async def _streamer_has_failed(self) -> bool:
+    async def _has_failed(self, streamer: Child) -> bool:
         """Once either has ended. False only after CRIU has."""
-        if self.streamer.status not in (None, 0):
+        if streamer.status not in (None, 0):
             return True
         if await self.criu.wait() != 0:
             # A failed streamer's pipes close, and CRIU fails, a moment before its exit shows.
-            return await ends_within(0.2, self.streamer.wait()) and self.streamer.status != 0
+            return await ends_within(0.2, streamer.wait()) and streamer.status != 0
         if self.action == "dump":  # the streamer has yet to finish the archive
-            return await self.streamer.wait() != 0
+            return await streamer.wait() != 0
         return False
 
     def _errors(self) -> str:

@@ -10,6 +10,7 @@ import asyncio
 import ctypes
 import os
 import platform
+import shutil
 import socket
 import subprocess
 import sys
@@ -22,13 +23,14 @@ from typing import Any
 import msgspec
 
 from llm_recover.errors import DeviceError, UsageError
-from llm_recover.snapshot.process import cuda_driver
+from llm_recover.snapshot.process import cuda_driver, job
 from llm_recover.system import scarcity
 from llm_recover.system.waiting import running_timeout
 
 _OLDEST_DRIVER = 570
 _OLDEST_DRIVER_ON_ARM = 595
 _OLDEST_DRIVER_THAT_MOVES = 580  # restores a process on other GPUs than it was captured on
+_OLDEST_DRIVER_WITH_JOBS = 610
 _LOCK_SHARE_OF_DEADLINE = 0.8
 _DESCRIBE_TIMEOUT_SECONDS = 60
 _STATE_AFTER = {
@@ -64,6 +66,19 @@ def require_checkpoint_support(gpus: Gpus) -> None:
         )
 
 
+def require_job_support(gpus: Gpus, search_path: str | None) -> None:
+    lack = None
+    if _branch(gpus) < _OLDEST_DRIVER_WITH_JOBS:
+        lack = f"NVIDIA driver {_OLDEST_DRIVER_WITH_JOBS} or newer, and this is {gpus.driver}"
+    elif not shutil.which(job.LAUNCHER, path=search_path):
+        lack = f"NVIDIA's `{job.LAUNCHER}` on PATH"
+    if lack:
+        raise UsageError(
+            f"this engine's ranks share memory that it cannot give up, so a snapshot needs {lack}; "
+            "provide that, or go without snapshot-multi-gpu"
+        )
+
+
 def device_map(captured: Gpus, now: Gpus) -> dict[str, str]:
     """Old UUID to new UUID, so that each CUDA ordinal keeps its meaning. Empty if nothing moved."""
     if captured.models != now.models:
@@ -92,7 +107,9 @@ def device_map(captured: Gpus, now: Gpus) -> dict[str, str]:
     return moves | dict(zip(unplaced, free, strict=False))
 
 
-async def checkpoint(pids: Sequence[int], timeout: float) -> list[int]:
+async def checkpoint(
+    pids: Sequence[int], timeout: float, job_file: Path | None = None
+) -> list[int]:
     """Checkpoints those of the processes that use CUDA, and returns their pids.
 
     After a failure it spends up to another `timeout` on letting them run again. Cancellation
@@ -103,7 +120,7 @@ async def checkpoint(pids: Sequence[int], timeout: float) -> list[int]:
         return []
     users: list[int] = []
     try:
-        async with _start_driver(timeout) as driver:
+        async with _start_driver(timeout, job_file) as driver:
             users = [pid for pid in pids if await driver.uses_cuda(pid)]
             for pid in users:
                 # A lock that gives up by itself leaves the process running; a killed one may not.
@@ -112,28 +129,30 @@ async def checkpoint(pids: Sequence[int], timeout: float) -> list[int]:
             for pid in users:
                 await driver.step("checkpoint", pid)
     except DeviceError as error:
-        problems = await _roll_back(users, timeout)
+        problems = await _roll_back(users, timeout, job_file)
         raise DeviceError("; ".join([str(error), *problems])) from None
     return users
 
 
-async def restore(pids: Sequence[int], moves: Mapping[str, str], timeout: float) -> None:
+async def restore(
+    pids: Sequence[int], moves: Mapping[str, str], timeout: float, job_file: Path | None = None
+) -> None:
     """After a failure the processes are of no more use: the driver cannot retry a restore."""
     if not pids:
         return
-    async with _start_driver(timeout, see_every_gpu=bool(moves)) as driver:
+    async with _start_driver(timeout, job_file, see_every_gpu=bool(moves)) as driver:
         for pid in pids:
             await driver.step("restore", pid, dict(moves))
         for pid in pids:
             await driver.step("unlock", pid)
 
 
-async def _roll_back(pids: Sequence[int], timeout: float) -> list[str]:
+async def _roll_back(pids: Sequence[int], timeout: float, job_file: Path | None) -> list[str]:
     """Let the processes run again. Returns a sentence for each that does not."""
     if not pids:
         return []
     problems = []
-    async with _start_driver(timeout) as driver:
+    async with _start_driver(timeout, job_file) as driver:
         for step, needed_in in [("restore", "checkpointed"), ("unlock", "locked")]:
             for pid in pids:
                 with suppress(DeviceError):  # a failure shows in the final state
@@ -203,8 +222,12 @@ class _Driver:
 
 
 @asynccontextmanager
-async def _start_driver(timeout: float, see_every_gpu: bool = False) -> AsyncIterator[_Driver]:
+async def _start_driver(
+    timeout: float, job_file: Path | None = None, see_every_gpu: bool = False
+) -> AsyncIterator[_Driver]:
     env = dict(os.environ)
+    if job_file:
+        env[job.VARIABLE] = str(job_file)
     if see_every_gpu:  # a device map is reported to fail when it names a hidden GPU
         env.pop("CUDA_VISIBLE_DEVICES", None)
     ours, theirs = await scarcity.retry_call(socket.socketpair, type=socket.SOCK_SEQPACKET)

@@ -17,7 +17,7 @@ from typing import TypeVar
 import psutil
 
 from llm_recover.errors import SnapshotError
-from llm_recover.snapshot.process import sandbox_init
+from llm_recover.snapshot.process import mounts, sandbox_init
 from llm_recover.system import libc, scarcity, tasks
 from llm_recover.system.processes import Child, wait_for_exit
 
@@ -89,6 +89,9 @@ class Sandbox:
             return start()
 
         return _in_spare_thread(enter_and_start)
+
+    async def bring_in_mounts(self, clone: int) -> None:
+        await asyncio.to_thread(_in_spare_thread, lambda: mounts.bring_in(clone))
 
     async def connect(self) -> None:
         await self._start_pasta()

@@ -15,6 +15,7 @@ import time
 
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
+_MNT_DETACH = 2
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
 _SECCOMP_RET_ERRNO = 0x00050000
@@ -67,8 +68,9 @@ def main(scratch: str, *command: str) -> None:
     if os.getpid() != 1:  # it would mount over the host's own /proc and /dev/shm
         sys.exit("this program runs only in new namespaces")
     _mount(None, b"/", _MS_REC | _MS_PRIVATE)
-    _mount(b"proc", b"/proc")
-    _mount(b"tmpfs", b"/dev/shm")
+    for kind, target in [(b"proc", b"/proc"), (b"tmpfs", b"/dev/shm")]:
+        _libc.umount2(target, _MNT_DETACH)  # or CRIU would record what ours hides
+        _mount(kind, target)
     os.mkdir(scratch, 0o700)  # noqa: PTH102
     _deny_io_uring()
     no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)

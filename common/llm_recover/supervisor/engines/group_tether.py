@@ -14,9 +14,9 @@ class GroupTether:
     def __init__(self) -> None:
         self.reading_end, self._writing_end = os.pipe()
 
-    def tie(self) -> None:
-        """In the leader, before its exec. Its own copy of the other end is open until then."""
-        tether(self.reading_end, -os.getpid())
+    def tie(self, leader: int = 0) -> None:
+        """By default in the leader, before its exec. Its copy of the other end is still open."""
+        tether(self.reading_end, -(leader or os.getpid()))
 
     def spare_trackers(self) -> None:
         """Python's resource tracker ignores SIGTERM, and so lives on to clean /dev/shm."""

@@ -20,7 +20,6 @@ from llm_recover.errors import RecoverError
 from llm_recover.policy.events import Cause
 from llm_recover.policy.symptoms import Symptoms
 from llm_recover.supervisor.engines.given import GivenState
-from llm_recover.supervisor.engines.group_tether import GroupTether
 from llm_recover.supervisor.engines.hangs import HangWatch
 from llm_recover.supervisor.engines.link import Link
 from llm_recover.supervisor.engines.links import Links
@@ -70,7 +69,6 @@ class EngineHandle:
         self._http_socket = Path(assignment.http_socket)
         # That of a sandbox is in a file system of its own.
         self.scratch = None if tree.sandbox else Scratch(self._http_socket)
-        self.group_tether: GroupTether | None = None
         self.links = Links()
         self.given = GivenState()
         self.plans: list[RankPlan] = []  # as it has reported them
@@ -138,8 +136,8 @@ class EngineHandle:
         if self.is_dead:
             return
         self.links.add(link)
-        if self.group_tether:  # a process that has joined gets a tether of its own
-            self.group_tether.spare_trackers()
+        if self.tree.tether:  # a process that has joined gets a tether of its own
+            self.tree.tether.spare_trackers()
         with tasks.must_not_fail():
             receive = functools.partial(self._receive, link)
             await link.serve(self.assignment, receive, functools.partial(self._died, link))
@@ -149,6 +147,7 @@ class EngineHandle:
     def become_ready(self, plans: list[RankPlan]) -> None:
         """Once each of its API servers has reported, on whichever host. `plans` are all ranks'."""
         self._start_deadline.cancel()
+        self.tree.end_start()
         if self.scratch:
             self.scratch.hold_http_socket()
         if self.start_seconds is None:

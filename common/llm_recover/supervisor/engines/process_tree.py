@@ -17,20 +17,19 @@ from llm_recover.errors import UsageError
 from llm_recover.snapshot.process.sandbox import Sandbox, wrap
 from llm_recover.supervisor.engines.group_tether import GroupTether
 from llm_recover.system import outlet, scarcity
-from llm_recover.system.processes import open_pipes, wait_for_exit
+from llm_recover.system.processes import open_pipes, step_aside, wait_for_exit
 from llm_recover.system.relay import OutputRelay
 from llm_recover.system.waiting import running_timeout
 from llm_recover.system.wire import close_all
 
 logger = logging.getLogger(__name__)
 
-_LOWEST_PRIORITY = 19
 _EXIT_TIMEOUT_SECONDS = 60
 _TRACKER_TIMEOUT_SECONDS = 5
 
 
 class ProcessTree:
-    """Empty until `run` or `adopt`.
+    """Empty until `run`, `adopt` or `adopt_forked`.
 
     The leader is reaped last, so that until then no stranger can have the session's id.
     """
@@ -39,7 +38,8 @@ class ProcessTree:
         self.pid = 0
         self.sandbox = sandbox
         self._leader: subprocess.Popen[Any] | None = None
-        self._tether: GroupTether | None = None
+        self.tether: GroupTether | None = None  # ties it to us until `destroy`
+        self._open_while_starting: list[int] = []
         # A sandbox ends when its input closes, and so needs no tether.
         (self.stdin, self._input), (output, self.stdout) = open_pipes(2)
         self._to_close = [self.stdin, self.stdout]
@@ -47,8 +47,13 @@ class ProcessTree:
         self.last_output = self._relay.last_lines
         self._relay.start()
 
-    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> GroupTether | None:
-        """Returns what ties it to us, which lasts until `destroy`."""
+    def run(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        stdin: int = subprocess.DEVNULL,
+    ) -> None:
+        """In a sandbox, `stdin` is not used."""
         start = functools.partial(
             subprocess.Popen,
             env=environment,
@@ -60,17 +65,36 @@ class ProcessTree:
             if self.sandbox:
                 self._leader = self.sandbox.spawn(lambda: start(wrap(command), stdin=self.stdin))
             else:
-                self._tether = self._tether or GroupTether()
+                self.tether = self.tether or GroupTether()
                 self._leader = start(
                     command,
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[self._tether.reading_end],
-                    preexec_fn=self._tether.tie,
+                    stdin=stdin,
+                    pass_fds=[self.tether.reading_end],
+                    preexec_fn=self.tether.tie,
                 )
         except OSError as error:
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
         self.adopt(self._leader.pid)
-        return self._tether
+
+    def descriptors_for_fork(self) -> tuple[list[int], list[int]]:
+        """The standard streams of a leader that is forked, and what else `messages.Fork` names."""
+        self.tether = self.tether or GroupTether()
+        no_input = os.open(os.devnull, os.O_RDONLY)
+        self._to_close.append(no_input)
+        start_is_over, writing_end = os.pipe()
+        self._to_close.append(start_is_over)
+        self._open_while_starting.append(writing_end)
+        return [no_input, self.stdout, self.stdout], [self.tether.reading_end, start_is_over]
+
+    def adopt_forked(self, pid: int) -> None:
+        assert self.tether is not None
+        self.tether.tie(pid)
+        self.adopt(pid)
+
+    def end_start(self) -> None:
+        """The copies that its processes have left for forking their children then end."""
+        close_all(self._open_while_starting)
+        self._open_while_starting = []
 
     def adopt(self, pid: int) -> None:
         """Take our child `pid`, which has been given `stdin` and `stdout`, as the leader."""
@@ -97,16 +121,13 @@ class ProcessTree:
 
         Tearing down gigabytes of memory takes the CPU that the next engine's first tokens need.
         """
-        if not self.pid:
-            return
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PGRP, self.pid, _LOWEST_PRIORITY)
-        with suppress(OSError):  # where the kernel shares the CPU between sessions first
-            Path(f"/proc/{self.pid}/autogroup").write_text(str(_LOWEST_PRIORITY))
+        if self.pid:
+            step_aside(self.pid)
 
     async def destroy(self) -> int | None:
         """Kill and reap everything. Returns the leader's exit status, as `subprocess` does."""
         self._close_their_ends()
+        self.end_start()
         pids = await scarcity.retry_in_thread(self.members)
         # Python's resource tracker removes the tree's files from /dev/shm once the rest is gone.
         trackers = await scarcity.retry_call(lambda: list(filter(_is_resource_tracker, pids)))
@@ -118,17 +139,25 @@ class ProcessTree:
         self.kill(pids)
         if not await _wait_for_all(pids, _TRACKER_TIMEOUT_SECONDS):
             logger.error("some of the processes %s did not end after SIGKILL", pids)
-        status = self._leader.poll() if self._leader else None
+        status = self._reap_leader()
         for pid in pids:
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
         os.close(self._input)
-        if self._tether:
-            self._tether.close()
+        if self.tether:
+            self.tether.close()
         if self.sandbox:
             await self.sandbox.close()
         await asyncio.to_thread(self._relay.join, 1)
         return status
+
+    def _reap_leader(self) -> int | None:
+        if self._leader:
+            return self._leader.poll()
+        with suppress(ChildProcessError):
+            if self.pid and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+                return os.waitstatus_to_exitcode(ended[1])
+        return None
 
     def _close_their_ends(self) -> None:
         close_all(self._to_close)

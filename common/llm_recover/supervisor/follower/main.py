@@ -137,7 +137,7 @@ class Follower:
             await theirs
 
     def _leaders_of_parts(self) -> list[int]:
-        return [engine.tree.pid for engine in self._desk.host.engines.values()]
+        return self._launcher.leaders(self._desk.host.engines.values())
 
     def _fail(self, error: RecoverError | None = None) -> None:
         self._error = self._error or error or RecoverError("the supervisor failed")

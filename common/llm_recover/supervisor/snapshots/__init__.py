@@ -1,1 +1,4 @@
-"""A replica's snapshot. `keeper.SnapshotKeeper` runs the jobs in `capture` and `restore`."""
+"""A replica's snapshot. `keeper.SnapshotKeeper` runs the jobs in `capture` and `restore`.
+
+`plain_images` is the unpacked copy from which restores are quickest.
+"""

@@ -10,10 +10,10 @@ from llm_recover.contract.archive_summary import Summary
 from llm_recover.contract.pins import FOLDER_PREFIX
 from llm_recover.contract.roles import Place
 from llm_recover.errors import DeviceError, SnapshotError
-from llm_recover.snapshot import dependencies
+from llm_recover.snapshot import libraries, relocation
 from llm_recover.snapshot.choice import SnapshotChoice
 from llm_recover.snapshot.manifest import Images, Manifest, Weights
-from llm_recover.snapshot.process import cuda, descriptors
+from llm_recover.snapshot.process import cuda, descriptors, mounts
 from llm_recover.snapshot.process.criu import deadline
 from llm_recover.snapshot.process.sandbox import SCRATCH
 from llm_recover.supervisor.devices.integrity import checksums_of
@@ -47,6 +47,8 @@ class CaptureJob:
         self._engine = engine
         self._sandbox = engine.tree.sandbox
         self._baseline = baseline
+        self._compress = tools.options.snapshot_compression
+        self._job_file = tools.job_file(engine.tree)
         self._interrupted = asyncio.Event()
         self._streamer: Child | None = None
         self._expected_bytes = 0
@@ -68,6 +70,8 @@ class CaptureJob:
         try:
             images = await self._dump_and_resume(draft.path)
             weights = await self._save_weights(draft.path)
+            pins = self._tools.inputs.pins
+            images = await libraries.complete(images, draft.path, self._compress)
             manifest = Manifest(
                 created=time.time(),
                 facts=choice.wanted.facts,
@@ -76,10 +80,12 @@ class CaptureJob:
                 canary=baseline.canary,
                 images=images,
                 weights=weights,
-                inputs=self._tools.inputs.pins,
+                inputs=pins,
                 loaded=baseline.loaded or {},
+                folders=choice.wanted.folders,
+                contents=await relocation.digests_of_weights(pins, baseline.plans),
             )
-            await asyncio.to_thread(choice.publish, draft, manifest)
+            await choice.publish(draft, manifest)
         finally:
             await asyncio.to_thread(draft.close)
         logger.info(
@@ -103,7 +109,7 @@ class CaptureJob:
             pids = await asyncio.to_thread(self._engine.tree.members)
             await asyncio.to_thread(descriptors.reset_outside_connections, pids)
             await asyncio.to_thread(descriptors.require_dumpable, pids, gpus_released=False)
-            cuda_pids = await cuda.checkpoint(pids, CUDA_TIMEOUT_SECONDS)
+            cuda_pids = await cuda.checkpoint(pids, CUDA_TIMEOUT_SECONDS, self._job_file)
             try:
                 return await self._dump(directory, pids, cuda_pids, imported)
             finally:
@@ -118,28 +124,44 @@ class CaptureJob:
             self._streamer = streamer
 
         await asyncio.to_thread(descriptors.require_dumpable, pids, gpus_released=True)
-        loaded = imported | await asyncio.to_thread(dependencies.mapped_files, pids)
         # Files in its scratch folder are in the snapshot, and pinned copies are made anew.
-        covered = f"{SCRATCH.parent}/", f"{self._tools.inputs.store}/{FOLDER_PREFIX}"
-        shared = (path for path in loaded if not path.startswith(covered))
-        files = await asyncio.to_thread(dependencies.stamps, shared)
+        inputs = self._tools.inputs
+        covered = f"{SCRATCH.parent}/", f"{inputs.store}/{FOLDER_PREFIX}"
+        loaded = await asyncio.to_thread(
+            libraries.survey, pids, imported, covered, inputs.environment
+        )
+        unused_mounts = await asyncio.to_thread(mounts.unused, pids)
+        folders = await asyncio.to_thread(mounts.folders_needed, pids)
         leader = self._engine.tree.pid
         stdin, stdout = (str(Path(f"/proc/{leader}/fd/{n}").readlink()) for n in (0, 1))
         inner_pids = [inner_pid(pid) for pid in cuda_pids]
         self._expected_bytes = sum(map(anonymous_bytes, pids))
-        compress = self._tools.options.snapshot_compression
         dump = self._tools.criu.dump(
-            leader, self._sandbox.network, directory / "images", compress, watch
+            leader,
+            self._sandbox.network,
+            directory / "images",
+            self._compress,
+            watch,
+            unused_mounts,
         )
         archive = await first_of(dump, self._interrupted.wait())
         if not isinstance(archive, Summary):
             raise InterruptedCaptureError("the shadow was needed")
-        return Images(archive, stdin, stdout, inner_pids, files)
+        return Images(
+            archive,
+            stdin,
+            stdout,
+            inner_pids,
+            loaded.stamps,
+            cached=loaded.cached,
+            carried=loaded.carried,
+            folders=folders,
+        )
 
     async def _restore_cuda(self, pids: list[int]) -> None:
         try:
             if not self._engine.is_dead:
-                await cuda.restore(pids, {}, CUDA_TIMEOUT_SECONDS)
+                await cuda.restore(pids, {}, CUDA_TIMEOUT_SECONDS, self._job_file)
         except DeviceError as error:
             self._engine.fail("exit", str(error))
             raise
@@ -150,7 +172,7 @@ class CaptureJob:
 
         def saving(number: int, place: Place) -> operations.SaveWeights:
             path = directory / f"weights-{number}"
-            return operations.SaveWeights(place, str(path), options.snapshot_compression)
+            return operations.SaveWeights(place, str(path), self._compress)
 
         async with deadline("saving the weights", options.start_timeout):
             archives = await self._engine.links.ask_ranks(saving)

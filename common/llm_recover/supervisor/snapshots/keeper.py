@@ -1,18 +1,20 @@
 """A replica's snapshot: what it needs of the machine, and the jobs that take and restore it."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
+from llm_recover.contract.plugin import EnginePlugin, Service
 from llm_recover.contract.status import SnapshotStatus
-from llm_recover.errors import RecoverError, UnusableSnapshotError, UsageError
+from llm_recover.errors import RecoverError, UsageError
 from llm_recover.options import Options
 from llm_recover.policy import SnapshotRules, events
 from llm_recover.policy.events import CaptureOutcome
 from llm_recover.snapshot import dependencies
 from llm_recover.snapshot.choice import SnapshotChoice, Wanted
-from llm_recover.snapshot.process import cuda
+from llm_recover.snapshot.process import cuda, job
 from llm_recover.snapshot.process.criu import Criu
-from llm_recover.snapshot.process.sandbox import SCRATCH, Sandbox
+from llm_recover.snapshot.process.sandbox import ENVIRONMENT, SCRATCH, Sandbox
+from llm_recover.snapshot.relocation import Whereabouts
 from llm_recover.snapshot.store import SnapshotStore
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.snapshots.capture import (
@@ -21,6 +23,7 @@ from llm_recover.supervisor.snapshots.capture import (
     HoldsSettingsError,
     InterruptedCaptureError,
 )
+from llm_recover.supervisor.snapshots.plain_images import PlainImages
 from llm_recover.supervisor.snapshots.restore import RestoreJob
 from llm_recover.supervisor.snapshots.tools import SnapshotTools
 from llm_recover.supervisor.state.baseline import Baseline
@@ -38,14 +41,21 @@ _OUTCOMES: dict[type[Exception], CaptureOutcome] = {
 
 
 class SnapshotKeeper:
-    def __init__(self, tools: SnapshotTools, choice: SnapshotChoice) -> None:
+    def __init__(self, tools: SnapshotTools, choice: SnapshotChoice, plain: PlainImages) -> None:
+        self._plain = plain
         self._tools = tools
         self._choice = choice
         self._capture: CaptureJob | None = None
 
     @classmethod
     async def open(
-        cls, inputs: Inputs, arguments: Sequence[str], options: Options, run_dir: RunDir, gms: Gms
+        cls,
+        inputs: Inputs,
+        plugin: EnginePlugin,
+        service: Service,
+        options: Options,
+        run_dir: RunDir,
+        gms: Gms,
     ) -> "SnapshotKeeper":
         """Raises `UsageError`, with the remedy, unless snapshots can work here."""
         assert options.snapshot_dir is not None
@@ -53,20 +63,30 @@ class SnapshotKeeper:
         gpus = await cuda.describe_gpus()
         cuda.require_checkpoint_support(gpus)
         environment = inputs.environment
+        communicators = service.communicators_for(options.captures_several_gpus)
+        needs_job = communicators.needs_job and bool(gpus.visible)
+        if needs_job:
+            cuda.require_job_support(gpus, environment.get("PATH"))
+        arguments = service.engine_arguments
         needed = [*arguments, options.snapshot_dir, run_dir.real, inputs.store, *gms.sockets]
         _refuse_hidden([*needed, environment.get("HF_HOME"), environment.get("HF_HUB_CACHE")])
-        facts = dependencies.facts(environment, arguments)
+        # What we override does not count: an engine never sees the pod's own address, for one.
+        overrides = {**ENVIRONMENT, **plugin.environment(SCRATCH, own_network=True)}
+        facts = dependencies.facts(environment | overrides, arguments)
+        facts["the folder of pinned inputs"] = str(inputs.store)
+        if communicators.environment:
+            facts["--recover-snapshot-multi-gpu"] = "on"
         if gpus.visible:
             facts["the GPU driver"] = gpus.driver
             facts["the room for shadows"] = f"{options.shadows or 1} x {options.shadow_memory}"
-            facts["--recover-snapshot-multi-gpu"] = str(options.snapshot_multi_gpu)
         store = SnapshotStore(options.snapshot_dir, create=True)
-        key = dependencies.key_of(inputs.command[0], arguments)
-        choice = SnapshotChoice(
-            store, Wanted(key, facts, gpus, inputs.hub_environment, inputs.ours)
-        )
+        key = dependencies.key_of(inputs.command[0], service)
+        where = Whereabouts(inputs.ours, hub_environment=inputs.hub_environment)
+        wanted = Wanted(key, facts, gpus, where, dependencies.movable_folders(service))
+        choice = SnapshotChoice(store, wanted, options.snapshot_limit)
         await choice.choose()
-        return cls(SnapshotTools(criu, inputs, options, gms, run_dir.control_socket), choice)
+        tools = SnapshotTools(criu, inputs, options, gms, run_dir.control_socket, needs_job)
+        return cls(tools, choice, PlainImages(run_dir.real))
 
     @property
     def rules(self) -> SnapshotRules:
@@ -78,6 +98,9 @@ class SnapshotKeeper:
 
     def new_sandbox(self) -> Sandbox:
         return Sandbox(self._tools.criu.pasta)
+
+    def command_in_sandbox(self, command: list[str]) -> list[str]:
+        return job.wrap(command, SCRATCH) if self._tools.needs_job else command
 
     def status(self) -> SnapshotStatus:
         if self._choice.current:
@@ -103,6 +126,7 @@ class SnapshotKeeper:
             self._capture = None
             if self._choice.current:
                 outcome = CaptureOutcome.SAVED
+                self.unpack(report)
             if engine.is_ready:  # in case it never was suspended
                 report(events.Ready(engine.id))
             report(events.CaptureEnded(engine.id, outcome, reason))
@@ -112,14 +136,19 @@ class SnapshotKeeper:
             self._capture.interrupt()
 
     def restore_job(self, baseline: Baseline) -> RestoreJob:
-        if self._choice.current is None:
-            raise UnusableSnapshotError("the snapshot has been rejected")
-        return RestoreJob(self._tools, self._choice.current, self._choice.wanted.gpus, baseline)
+        return RestoreJob(self._tools, self._choice, self._plain, baseline)
+
+    def unpack(self, report: Callable[[events.Event], None]) -> None:
+        """In the background, unless that is done. Call it when no recovery would be slowed."""
+        if snapshot := self._choice.current:
+            self._plain.begin(snapshot, lambda reason: report(events.SnapshotDamaged(reason)))
 
     def reject(self, reason: str) -> None:
+        self._plain.drop()
         self._choice.reject(reason)
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        await self._plain.close()
         self._choice.close()
 
 

@@ -43,6 +43,7 @@ class Inputs:
         self._service = service
         self._pins: dict[Input, Pin] = {}
         self._downloading: set[Input] = set()  # the first engine is yet to fetch their weights
+        self._inherited: dict[str, Pin] = {}  # by path
         self._folders = ExitStack()
         self._lock = asyncio.Lock()
         self._looking: asyncio.Future[list[str]] | None = None
@@ -51,6 +52,13 @@ class Inputs:
     @property
     def pins(self) -> list[Pin]:
         return list(self._pins.values())
+
+    @property
+    def typed_names(self) -> dict[str, str]:
+        """By pinned path. A clone may have been captured under other names."""
+        return {
+            pin.path: pin.input.name for pin in [*self._inherited.values(), *self.pins] if pin.path
+        }
 
     async def begin(self) -> None:
         await asyncio.to_thread(copies.remove_abandoned, self.store)
@@ -92,11 +100,12 @@ class Inputs:
         """Those of a snapshot, which are known to be as the originals are now."""
         async with self._lock:
             for pin in pins:
-                if pin.path:
+                if pin.path and pin.path not in self._inherited:
                     self._hold(
                         await scarcity.retry_call(copies.Folder.around, pin.path, self.store)
                     )
                     await scarcity.retry_in_thread(pinning.restore, pin)
+                    self._inherited[pin.path] = pin
                 self._pins.setdefault(pin.input, pin)
 
     def require_weights(self, plans: Sequence[WeightsPlan]) -> None:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 CONTROL_SOCKET = "control.sock"
 _GMS_SOCKET = "gms.sock"
 _MAX_TMPDIR_BYTES = 28  # what an engine's longest socket path leaves of the kernel's 107
-_SCRATCH = re.compile(r"(e\d+|criu-\w+|adapters)\.run")
+_SCRATCH = re.compile(r"(e\d+|(criu|images)-\w+|adapters)\.run")
 
 
 def registry() -> Path:
