@@ -1,6 +1,7 @@
 """Starts real servers on loopback, watches them, and ends them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -164,6 +165,11 @@ class Replica(Server):
             return status and status.snapshot and status.snapshot.path
 
         return Path(self.wait_until(path, self.timeout))
+
+    def wait_for_unpacking(self):
+        """The folder of the plain images."""
+        pattern = r"unpacked the snapshot's .* to (.*)"
+        return Path(self.wait_until(lambda: re.findall(pattern, self.log), self.timeout)[-1])
 
     def kill_primary(self):
         primary = self.wait_for("serving")

@@ -25,6 +25,7 @@ def measure(setup: Setup, slow_count: int, count: int) -> Ladder:
         has_snapshot = replica.status().snapshot is not None  # they are off on several GPUs
         if has_snapshot:
             replica.wait_for_snapshot()
+            replica.wait_for_unpacking()
         memory_parts = memory.by_part(setup, replica, without_shadow)
         samples[SHADOW] = [recovery.after_kill(replica, "shadow").phases for _ in range(count)]
         replica.wait_for("parked")

@@ -3,17 +3,18 @@
 import argparse
 from dataclasses import dataclass, field
 
-from benchmarks.measures import recovery, restores, snapshot_size, steady_state
+from benchmarks.measures import recovery, restores, snapshot_size, steady_state, without_root
 from benchmarks.measures.recovery import Failover
 from benchmarks.measures.restores import RestoreSeconds
 from benchmarks.measures.setup import Setup
 from benchmarks.measures.snapshot_size import ImageSizes
 from benchmarks.measures.steady_state import SteadyState
-from benchmarks.measures.timing import START, Stopwatch, say, total
+from benchmarks.measures.timing import END, say, total
+from benchmarks.measures.without_root import WithoutRoot
 from harness.engines import Protected
 from llm_recover.supervisor.state.recoveries import format_phases
 
-PARTS = "restart", "steady", "shadow", "exceptions", "hangs", "snapshots"
+PARTS = "restart", "without-root", "steady", "shadow", "exceptions", "hangs", "snapshots"
 HANG_TIMEOUT_SECONDS = 3
 
 
@@ -21,9 +22,9 @@ HANG_TIMEOUT_SECONDS = 3
 class Samples:
     """Times are in seconds. What a part that did not run would have measured stays empty."""
 
-    first_start: float = 0  # to the first token
-    shadow_start: float = 0
     restarts: list[float] = field(default_factory=list)
+    stock_starts: list[float] = field(default_factory=list)  # the same, less the old one's end
+    without_root: WithoutRoot | None = None
     steady: SteadyState | None = None
     kills: list[Failover] = field(default_factory=list)
     exceptions: list[Failover] = field(default_factory=list)
@@ -40,18 +41,19 @@ def take_samples(stock_setup: Setup, arguments: argparse.Namespace) -> Samples:
     if "restart" in arguments.parts:
         restarts = recovery.stock_restarts(stock_setup, arguments.restarts)
         samples.restarts = [total(phases) for phases in restarts]
+        samples.stock_starts = [total(phases) - phases[END] for phases in restarts]
         say(f"stock restarts: {[round(seconds, 1) for seconds in samples.restarts]} s")
+    if "without-root" in arguments.parts:
+        samples.without_root = without_root.measure(stock_setup, arguments.restarts)
+    if set(arguments.parts) <= {"restart", "without-root"}:
+        return samples
 
     hang_flags = "--recover-hang-timeout", str(HANG_TIMEOUT_SECONDS)
     setup = stock_setup.with_flags(*stock_setup.kind.fault_flags, *hang_flags)
-    stopwatch = Stopwatch()
     with setup.protected(shadows=1, snapshots=setup.can_snapshot, by_flag=True) as replica:
-        replica.wait_until_up()
-        stopwatch.mark(START)
-        stopwatch.mark_first_token(replica)
-        samples.first_start = total(stopwatch.phases)
         snapshot = replica.wait_for_snapshot() if setup.can_snapshot else None
-        samples.shadow_start = replica.wait_for("parked").start_seconds
+        if snapshot:
+            replica.wait_for_unpacking()
         if "steady" in arguments.parts:
             samples.steady = steady_state.measure(stock_setup, replica, arguments.rounds)
         _fail_over(setup, replica, arguments, samples)

@@ -10,6 +10,7 @@ from benchmarks.measures.recovery import Failover
 from benchmarks.measures.restores import RestoreSeconds
 from benchmarks.measures.snapshot_size import ImageSizes
 from benchmarks.measures.steady_state import SteadyState
+from benchmarks.measures.without_root import WithoutRoot
 from llm_recover.system.units import MIB, format_bytes
 
 
@@ -25,7 +26,8 @@ def judge(samples: Samples) -> Iterator[Verdict]:
     restart = median(samples.restarts) if samples.restarts else None
     if restart:
         yield Verdict("Stock warm restart to first token", f"{restart:.1f} s")
-    yield Verdict("Protected start to first token", f"{samples.first_start:.1f} s")
+    if samples.without_root:
+        yield from _without_root(samples.without_root, samples.stock_starts, restart)
     if samples.kills:
         yield from _kills(samples.kills, restart)
     if samples.exceptions:
@@ -38,12 +40,12 @@ def judge(samples: Samples) -> Iterator[Verdict]:
         yield from _steady_state(samples.steady)
     if samples.unprotected:
         unprotected = median(samples.unprotected)
-        yield _faster("Time without a shadow", unprotected, samples.shadow_start, 10)
+        yield _faster("Time without a shadow", unprotected, restart, 15)
     if samples.snapshot_with_cold_gms:
         warm = median(samples.snapshot_with_warm_gms)
         cold = median(samples.snapshot_with_cold_gms)
-        yield _faster("Snapshot, warm GMS", warm, restart, 15)
-        yield _faster("Snapshot, cold GMS", cold, restart, 8)
+        yield _faster("Snapshot, warm GMS", warm, restart, 20)
+        yield _faster("Snapshot, cold GMS", cold, restart, 10)
     if samples.restores:
         yield from _restores(samples.restores)
     if samples.image_sizes:
@@ -56,6 +58,23 @@ def _faster(measure: str, seconds: float, baseline: float | None, factor: float)
     ratio = baseline / seconds
     measured = f"{seconds:.3f} s, {ratio:.3g}x as fast as {baseline:.2f} s"
     return Verdict(measure, measured, f">= {factor:.3g}x", ratio >= factor)
+
+
+def _without_root(
+    found: WithoutRoot, stock_starts: list[float], restart: float | None
+) -> Iterator[Verdict]:
+    if stock_starts:
+        share = median(found.first_starts) / median(stock_starts)
+        measured = f"{median(found.first_starts):.1f} s, {share:.2f} of stock"
+        yield Verdict("First start with the flag", measured, "<= 1.05", share <= 1.05)
+    yield _faster("Without root: the gms rung", median(found.gms_rung), restart, 3)
+    yield _faster("Without root: time without a shadow", median(found.unprotected), restart, 3)
+    share = found.shadow_bytes / found.unforked_shadow_bytes
+    measured = f"{format_bytes(found.shadow_bytes)}, {share:.0%} of an unforked one's"
+    yield Verdict("A shadow's host memory", measured, "<= 60%", share <= 0.6)
+    share = found.replica_bytes / found.unforked_replica_bytes
+    measured = f"{format_bytes(found.replica_bytes)}, {share:.0%} of an unforked one's"
+    yield Verdict("A replica's, with the parent", measured)
 
 
 def _kills(kills: list[Failover], restart: float | None) -> Iterator[Verdict]:
@@ -99,13 +118,13 @@ def _throughput(steady: SteadyState) -> Verdict:
 def _restores(seconds: RestoreSeconds) -> Iterator[Verdict]:
     slow = median(seconds.slow_compressed)
     yield _faster("Restore at 200 MB/s", slow, median(seconds.slow_uncompressed), 2)
-    cached = median(seconds.compressed)
-    yield _faster("Restore from the page cache", cached, median(seconds.plain_images), 1 / 1.5)
+    plain = median(seconds.plain_images)
+    yield _faster("Restore from plain images", plain, median(seconds.compressed), 1.5)
 
 
 def _image_sizes(sizes: ImageSizes) -> Iterator[Verdict]:
     share = sizes.stored / sizes.plain
     measured = f"{format_bytes(sizes.stored)}, {share:.1%} of {format_bytes(sizes.plain)}"
-    yield Verdict("Stored size", measured, "<= 40%", share <= 0.4)
+    yield Verdict("Stored size", measured, "<= 35%", share <= 0.35)
     growth = sizes.stored / sizes.stored_with_small_model - 1
     yield Verdict("With tenfold weights and KV", f"{growth:+.1%}", "within 5%", abs(growth) <= 0.05)

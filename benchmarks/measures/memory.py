@@ -14,6 +14,7 @@ from llm_recover.system.units import GIB
 
 Sizes = dict[str, int]
 
+_GMS_MEMORY = "memfd:llm-recover "  # the weights and the KV cache
 # How vLLM and SGLang log the GiB that their CUDA graphs took.
 _GRAPHS = r"(?:Graph capturing finished .* took |Capture .*graph end\..*mem usage=)([\d.]+) G"
 # Opens a CUDA context, prints a line, and keeps the context until its input closes.
@@ -28,6 +29,12 @@ sys.stdin.read()
 
 def anonymous_bytes(pid: int) -> int:
     return sum(region.anonymous for region in engines.regions(pid))
+
+
+def share_bytes(pid: int) -> int:
+    """Its proportional share of host memory, without the weights and the KV cache."""
+    regions = engines.regions(pid)
+    return sum(region.pss for region in regions if _GMS_MEMORY not in region.name)
 
 
 def kv_bytes(engine: EngineStatus) -> int:
@@ -57,8 +64,8 @@ def by_part(setup: Setup, replica: Protected, without_shadow: Sizes) -> dict[str
 def _on_host(engine: EngineStatus) -> Sizes:
     server, *others = engine.pids
     return {
-        "API server's heap": anonymous_bytes(server),
-        "other heaps": sum(map(anonymous_bytes, others)),
+        "API server's heap": share_bytes(server) - _share_of_files(server),
+        "other heaps": sum(share_bytes(pid) - _share_of_files(pid) for pid in others),
         "its share of libraries": sum(map(_share_of_files, engine.pids)),
         "KV cache": kv_bytes(engine),
     }
@@ -68,7 +75,7 @@ def _share_of_files(pid: int) -> int:
     return sum(
         max(region.pss - region.anonymous, 0)
         for region in engines.regions(pid)
-        if "memfd:llm-recover" not in region.name  # the weights and the KV cache
+        if _GMS_MEMORY not in region.name
     )
 
 

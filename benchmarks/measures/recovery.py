@@ -127,6 +127,7 @@ def from_snapshots(
             stopwatch.split(START, RESUME, engine.start_seconds)
             stopwatch.split(RESUME, RESTORE, _restore_seconds(replica, engine))
             cold.append(stopwatch.phases)
+            replica.wait_for_unpacking()
             warm.append(after_kill(replica, "snapshot").phases)
             stopwatch = kill_server(replica)
     return cold, warm

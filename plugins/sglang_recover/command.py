@@ -81,6 +81,7 @@ class SglangPlugin:
             hosts=hosts.read(args.engine_arguments),
             modules_to_import=imports.modules(),
             hints_in_paths=_TEMPLATE_HINTS if has_served_name else None,
+            check_engine=SERVE_COMMAND.check_source,
             communicators=communicators.for_snapshots(args.engine_arguments),
         )
 

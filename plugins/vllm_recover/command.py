@@ -88,6 +88,7 @@ class VllmPlugin(EnginePlugin):
             hints_in_paths=()
             if serve_command.peek("--served-model-name", args.engine_arguments)
             else None,
+            check_engine=SERVE_COMMAND.check_source,
             communicators=communicators.for_snapshots(args.engine_arguments),
         )
 

@@ -42,6 +42,7 @@ OPTIONS = {
     "shadows": ("LLM_RECOVER_SHADOWS", 1, "2", 2),
     "shadow-memory": ("LLM_RECOVER_SHADOW_MEMORY", None, "4GiB", 4 << 30),
     "keep-kv": ("LLM_RECOVER_KEEP_KV", True, "0", False),
+    "fork": ("LLM_RECOVER_FORK", True, "0", False),
     "wait-for-shadow": ("LLM_RECOVER_WAIT_FOR_SHADOW", False, "yes", True),
     "dir": ("LLM_RECOVER_DIR", None, "/a", Path("/a")),
     "gms-socket": ("LLM_RECOVER_GMS_SOCKET", (), "/a,/b", (Path("/a"), Path("/b"))),
@@ -52,11 +53,12 @@ OPTIONS = {
     "drain-timeout": ("LLM_RECOVER_DRAIN_TIMEOUT", 30, "7", 7),
     "peer-certificate": ("LLM_RECOVER_PEER_CERTIFICATE", None, "/a", Path("/a")),
     "snapshot-dir": ("LLM_RECOVER_SNAPSHOT_DIR", None, "/a", Path("/a")),
+    "snapshot-limit": ("LLM_RECOVER_SNAPSHOT_LIMIT", None, "4GiB", 4 << 30),
     "snapshot-compression": ("LLM_RECOVER_SNAPSHOT_COMPRESSION", True, "off", False),
     "snapshot-multi-gpu": ("LLM_RECOVER_SNAPSHOT_MULTI_GPU", False, "1", True),
     "criu": ("LLM_RECOVER_CRIU", None, "/a", Path("/a")),
 }
-SWITCHES = ["keep-kv", "wait-for-shadow", "snapshot-compression", "snapshot-multi-gpu"]
+SWITCHES = ["keep-kv", "fork", "wait-for-shadow", "snapshot-compression", "snapshot-multi-gpu"]
 
 # These take every option and an engine's command, and the flags that are listed here.
 COMMANDS_AROUND_AN_ENGINE = {

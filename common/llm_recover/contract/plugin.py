@@ -1,7 +1,7 @@
 """What the supervisor needs to know about an engine, without importing it."""
 
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -82,6 +82,9 @@ class Service:
     # name must not be the path. It holds the words in a path by which the engine picks settings.
     hints_in_paths: Sequence[str] | None = None
     communicators: Communicators = field(default_factory=Communicators)  # for several GPUs
+    # The checks of the installed engine that take time. A start from a snapshot leaves them out,
+    # since the same files passed them before its capture.
+    check_engine: Callable[[], None] = lambda: None
 
     def communicators_for(self, on_several_gpus: bool) -> Communicators:
         """What every engine gets. Raises `UsageError` if the user has asked for otherwise."""

@@ -42,6 +42,7 @@ def prepare(
     """`serve_flags` come from an `llm-recover serve` around the command. `drill_flags` win."""
     plugin = plugin_for(command)
     service = plugin.describe(command)
+    service.check_engine()
     if service.hosts:
         raise UsageError(
             "a drill runs on one host; over several, kill a worker yourself, or run "

@@ -56,8 +56,7 @@ class ServeCommand:
     def read(self, command: Sequence[str], parser: argparse.ArgumentParser) -> argparse.Namespace:
         """Pick `parser`'s flags and ours out of the command and its YAML `--config`.
 
-        The words that remain are in `engine_arguments`. A replica's start comes here once, so this
-        is also where the installed engine is checked.
+        The words that remain are in `engine_arguments`.
         """
         self._require_allowed()
         parser.add_argument("--config")
@@ -71,22 +70,29 @@ class ServeCommand:
             raise UsageError("--ssl-keyfile needs --ssl-certfile")
         if parsed.enable_ssl_refresh and not parsed.ssl_certfile:
             raise UsageError("--enable-ssl-refresh needs --ssl-certfile")
-        self._check_against_engine(parsed.engine_arguments)
+        self._warn_of_unreviewed(parsed.engine_arguments)
         return parsed
 
     def _engine_flags(self) -> set[str]:
-        try:
-            releases = [release_of(self._supported_version())]
-        except (metadata.PackageNotFoundError, UsageError):  # it may be another environment's
-            releases = list(self.coupling.releases)
+        installed = self._version_here()
+        releases = [release_of(installed)] if installed else list(self.coupling.releases)
         return {flag for r in releases for flag in review.recorded(self.coupling, r).flags}
 
-    def _check_against_engine(self, engine_arguments: Sequence[str]) -> None:
+    def check_source(self) -> None:
+        """For `Service.check_engine`."""
+        if installed := self._version_here():
+            self._require_names(installed)
+
+    def _version_here(self) -> str | None:
         try:
-            installed = self._supported_version()
+            return self._supported_version()
         except (metadata.PackageNotFoundError, UsageError):
-            return  # the command's engine may be another environment's, and checks its own version
-        self._require_names(installed)
+            return None  # the command's engine may be another environment's, and checks its own
+
+    def _warn_of_unreviewed(self, engine_arguments: Sequence[str]) -> None:
+        installed = self._version_here()
+        if installed is None:
+            return
         reviewed = review.recorded(self.coupling, release_of(installed))
         for flag in reviewed.unreviewed_flags(engine_arguments):
             logger.warning(

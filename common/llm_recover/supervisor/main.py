@@ -70,6 +70,8 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         if options.snapshot_dir:
             snapshots = await SnapshotKeeper.open(inputs, plugin, service, options, run_dir, gms)
             cleanup.push_async_callback(snapshots.close)
+        if not (snapshots and snapshots.rules.is_stored):
+            service.check_engine()
         parent = None
         if options.fork and service.modules_to_import:
             parent = Parent(service.modules_to_import)

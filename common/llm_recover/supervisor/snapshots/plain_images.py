@@ -1,15 +1,16 @@
 """A replica's private, unpacked copy of its snapshot's images.
 
-CRIU fills all processes at once from files, but one after another from a stream. Unpacking takes
-longer than that saves, so it is done once, while nothing waits for it.
+CRIU fills all processes at once from files, but one after another from a stream. Unpacking to a
+disk takes longer than that saves, so it is done once, while nothing waits for it. A restore that
+comes before that unpacks into memory, if there is plenty.
 """
 
 import asyncio
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,13 +19,14 @@ from llm_recover.errors import RecoverError, SnapshotError, UnusableSnapshotErro
 from llm_recover.gms.fingerprint import files_identity
 from llm_recover.snapshot.process import helper
 from llm_recover.snapshot.store import Snapshot
-from llm_recover.system import host_memory, scarcity, tasks
+from llm_recover.system import host_memory, scarcity, tasks, tmpfs
 from llm_recover.system.processes import Child
 from llm_recover.system.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
 _ROOM_FACTOR = 2  # so that it never takes the last of the disk, or of the memory
+_PLENTY_FACTOR = 4  # the copy in memory and the clone, twice over
 
 
 class PlainImages:
@@ -69,9 +71,7 @@ class PlainImages:
         try:
             await asyncio.to_thread(_require_room, self._parent, images.size)
             directory = Path(tempfile.mkdtemp(".run", "images-", self._parent))
-            archive = snapshot.opened / "images"
-            command = helper.command("unpack", archive, images.index_checksum, directory)
-            await _run(await scarcity.retry_call(Child, command))
+            await _unpack_to(directory, snapshot, "idle")
             self._identity = await asyncio.to_thread(_identity_of, directory)
             self._directory = directory
             logger.info("unpacked the snapshot's %s to %s", format_bytes(images.size), directory)
@@ -91,7 +91,24 @@ class PlainImages:
         task.add_done_callback(self._removals.discard)
 
 
-async def _run(unpacker: Child) -> None:
+@asynccontextmanager
+async def in_memory(snapshot: Snapshot) -> AsyncIterator[Path | None]:
+    """A copy for one restore, or None if the stream must do."""
+    size = snapshot.manifest.images.archive.size
+    with ExitStack() as held:
+        directory = None
+        with suppress(OSError):
+            if await asyncio.to_thread(host_memory.available_bytes) > _PLENTY_FACTOR * size:
+                directory = held.enter_context(tmpfs.private_folder())
+        if directory:
+            await _unpack_to(directory, snapshot, "urgent")
+        yield directory
+
+
+async def _unpack_to(directory: Path, snapshot: Snapshot, priority: str) -> None:
+    checksum = snapshot.manifest.images.archive.index_checksum
+    command = helper.command("unpack", snapshot.opened / "images", checksum, directory, priority)
+    unpacker = await scarcity.retry_call(Child, command)
     try:
         if status := await unpacker.wait():
             raise helper.failure(status, unpacker.lines)

@@ -19,7 +19,7 @@ from llm_recover.snapshot.refill import Refill
 from llm_recover.supervisor.engines import suspension
 from llm_recover.supervisor.engines.handle import EngineHandle
 from llm_recover.supervisor.engines.process_tree import ProcessTree
-from llm_recover.supervisor.snapshots.plain_images import PlainImages
+from llm_recover.supervisor.snapshots.plain_images import PlainImages, in_memory
 from llm_recover.supervisor.snapshots.tools import CUDA_TIMEOUT_SECONDS, SnapshotTools
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.system import scarcity
@@ -40,6 +40,7 @@ class RestoreJob:
         self._tools = tools
         self._gms = tools.gms
         self._baseline = baseline
+        self._snapshot = snapshot
         self._directory = snapshot.opened
         self._manifest = snapshot.manifest
         self._moves = cuda.device_map(self._manifest.gpus, choice.wanted.gpus)
@@ -131,7 +132,8 @@ class RestoreJob:
                 if tree.pid:
                     raise
         stream = Stream(self._directory / "images", self._manifest.images.archive.index_checksum)
-        await restore(stream, tree.sandbox.network, replacements, tree.adopt)
+        async with in_memory(self._snapshot) as directory:
+            await restore(directory or stream, tree.sandbox.network, replacements, tree.adopt)
 
     async def _refill(self, timeout: float) -> None:
         archives = self._manifest.weight_archives.items()
