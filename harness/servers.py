@@ -166,6 +166,14 @@ class Replica(Server):
 
         return Path(self.wait_until(path, self.timeout))
 
+    def parents(self):
+        """The processes of the engines' latest parent."""
+        session = int(re.findall(r"parent \(pid (\d+)\)", self.log)[-1])
+        alive = [process for process in self.processes() if is_alive(process.pid)]
+        found = [process for process in alive if os.getsid(process.pid) == session]
+        assert found, self.log[-8000:]
+        return found
+
     def wait_for_unpacking(self):
         """The folder of the plain images."""
         pattern = r"unpacked the snapshot's .* to (.*)"

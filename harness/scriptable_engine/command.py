@@ -78,6 +78,8 @@ class Plugin:
             describing_routes=["/v1/models"],
             queue_gauge="scripted",
             hosts=_hosts_of(args),
+            modules_to_import=os.environ.get("SCRIPTED_IMPORTS", "").split(),
+            hints_in_paths=(),
         )
 
     def environment(self, scratch, own_network):

@@ -118,6 +118,17 @@ async def identity(engine, request):
     return web.json_response({"engine": engine.id, "random": random.random()})
 
 
+async def lineage(engine, request):
+    """Of the server, and of two children that it spawned."""
+    return web.json_response(engine.lineage)
+
+
+async def kernel(engine, request):
+    code, log = engine.kernel
+    print("the kernel has run", file=log, flush=True)
+    return web.Response(body=code[:])
+
+
 async def fetch(engine, request):
     async with aiohttp.request("GET", request.query["url"]) as answer:
         return web.Response(text=await answer.text())
@@ -180,6 +191,8 @@ _BY_FIRST_SEGMENT = {
     "gzip": gzip,
     "identity": identity,
     "inputs": inputs,
+    "kernel": kernel,
+    "lineage": lineage,
     "metrics": metrics,
     "stream": stream,
     "websocket": websocket,

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import mmap
 import multiprocessing
 import os
 import signal
@@ -12,9 +13,11 @@ import sys
 import time
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 from aiohttp import web
 
+from harness.scriptable_engine import lineage
 from harness.scriptable_engine.command import MODULE
 from harness.scriptable_engine.engine import Engine
 from harness.scriptable_engine.routes import handle
@@ -66,6 +69,17 @@ def open_scripted_connections(engine):
     return kept
 
 
+def compile_kernel():
+    """As engines do: it maps a file from a cache in `HOME`, and keeps a log open there."""
+    cache = Path.home() / ".cache" / "scripted"
+    cache.mkdir(parents=True, exist_ok=True)
+    if not (cache / "kernel.so").exists():
+        (cache / "kernel.so").write_text("the kernel")
+    with (cache / "kernel.so").open("rb") as file:
+        code = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    return code, (cache / "jit.log").open("a")
+
+
 def run(args):
     if not is_supervised():
         asyncio.run(serve_stock(args))
@@ -83,6 +97,12 @@ def run(args):
     engine.connections = open_scripted_connections(engine)
     if engine.scripted("semaphore"):  # as a progress bar makes one
         engine.lock = multiprocessing.get_context("spawn").Lock()
+    if engine.scripted("kernel"):
+        engine.kernel = compile_kernel()
+    if lineage.modules():
+        children = [lineage.describe_child(SCRIPTED_RANK="1")]
+        children.append(lineage.describe_child(SCRIPTED_EARLY="1"))
+        engine.lineage = [lineage.describe(), *children]
     memory = SharedMemory(create=True, size=1)
     if engine.scripted("leak"):
         resource_tracker.unregister(memory._name, "shared_memory")

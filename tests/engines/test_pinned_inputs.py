@@ -132,6 +132,7 @@ def test_three_failovers_change_nothing_and_a_restart_gives_what_stock_does(
         for number, path in enumerate(["shadow", "snapshot", "gms"], 1):
             replica.wait_for("parked")
             if path == "gms":
+                shutil.rmtree(replica.wait_for_unpacking())
                 flip_bit(snapshot / "images.data", 0.01)
             (replica.kill_primary if path == "shadow" else replica.kill_all_engines)()
             assert replica.wait_for_recovery(number).path == path

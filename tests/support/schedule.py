@@ -15,6 +15,7 @@ _LONGEST = (
     "tests/engines/",
     "tests/matrix/",
     "tests/snapshot/test_snapshots.py",
+    "tests/snapshot/test_elsewhere.py",
     "tests/commands/test_drill.py",
     "tests/example/",
     "tests/hosts/",

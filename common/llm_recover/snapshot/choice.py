@@ -149,6 +149,8 @@ class SnapshotChoice:
             raise UnusableSnapshotError(f"{values} differed at its capture")
         if self.current or (like and not manifest.is_like(like)):
             return None
+        if manifest.is_of_an_earlier_release and not snapshot.why_replaced:
+            return None  # it is left for a rollback, and for `prune`
         if mismatch := self._other_machine(manifest, differing):
             # A replica on such a machine may share this directory.
             logger.info("the snapshot %s is not for this replica: %s", snapshot.path, mismatch)

@@ -114,6 +114,7 @@ def failover(request, model, tmp_path_factory):
     with started(kind, directory, model) as (gpu, replica, hosts):
         shadows = workers(kind, hosts, "parked")
         seen = SimpleNamespace(kind=kind, answers_before=answers(replica))
+        seen.parents_calls = {call for each in replica.parents() for call in gpu.calls(each.pid)}
         seen.unbroken = replica.complete(PROMPT, TOKENS)["text"]
         seen.used_shares = [gpu.used_bytes(device) / gpu.memory_bytes for device in range(2)]
         while_parked = [graph_launches(gpu, pid) for pid in shadows]
@@ -141,6 +142,10 @@ def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
     assert min(failover.replays) > TOKENS
     assert failover.resumed == failover.unbroken
     assert_same_answers(failover.answers_after, failover.answers_before)
+
+
+def test_the_parent_never_called_the_cuda_driver(failover):
+    assert [call for call in failover.parents_calls if not call.startswith("nvml")] == []
 
 
 @pytest.mark.long

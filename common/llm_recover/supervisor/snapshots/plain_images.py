@@ -102,6 +102,8 @@ async def in_memory(snapshot: Snapshot) -> AsyncIterator[Path | None]:
                 directory = held.enter_context(tmpfs.private_folder())
         if directory:
             await _unpack_to(directory, snapshot, "urgent")
+        else:
+            logger.info("there is too little memory to unpack the snapshot for this restore")
         yield directory
 
 
