@@ -10,7 +10,6 @@ FROM ${ENGINE_IMAGE} AS installed
 USER root
 COPY . /opt/llm-recover
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir "/opt/llm-recover[cuda]"
-# Unlike the engine's own flag, this handles SIGTERM from the start, as PID 1 must.
 ENTRYPOINT ["llm-recover", "serve", "--"]
 CMD []
 

@@ -128,7 +128,7 @@ class Options:
     )
     snapshot_compression: bool = _option(True, _switch, "", "Compress snapshots, as by default.")
     snapshot_multi_gpu: bool = _option(
-        False, _switch, "", "Experimental: take snapshots of engines that use several GPUs."
+        False, _switch, "", "Also take snapshots of engines that use several GPUs."
     )
     criu: Path | None = _option(None, _path, "PATH", "The CRIU program, instead of that on PATH.")
 

@@ -12,6 +12,8 @@ from tests.simulated_gpu.probe import Probe, ProbeError
 pytestmark = pytest.mark.slow
 
 NOT_SUPPORTED = 801
+INVALID_VALUE = 1
+ILLEGAL_STATE = 401
 
 JOIN = """
 import os, torch, torch.distributed as dist
@@ -25,9 +27,9 @@ def own(dtype=torch.float32):
 
 
 class Ranks:
-    def __init__(self, directory):
+    def __init__(self, directory, **variables):
         self.gpu = SimulatedGpu(directory / "gpu")
-        env = environment(**self.gpu.env, STORE=f"file://{directory}/store")
+        env = environment(**self.gpu.env, STORE=f"file://{directory}/store", **variables)
         self.probes = [Probe(env | {"RANK": str(rank)}) for rank in range(2)]
         self.threads = ThreadPoolExecutor(2)
 
@@ -106,6 +108,30 @@ def test_a_communicator_keeps_a_rank_from_being_checkpointed(ranks):
     ranks("dist.all_reduce(own()); from tests.simulated_gpu.driver_calls import step")
     steps = f"[step(name, {ranks.probes[1].pid}) for name in ('Lock', 'Checkpoint', 'Unlock')]"
     assert ranks.probes[0](steps) == [0, NOT_SUPPORTED, 0]
+
+
+def test_memory_that_is_shared_in_the_older_way_is_checkpointed_only_within_a_job(tmp_path):
+    (job := tmp_path / "job").write_text("job:")
+    ranks = Ranks(tmp_path, NCCL_CUMEM_ENABLE=0, CUDA_CHECKPOINT_JOB_FILE=job)
+    caller, target = ranks.probes
+
+    def steps(*names):
+        return caller(f"[step(name, {target.pid}) for name in {names}]")
+
+    try:
+        ranks(JOIN)
+        ranks("dist.all_reduce(own()); from tests.simulated_gpu.driver_calls import step")
+        assert steps("Lock", "Checkpoint") == [0, NOT_SUPPORTED]
+        ranks.gpu.with_jobs()
+        caller("del os.environ['CUDA_CHECKPOINT_JOB_FILE']")
+        assert steps("Checkpoint") == [INVALID_VALUE]
+        caller(f"os.environ['CUDA_CHECKPOINT_JOB_FILE'] = {str(job)!r}")
+        assert steps("Checkpoint", "Restore", "Checkpoint") == [0, 0, 0]
+        job.write_text("job:")  # as it was before the checkpoint
+        assert steps("Restore") == [ILLEGAL_STATE]
+    finally:
+        for probe in ranks.probes:
+            probe.kill()
 
 
 def test_a_rank_whose_peer_died_hangs_and_keeps_its_memory(ranks):

@@ -23,10 +23,8 @@ def model(tmp_path):
 @pytest.fixture
 def start_in(start):
     def start_in(pod, *options):
-        # The scriptable engine's plugin does not override the real engines' addresses.
-        env = {name: value for name, value in pod.env.items() if "_HOST_IP" not in name}
         arguments = "--model", pod.model
-        return start(*options, env=env, via=pod.via, arguments=arguments, script=["all.kernel"])
+        return start(*options, env=pod.env, via=pod.via, arguments=arguments, script=["all.kernel"])
 
     return start_in
 

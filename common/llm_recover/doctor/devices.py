@@ -44,7 +44,7 @@ async def check_gpus() -> AsyncIterator[Finding]:
     except UsageError as error:
         yield from_error("CUDA checkpoints", error, ("snapshot",))
     if len(gpus.visible) > 1:
-        detail = "an engine on several GPUs is captured only on request, which is experimental"
+        detail = "an engine on several GPUs is captured only on request, as that restricts NCCL"
         yield warning("CUDA checkpoints", detail, "set --recover-snapshot-multi-gpu")
     findings = await _run_gpu_checks()
     for finding in findings:

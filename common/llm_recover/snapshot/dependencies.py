@@ -15,7 +15,7 @@ from llm_recover.snapshot.manifest import Folder
 # A clone keeps the environment that it was captured in, so every variable counts but these.
 # docs/snapshots.md lists them.
 _IGNORED_VARIABLE = re.compile(
-    r"(\w+_)?(POD_(NAME|IPS?|UID|INDEX)|NODE_(NAME|IP))|HOSTNAME|HOST_IP|JOB_COMPLETION_INDEX"
+    r"(\w+_)?(POD_(NAME|IPS?|UID|INDEX)|NODE_(NAME|IP)|HOST_IP)|HOSTNAME|JOB_COMPLETION_INDEX"
     r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|HOME|XDG_(CACHE_HOME|RUNTIME_DIR)|HF_(HOME|HUB_CACHE)"
     r"|\w+_SERVICE_(HOST|PORT(_\w+)?)|\w+_PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?"
     r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"

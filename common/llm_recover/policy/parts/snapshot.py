@@ -21,8 +21,7 @@ RETRY_SECONDS = (5, 15, 60, 300, 3600)
 
 _ALERT = "snapshot"
 _SEVERAL_GPUS = (
-    "no snapshot is taken of an engine on several GPUs, "
-    "unless you set the experimental --recover-snapshot-multi-gpu"
+    "no snapshot is taken of an engine on several GPUs, unless you set --recover-snapshot-multi-gpu"
 )
 
 
