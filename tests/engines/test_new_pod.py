@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.engines import Protected, cpu_environment, model_path
+from harness.engines import SGLANG, Protected, cpu_environment, model_path
 from harness.pods import Pod
 from harness.snapshots import snapshot_variables
 from tests.engines.answers import assert_answers_like
@@ -23,7 +23,8 @@ def test_ten_new_pods_answer_as_stock_does_from_one_snapshot(kind, criu, stock, 
             snapshot = replica.wait_for_snapshot()
             if number in (1, 10):
                 assert_answers_like(replica, stock.answers)
-                assert replica.http.get("/v1/models").json()["data"][0]["root"] == str(pod.model)
+                route = "/model_info" if kind is SGLANG else "/v1/models"
+                assert f'"{pod.model}"' in replica.http.get(route).text
             if number == 10:
                 replica.kill_primary()
                 assert replica.wait_for_recovery().path == "snapshot"
