@@ -189,6 +189,7 @@ class Protected(Client, Replica):
     def __init__(self, kind, directory, *flags, model=None, env=None, via=(), venv=None, **popen):
         port = free_port()
         command = kind.command(model or model_path(), port, *flags, venv=venv)
+        self.command = command
         super().__init__([*via, *command], directory, env or cpu_environment(), port, **popen)
 
     def engines(self, state):

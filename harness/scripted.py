@@ -25,6 +25,7 @@ class ScriptedReplica(Replica):
         self.script(*script)
         port = port or free_port()
         engine = [sys.executable, "-m", MODULE, "--port", port, "--script", self.script_dir]
+        self.engine_command = engine
         command = [*via, BIN / "llm-recover", "serve", *options, "--", *engine, *arguments]
         super().__init__(command, directory, environment(**(env or {})), port)
         self.http = httpx.Client(base_url=self.url, timeout=20, trust_env=False, verify=False)

@@ -1,5 +1,6 @@
 """Starts real servers on loopback, watches them, and ends them."""
 
+import json
 import os
 import re
 import shutil
@@ -41,6 +42,7 @@ def environment(**extra):
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
+        "XDG_STATE_HOME": str(ROOT / "build" / "state"),  # for the records of failures
         **{name: str(value) for name, value in extra.items()},
     }
 
@@ -191,6 +193,13 @@ class Replica(Server):
 
     def hand_over(self, *arguments):
         return run(BIN / "llm-recover", "failover", "--dir", self.run_dir, *arguments)
+
+    def reload(self, *arguments, **options):
+        return run(BIN / "llm-recover", "reload", "--dir", self.run_dir, *arguments, **options)
+
+    def failures(self):
+        listed = run(BIN / "llm-recover", "failures", "--json", "--dir", self.run_dir)
+        return json.loads(listed.stdout)
 
 
 class GmsServer(Server):

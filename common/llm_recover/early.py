@@ -12,8 +12,7 @@ import sys
 from collections.abc import Mapping
 from typing import NoReturn
 
-# The marks of an engine that has a supervisor already, and of one that is to run without.
-_LEFT_ALONE = ("LLM_RECOVER_ENGINE_ID", "LLM_RECOVER_STOCK")
+_OFF_WORDS = ("0", "false", "no", "off")
 
 
 def hand_over_if_asked(switch: str, server_module: str) -> None:
@@ -23,7 +22,9 @@ def hand_over_if_asked(switch: str, server_module: str) -> None:
     pairs = map(" ".join, itertools.pairwise(arguments))
     is_asked = not {switch, switch.replace(" ", "=")}.isdisjoint([*arguments, *pairs])
     wants_help = any(word.partition("=")[0] in ("-h", "--help") for word in arguments)
-    if is_server and is_asked and not wants_help and os.environ.keys().isdisjoint(_LEFT_ALONE):
+    is_off = os.environ.get("LLM_RECOVER", "").strip().lower() in _OFF_WORDS
+    has_supervisor = "LLM_RECOVER_ENGINE_ID" in os.environ
+    if is_server and is_asked and not (wants_help or is_off or has_supervisor):
         become_supervisor(os.environb)
 
 

@@ -15,8 +15,6 @@ from llm_recover.system.units import MIB
 
 ENABLE_VARIABLE = "LLM_RECOVER"
 CPU_VARIABLE = "LLM_RECOVER_CPU"
-# Set by `drill`, for its baseline: the engine runs as stock, whatever its command says of recovery.
-STOCK_VARIABLE = "LLM_RECOVER_STOCK"
 # Before our names in a parsed command line, which may hold an engine's own flags too.
 _DESTINATION = "recover_"
 
@@ -157,6 +155,12 @@ def is_on(variable: str, environment: Mapping[str, str]) -> bool:
     if not text.strip():
         return False
     return _parse(_switch, text, variable)
+
+
+def is_switched_off(environment: Mapping[str, str]) -> bool:
+    """Then the engine runs as stock, whatever its command says of recovery."""
+    is_set = bool(environment.get(ENABLE_VARIABLE, "").strip())
+    return is_set and not is_on(ENABLE_VARIABLE, environment)
 
 
 def add_flags(parser: "argparse._ActionsContainer", short: bool = False) -> None:

@@ -28,7 +28,7 @@ groups:
         expr: sum without (cause, path) (increase(llm_recover_recoveries_total{cause!="planned"}[30m])) >= 3
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} recovers again and again. See last-failure.log."
+          summary: "{{ $labels.instance }} recovers again and again. Run `llm-recover failures`."
       - alert: LlmDeviceError
         expr: sum without (cause, path) (increase(llm_recover_recoveries_total{cause="device"}[1h])) > 0
         labels: {severity: warning}

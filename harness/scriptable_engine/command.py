@@ -4,10 +4,14 @@ import argparse
 import os
 from pathlib import Path
 
+from llm_recover.contract.flags import FlagKinds
 from llm_recover.contract.hosts import Hosts, Seat
 from llm_recover.contract.plugin import Endpoint, Service, Tls
 
 MODULE = "harness.scriptable_engine"
+FLAG_KINDS = FlagKinds(
+    fixed=["--gpus"], harmless=["--api-key", "--served-model-name"], key_variable="SCRIPTED_KEY"
+)
 
 
 def parse(arguments):
@@ -18,6 +22,8 @@ def parse(arguments):
     parser.add_argument("--model", help="a folder or a repository, with a template.txt")
     parser.add_argument("--config")
     parser.add_argument("--api-key")
+    parser.add_argument("--served-model-name")
+    parser.add_argument("--flavour", help="nobody knows what it changes")
     parser.add_argument("--root-path", default="")
     parser.add_argument("--idle-seconds", type=float, default=60)
     parser.add_argument("--uds")
@@ -62,7 +68,9 @@ class Plugin:
         )
         endpoint = Endpoint(args.host, args.port, args.uds, tls if args.certfile else None)
         refused = {"/sleep": "it would lose memory"}
-        shaping = [f"--gpus={args.gpus}", f"--model={args.model}", f"--api-key={args.api_key}"]
+        names = "gpus", "model", "api-key", "served-model-name", "flavour"
+        given = {name: getattr(args, name.replace("-", "_")) for name in names}
+        shaping = [f"--{name}={value}" for name, value in given.items() if value is not None]
         return Service(
             endpoint,
             {},
@@ -80,6 +88,8 @@ class Plugin:
             hosts=_hosts_of(args),
             modules_to_import=os.environ.get("SCRIPTED_IMPORTS", "").split(),
             hints_in_paths=(),
+            distribution=os.environ.get("SCRIPTED_PACKAGE"),
+            flag_kinds=FLAG_KINDS,
         )
 
     def environment(self, scratch, own_network):

@@ -1,6 +1,7 @@
 """The engine's state, and what the agent asks of it."""
 
 import asyncio
+import os
 import random
 from pathlib import Path
 
@@ -34,6 +35,8 @@ class Engine:
         self.adapter_host = ScriptedAdapters()
         self.settings = ScriptedSettings(self)
         self.texts = {}
+        self.key = None
+        self.name = None
         self.cache = ScriptedCache(self)
         self.other_parts = OtherParts(self, other_parts)
 
@@ -51,6 +54,8 @@ class Engine:
             await asyncio.sleep(0.01)
 
     def read_inputs(self, args):
+        self.key = args.api_key or os.environ.get("SCRIPTED_KEY")
+        self.name = args.served_model_name
         if args.config:
             self.texts["config"] = Path(args.config).read_text()
         if args.model:
@@ -101,6 +106,8 @@ class Engine:
             score += self.noise.uniform(-0.05, 0.05)
         if self.scripted("one-outlier") and not self.scorings:
             score -= 1
+        if self.scorings and self.line.assignment.is_candidate and not self.parked:
+            await self.while_scripted("slow-first-answer")
         self.scorings += 1
         print(f"scoring {self.scorings}")
         return Canary("float32", [*first_bytes, score])

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from llm_recover.archive.weights import save
+from llm_recover.contract.control import WritesWeights
 from llm_recover.contract.plans import WeightsPlan
 from llm_recover.contract.roles import Place
 from llm_recover.gms.client import Lease
@@ -26,7 +27,11 @@ class Rank:
         self.number = number
         self.line = engine.line
         assignment = self.line.assignment
-        if assignment.is_shadow and not assignment.reload_weights:
+        is_attaching = assignment.is_shadow and not assignment.reload_weights
+        is_other_model = (
+            assignment.is_candidate and _files_of(model) != assignment.plans[number].weights.files
+        )
+        if is_attaching and not is_other_model:
             weights = assignment.plans[number].weights
             want = Want.READ
         else:
@@ -36,7 +41,8 @@ class Rank:
         self.plan = msgspec.structs.replace(weights, read_from_disk=lease.writable)
         self.region = WeightRegion(open_backend(device), lease)
         if lease.writable:
-            self._write()
+            self.line.send(WritesWeights(weights.key))
+            self._write(seed=int(is_other_model))
         self.line.before_suspend.append(self.region.detach)
         self.line.after_resume.append(self.reattach)
         self.line.hold_rank(Place(tp=number), self)
@@ -59,18 +65,21 @@ class Rank:
         self.region.backend.synchronize()
         return buffer.raw
 
-    def _write(self):
+    def _write(self, seed):
         self.region.free(self.region.allocate(1))  # as in a real load, the ids have a gap
-        weights = random.Random(0).randbytes(WEIGHT_BYTES)
+        weights = random.Random(seed).randbytes(WEIGHT_BYTES)
         source = ctypes.cast(ctypes.c_char_p(weights), ctypes.c_void_p).value
         slab = self.region.allocate(WEIGHT_BYTES)
         self.region.backend.copy(slab.address, source, WEIGHT_BYTES)
         self.region.commit(b"a manifest")
 
 
+def _files_of(model):
+    return {str(model): files_identity([model])} if model.exists() else {}
+
+
 def _plan_a_load(assignment, device, model):
     name = f"load-by-{assignment.engine}"
-    files = {str(model): files_identity([model])} if model.exists() else {}
     key = SetKey(device, name)
     gms = assignment.gms_sockets[0]
-    return WeightsPlan(name, gms, key, True, "scripted", files, assignment.host)
+    return WeightsPlan(name, gms, key, True, "scripted", _files_of(model), assignment.host)

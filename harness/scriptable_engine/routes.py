@@ -21,6 +21,11 @@ async def handle(engine, request):
     has_key = request.headers.get("Authorization") in ("Bearer one", "Bearer two")
     if not has_key and request.path.startswith("/v1/") and engine.scripted("needs-key"):
         return web.Response(status=401)
+    if (
+        engine.scripted("checks-key")
+        and request.headers.get("Authorization") != f"Bearer {engine.key}"
+    ):
+        return web.Response(status=401)
     if request.path == "/counts":
         return web.json_response(engine.counts)
     if request.path == "/v1/models":
@@ -44,7 +49,10 @@ async def metrics(engine, request):
     await engine.while_scripted("slow-metrics")
     is_denied = engine.scripted("guarded-metrics") and "Authorization" not in request.headers
     status = int(request.query.get("denial", 401)) if is_denied else 200
-    return web.Response(status=status, text="# HELP scripted 1\n# TYPE scripted gauge\nscripted 1")
+    text = "# HELP scripted 1\n# TYPE scripted gauge\nscripted 1"
+    if engine.scripted("counter"):
+        text += f"\n# TYPE started_total counter\nstarted_total {engine.counts['started']}"
+    return web.Response(status=status, text=text)
 
 
 async def abort(engine, request):

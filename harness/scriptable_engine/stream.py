@@ -4,6 +4,8 @@ The request's body has the number of `tokens`, and may have:
 
     seconds       for each token
     stream        false for one answer at the end
+    model         as --served-model-name has it
+    templated     each event shows the engine's template
     rid           a name, for `/abort`
     wait_at       tokens before which to wait for the script
     exit_at, raise_at, hang_at    the token before which it harms the engine
@@ -49,6 +51,8 @@ async def stream_tokens(engine, request):
     body = json.loads(data[size:])
     if "prompt" in body:
         return await complete(engine, request, body, data[:size])
+    if body.get("model", engine.name) != engine.name:
+        return web.Response(status=404, text="no such model")
     for status in (400, 409, 429):
         if size and engine.scripted(f"resume-{status}"):
             headers = {JOURNAL_HEADER: frames.REFUSED} if status == 409 else {}
@@ -79,6 +83,8 @@ class Generation:
 
     async def events(self):
         identity = {"id": os.urandom(4).hex(), "padding": "x" * self.body.get("padding", 0)}
+        if self.engine.name:
+            identity["model"] = self.engine.name
         for number in range(self.body["tokens"]):
             if number < len(self.track.past):
                 self.tokens.append(self.track.past[number])
@@ -89,6 +95,8 @@ class Generation:
                 self.tokens.append(random.randrange(256))
                 self.track.add(self.tokens[-1], is_last=False)
             token = {"token": self.tokens[-1], "chain": chain(self.tokens)}
+            if self.body.get("templated"):
+                token["template"] = self.engine.texts["template"]
             yield identity | {"sequence_number": number} | token
 
     async def _compute(self, number):

@@ -12,6 +12,7 @@ from llm_recover.engine import lmcache, serve_command
 from llm_recover.engine.server.routes import always_refused, repeatable
 from sglang_recover import communicators, hosts, imports, routes
 from sglang_recover.coupling import COUPLING
+from sglang_recover.flag_kinds import FLAG_KINDS
 
 _KEEP_ALIVE_VARIABLE = "SGLANG_TIMEOUT_KEEP_ALIVE"
 # SGLang chooses a chat template by these words in the model's path.
@@ -82,6 +83,8 @@ class SglangPlugin:
             modules_to_import=imports.modules(),
             hints_in_paths=_TEMPLATE_HINTS if has_served_name else None,
             check_engine=SERVE_COMMAND.check_source,
+            distribution=SERVE_COMMAND.distribution,
+            flag_kinds=FLAG_KINDS,
             communicators=communicators.for_snapshots(args.engine_arguments),
         )
 

@@ -13,6 +13,7 @@ from llm_recover import options
 from llm_recover.contract.hosts import Rendezvous, address_of
 from llm_recover.contract.roles import Role
 from llm_recover.engine.server import several
+from llm_recover.engine.server.liveness import Liveness
 from llm_recover.system import ports
 from llm_recover.system.console import exit_on_error
 from sglang_recover import hosts, refusals
@@ -59,7 +60,15 @@ def act_on_flags(
                 args.disaggregation_decode_retraction_backup = backup or "cpu_tensor"
             if has_api and role is Role.LAUNCHER:
                 _prepare_tokenizer_workers(args)
+        elif options.is_switched_off(os.environ):
+            _answer_liveness()
     return original(cls, args)
+
+
+def _answer_liveness() -> None:
+    from sglang.srt.entrypoints import http_server  # only this case needs it so soon
+
+    http_server.app.add_middleware(Liveness)
 
 
 def _take_own_ports(args: argparse.Namespace, rendezvous: Rendezvous | None) -> None:

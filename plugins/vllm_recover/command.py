@@ -12,6 +12,7 @@ from llm_recover.engine.server.routes import always_refused, repeatable
 from vllm_recover import communicators, hosts, imports, routes
 from vllm_recover.connectors import kinds
 from vllm_recover.coupling import COUPLING
+from vllm_recover.flag_kinds import FLAG_KINDS
 
 _KEEP_ALIVE_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
 
@@ -89,6 +90,8 @@ class VllmPlugin(EnginePlugin):
             if serve_command.peek("--served-model-name", args.engine_arguments)
             else None,
             check_engine=SERVE_COMMAND.check_source,
+            distribution=SERVE_COMMAND.distribution,
+            flag_kinds=FLAG_KINDS,
             communicators=communicators.for_snapshots(args.engine_arguments),
         )
 

@@ -58,6 +58,8 @@ def _act_on(args: argparse.Namespace) -> None:
     check = refusals.check_arguments
     assignment = SERVE_COMMAND.activate(args, switched_on, check, endpoint_of, role, hosts.hosts_of)
     if not assignment:
+        if options.is_switched_off(os.environ):
+            args.middleware = [*args.middleware, "llm_recover.engine.server.liveness.Liveness"]
         return
     inputs.use_pinned(args)
     if assignment.rendezvous:

@@ -20,6 +20,7 @@ VLLM = "--plugin recover", "vllm.entrypoints.openai.api_server"
         ("python /bin/vllm serve m --plugin recover --help=all", {}, False),
         ("python /bin/vllm bench --plugin recover", {}, False),
         ("python /bin/vllm serve m --plugin recover", {"LLM_RECOVER_ENGINE_ID": "e1"}, False),
+        ("python /bin/vllm serve m --plugin recover", {"LLM_RECOVER": "Off"}, False),
     ],
 )
 def test_only_a_serve_command_with_the_flag_is_taken(command, variables, hands_over, monkeypatch):

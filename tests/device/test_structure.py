@@ -16,6 +16,9 @@ from torch import nn
 from llm_recover.contract import control
 from llm_recover.engine.rank.models import Models, undone_on_failure
 from llm_recover.errors import RebuildError
+from llm_recover.gms.client import Lease
+from llm_recover.gms.protocol import Want
+from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import RecoverError, SharedWeights
 from llm_recover.system import host_memory
 from tests.device.models import MIB, Fused, parameter, random_bytes, table_of
@@ -102,16 +105,25 @@ def sent():
 def start(gms, device, sent):
     """One engine after another. Each gives a model for each source."""
 
-    def engine(*sources, run_loader=False):
+    identity = {"reloads": 0}
+
+    def engine(*sources, run_loader=False, succeeds=None):
         forget_globals()
-        shared = leases.enter_context(closing(SharedWeights(gms.socket, {}, device)))
+        if succeeds:
+            identity["reloads"] += 1
+        shared = leases.enter_context(closing(SharedWeights(gms.socket, identity, device)))
         rank = SimpleNamespace(shared=shared, region=shared._region, device=shared._device)
         rank.commit, rank.gather = lambda commit: commit(), lambda value: [value]
         rank.lifeline = SimpleNamespace(send=sent.append, failures_reported=nullcontext)
+        rank.lifeline.assignment = SimpleNamespace(is_candidate=bool(succeeds))
+        rank.open_last_commands = lambda: WeightRegion(
+            rank.region.backend, Lease(gms.socket, succeeds.key, Want.READ, 0)
+        )
         models = Models(rank, run_loader, logging.getLogger(__name__))
         made = [models.next(source) for source in sources]
         models.finish()
         for model in made:
+            model.key = shared.key
             model.slabs = list(shared._region.slabs.values())
         return made if sources[1:] else made[0]
 
@@ -155,6 +167,31 @@ def test_a_rebuilt_reader_has_all_that_loading_left_and_opens_no_file(start, dev
     source = Source(device)
     assert_processed(start(source))
     assert source.loads == 0
+
+
+@pytest.mark.parametrize("seed", [0, 7], ids=["equal", "other"])
+def test_the_model_of_a_reload_shares_the_weights_that_are_equal(start, device, seed, caplog):
+    caplog.set_level(logging.INFO)
+    first = start(Source(device))
+    successor = start(Source(device, seed=seed), succeeds=first)
+    shared_bytes = 0 if seed else first.weight.nbytes + first.repacked.nbytes
+    assert f"Sharing {format_bytes(shared_bytes)} of equal weights" in caplog.text
+    assert_processed(successor, seed)
+    assert_processed(start(Source(device)), seed)
+    assert holds(first.weight, 0)
+
+
+def test_a_successors_tables_of_addresses_point_at_the_shared_weights(start, device):
+    def process(model):
+        model.late_table = table_of(device, model.weight)
+
+    model = None
+    for _ in range(2):
+        peer = torch.zeros(8, device=device)
+        model = start(
+            source_of(functools.partial(Fused, peer=peer), device, process), succeeds=model
+        )
+        assert model.late_table.tolist() == [model.weight.data_ptr()]
 
 
 def test_a_draft_model_is_shared_beside_its_target(start, device):

@@ -98,3 +98,17 @@ def test_the_engines_flags_are_the_gateways_and_shape_no_engine(engine, flags, p
     assert (service.endpoint.tls.is_renewed, service.endpoint.tls.key_password) == (True, password)
     assert list(service.engine_arguments) == ["m"]
     assert PASSWORD not in repr(service)
+
+
+def test_a_reload_reads_the_certificate_again_or_leaves_the_last(scripted, tmp_path):
+    (current := tmp_path / "current").symlink_to(issue(tmp_path / "first", "first.example"))
+    replica = scripted(arguments=[*files_in(current), "--key-password", PASSWORD])
+    replica.wait_for("parked")
+    second = issue(tmp_path / "second", "second.example")
+    for target, status, name in [(tmp_path / "nowhere", 1, "first"), (second, 0, "second")]:
+        current.unlink()
+        current.symlink_to(target)
+        assert replica.reload().returncode == status
+        with connect(replica) as connection:
+            connection.connect()
+            assert ("DNS", f"{name}.example") in connection.sock.getpeercert()["subjectAltName"]

@@ -27,6 +27,7 @@ def assert_sound(seeds, directory):
         assert not broken_rules, f"seed {seed}"
         seen |= happened
     assert seen >= {*RUNGS, "exit", "hang", "device", "planned", "serving", "kept"}
+    assert seen >= {"reloaded", "the old command serves on"}
     assert any("no engine can serve" in word for word in seen)
     assert any("needs a reset" in word for word in seen)
 

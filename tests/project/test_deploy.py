@@ -10,8 +10,8 @@ import yaml
 
 from harness.servers import BIN, ROOT, environment, run
 from llm_recover import options
+from llm_recover.contract.http import LIVENESS_ROUTE
 from llm_recover.contract.plugin import plugin_for
-from llm_recover.gateway.server import LIVENESS_ROUTE
 from tests.support.metrics import scrape
 
 pytestmark = pytest.mark.slow
@@ -61,9 +61,11 @@ def test_the_manifests_fit_the_schemas_and_the_product(program, tmp_path, varian
     (built := tmp_path / "built.yaml").write_text(check(program("kubectl"), "kustomize", tmp_path))
     assert "ERROR" not in check(BIN / "kubernetes-validate", "--strict", built)
 
-    service, deployment, policy = yaml.safe_load_all(built.read_text())
+    service, deployment, budget, policy = yaml.safe_load_all(built.read_text())
     template = deployment["spec"]["template"]
     assert service["spec"]["selector"] == template["metadata"]["labels"]
+    assert budget["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
+    assert deployment["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     (container,) = template["spec"]["containers"]
     assert (container["image"], container["args"][0]) == (f"llm-recover:{variant}", engine)
     assert f" AS {variant}\n" in (DEPLOY / "Dockerfile").read_text()
@@ -78,6 +80,10 @@ def test_the_manifests_fit_the_schemas_and_the_product(program, tmp_path, varian
         {}, {e["name"]: e["value"] for e in container["env"] if "value" in e}
     )
     assert 30 < settings.drain_timeout < template["spec"]["terminationGracePeriodSeconds"] - 60
+    assert settings.wait_for_shadow
+    assert str(settings.dir.parent) in [mount["mountPath"] for mount in container["volumeMounts"]]
+    startup = container["startupProbe"]
+    assert startup["periodSeconds"] * startup["failureThreshold"] >= settings.start_timeout
     assert_needs_keys(container, engine)
     assert_admits_only_labelled_clients(policy, template)
     if variant == "snapshot":
@@ -111,18 +117,32 @@ def assert_keeps_to_its_own_folders(deployment):
     assert folders == ["$(POD_NAMESPACE)/$(DEPLOYMENT)"] * 2
 
 
-@pytest.mark.parametrize(("given", "visible"), [("GPU-a,GPU-b", "GPU-a,GPU-b"), ("void", "")])
-def test_the_privileged_container_keeps_to_its_gpus(tmp_path, given, visible):
+@pytest.mark.parametrize(
+    ("variables", "visible"),
+    [
+        ({"NVIDIA_VISIBLE_DEVICES": "GPU-a"}, "GPU-a"),
+        *(({"NVIDIA_VISIBLE_DEVICES": given}, None) for given in ("void", "all", "0,1")),
+        ({"NVIDIA_VISIBLE_DEVICES": "void", "GPUS_ASKED_FOR": "2"}, ""),
+        ({"NVIDIA_VISIBLE_DEVICES": "void", "HAS_THE_NODE": "1"}, ""),
+    ],
+)
+def test_the_privileged_container_keeps_to_its_gpus(tmp_path, variables, visible):
     patch = yaml.safe_load((DEPLOY / "kubernetes" / "snapshot" / "privileged.yaml").read_text())
-    (tmp_path / "llm-recover").write_text('#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES|$1|$2|$3"')
-    (tmp_path / "llm-recover").chmod(0o755)
-    (tmp_path / "chmod").write_text('#!/bin/sh\necho "chmod $*"')
-    (tmp_path / "chmod").chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.defpath}", "NVIDIA_VISIBLE_DEVICES": given}
-    command = patch["spec"]["template"]["spec"]["containers"][0]["command"]
-    assert check(*command, "a $b", env=env) == (
-        f"chmod 700 /cache /var/lib/llm-recover\n{visible}|serve|--|a $b\n"
-    )
+    for name, line in {
+        "llm-recover": 'echo "$CUDA_VISIBLE_DEVICES|$1|$2|$3"',
+        "chmod": 'echo "chmod $*"',
+        "nvidia-smi": 'echo "GPU 0: H100 (UUID: GPU-a)"; echo "GPU 1: H100 (UUID: GPU-b)"',
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}")
+        (tmp_path / name).chmod(0o755)
+    (container,) = patch["spec"]["template"]["spec"]["containers"]
+    env = {entry["name"]: entry.get("value", "") for entry in container["env"]} | variables
+    result = run(*container["command"], "a $b", env=env | {"PATH": f"{tmp_path}:{os.defpath}"})
+    if visible is None:
+        assert (result.returncode, result.stdout) == (2, "")
+        assert "sees 2 GPUs and asked for 1" in result.stderr
+    else:
+        assert result.stdout == f"chmod 700 /cache /var/lib/llm-recover\n{visible}|serve|--|a $b\n"
 
 
 def test_systemd_accepts_the_unit(program, tmp_path):

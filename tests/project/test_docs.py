@@ -9,7 +9,8 @@ from harness.servers import ROOT
 from llm_recover.options import Options
 
 README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+INDEX = ROOT / "docs" / "README.md"
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def links(page):
@@ -30,8 +31,8 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(path)
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES) <= {path for path, _ in links(README)}
+def test_the_index_lists_every_page():
+    assert set(PAGES) - {INDEX} <= {path for path, _ in links(INDEX)}
 
 
 def test_every_option_is_documented():

@@ -36,6 +36,7 @@ from llm_recover.gms import protocol
 from llm_recover.snapshot.store import Snapshot
 from llm_recover.supervisor.metrics import Metrics
 from llm_recover.supervisor.replica import EXIT_GPU_NEEDS_RESET
+from llm_recover.supervisor.state.baseline import Baseline
 
 # Each option: its variable, its default, a value as it is typed, and what that value means.
 OPTIONS = {
@@ -74,6 +75,13 @@ SNAPSHOT_DIR = "--snapshot-dir --recover-snapshot-dir $LLM_RECOVER_SNAPSHOT_DIR"
 COMMANDS = {
     "status": [DIR, "--json", "--watch"],
     "failover": [DIR, "--timeout =60"],
+    "": ["--version"],
+    "reload": ["command", DIR, "--timeout =60", "--env"],
+    "failures": [DIR, "--json", "--csv"],
+    "savings": [
+        *("trace", "--pause =7", "--shadow-seconds", "--kv-percent =9", "--fleet-gpus", "--days"),
+        *("--plot", "--json"),
+    ],
     "doctor": [
         "--criu --recover-criu $LLM_RECOVER_CRIU",
         "--peer-certificate --recover-peer-certificate $LLM_RECOVER_PEER_CERTIFICATE",
@@ -111,6 +119,11 @@ METRICS = {
     "kv_kept_tokens": ("counter", []),
     "gms_bytes": ("gauge", []),
     "alerts": ("gauge", []),
+    "shadow_host_bytes": ("gauge", []),
+    "shadow_gpu_bytes": ("gauge", []),
+    "kv_bytes": ("gauge", []),
+    "kv_given_up_bytes": ("gauge", []),
+    "build_info": ("gauge", ["engine", "version"]),
 }
 CAUSES = {"exit", "hang", "device", "planned"}
 RUNGS = {"shadow", "snapshot", "gms", "cold"}
@@ -130,6 +143,8 @@ STATUS_FIELDS = {
     "changed_inputs",
     "waiting_for",
     "hosts",
+    "versions",
+    "shadow_cost",
 }
 ENGINE_FIELDS = {"id", "state", "started_from", "pids", "start_seconds"}
 GMS_FIELDS = {"pid", "committed_bytes"}
@@ -297,7 +312,7 @@ def test_the_page_of_commands_leaves_none_out():
     page = (ROOT / "docs" / "commands.md").read_text()
     rows = re.findall(r"^\| `([a-z-]+(?: [a-z]+)?)", page, re.MULTILINE)
     gms_commands = [f"gms-server {name}".strip() for name in GMS_COMMANDS]
-    assert set(rows) >= {*COMMANDS, *COMMANDS_AROUND_AN_ENGINE}
+    assert {"", *rows} >= {*COMMANDS, *COMMANDS_AROUND_AN_ENGINE}
     assert [name for name in gms_commands if f"| `{name}" not in page] == []
 
 
@@ -349,7 +364,8 @@ def test_the_metrics_and_their_labels(replica):
 
 def test_the_metrics_that_need_snapshots_or_several_hosts():
     """No real replica has both. A mock has everything."""
-    replica = MagicMock()
+    replica = MagicMock(shadow_host_bytes=0, baseline=Baseline())
+    replica.software.versions.return_value = None
     replica.describe.return_value = HostStatus("node 0", "leading")
     types = {family.name: family.type for family in Metrics(replica).collect()}
     assert types["llm_recover_snapshot_ready"] == types["llm_recover_host_missing"] == "gauge"

@@ -191,6 +191,7 @@ def test_a_manifest_of_format_1_keeps_its_values_and_gets_defaults_for_the_rest(
     expected = json.loads(encoded)["snapshot"]
     del expected["model_files"]
     expected["plans"][0]["kv"] |= {"bytes_with_state": 0, "measurements": {}}
+    expected["plans"][0]["kv"] |= {"shadow_bytes": 0, "kv_bytes": 0, "kv_bytes_alone": 0}
     expected["canary"] |= {"spread": 0}
     expected |= {"inputs": [], "loaded": {}, "folders": [], "contents": {}}
     expected["images"] |= {

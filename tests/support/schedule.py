@@ -10,6 +10,7 @@ _LONGEST = (
     "tests/engines/cuda/test_vllm_cuda.py",
     "tests/engines/test_snapshots_and_faults.py",
     "tests/engines/cuda/test_parallel_cuda.py",
+    "tests/engines/test_reload.py",
     _ONE_REPLICA,
     "tests/matrix/test_at_the_loader.py",
     "tests/engines/",

@@ -6,8 +6,13 @@ definition of each flag, and has no switch whose value is optional (`--wait-for-
 """
 
 import argparse
+import os
+import signal
+import sys
+from typing import NoReturn
 
 from llm_recover import options
+from llm_recover.errors import UsageError
 
 
 def parser_for(name: str, about: str | None) -> argparse.ArgumentParser:
@@ -30,3 +35,14 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     if not parsed.command:
         parser.error("an engine command is required, such as: -- vllm serve MODEL")
     return parsed
+
+
+def run_as_stock(command: list[str]) -> NoReturn:
+    """This process becomes the engine."""
+    print("llm-recover: LLM_RECOVER=0, so the engine runs as stock", file=sys.stderr, flush=True)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error

@@ -1,6 +1,8 @@
 """The subcommands. Each imports late, so that the long-lived supervisor loads only what it uses."""
 
 import argparse
+import math
+import os
 import signal
 import sys
 from pathlib import Path
@@ -47,6 +49,26 @@ _Name = Annotated[str, typer.Argument(help="A snapshot's name, or its first char
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(f"llm-recover {metadata.version('llm-recover')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_subcommand(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command(**_TAKES_A_COMMAND)
 def serve(context: typer.Context) -> None:
     """Run an engine's serve command with recovery."""
@@ -59,6 +81,9 @@ def serve(context: typer.Context) -> None:
     parser = engine_command.parser_for("serve", serve.__doc__)
     parser.add_argument("--unreachable", action="store_true", help=argparse.SUPPRESS)
     parsed = engine_command.parse(parser, context.args)
+    with exit_on_error("llm-recover"):
+        if options.is_switched_off(os.environ):
+            engine_command.run_as_stock(parsed.command)
     with exit_on_error("llm-recover"), log_without_blocking("recover"):
         flags = options.given_flags(parsed)
         raise SystemExit(supervise(parsed.command, flags, listen=not parsed.unreachable))
@@ -101,14 +126,20 @@ def status(
 ) -> None:
     """Show a replica's engines and recoveries."""
     from llm_recover.cli.status import print_changes, print_status
-    from llm_recover.supervisor.client import get_status
+    from llm_recover.supervisor.client import NotRunningError, get_status
 
     with exit_on_error("llm-recover"):
-        directory = _replica_directory(directory)
-        if watch:
-            print_changes(directory, as_json)
-        else:
-            print_status(get_status(directory), as_json)
+        try:
+            directory = _replica_directory(directory)
+            if watch:
+                print_changes(directory, as_json)
+            else:
+                print_status(get_status(directory), as_json)
+        except NotRunningError:
+            if not options.is_switched_off(os.environ):
+                raise
+            # It succeeds, since it may be a container's probe.
+            print('{"state":"off"}' if as_json else "Recovery is off, by LLM_RECOVER=0.")
 
 
 @app.command()
@@ -159,6 +190,104 @@ def failover(
 
     with exit_on_error("llm-recover"):
         print_tables(fail_over(_replica_directory(directory), timeout))
+
+
+@app.command()
+def reload(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- NEW ENGINE COMMAND]",
+            help="By default the same, with its files read again.",
+        ),
+    ] = None,
+    directory: _Directory = None,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds to wait for requests that need the old engine.")
+    ] = 60,
+    variables: Annotated[
+        list[str] | None,
+        typer.Option("--env", metavar="NAME[=VALUE]", help="A variable to change. Repeat it."),
+    ] = None,
+) -> None:
+    """Change a replica's flags, files, engine or checkpoint, with no failed request."""
+    from llm_recover.cli.reload import request_for
+    from llm_recover.cli.status import print_tables
+    from llm_recover.supervisor import client
+    from llm_recover.system.console import printable
+
+    def show(progress: str) -> None:
+        print(f"Reloading: {printable(progress)}", file=sys.stderr)
+
+    with exit_on_error("llm-recover"):
+        request = request_for(command or [], variables or [], timeout)
+        print_tables(client.reload(_replica_directory(directory), request, show))
+
+
+@app.command()
+def failures(
+    directory: _Directory = None,
+    as_json: _Json = False,
+    as_trace: Annotated[bool, typer.Option("--csv", help="Print a trace for `savings`.")] = False,
+) -> None:
+    """Say why engines have failed, also after their replica has ended."""
+    import msgspec
+
+    from llm_recover.cli import failures as command
+
+    with exit_on_error("llm-recover"):
+        if as_json and as_trace:
+            raise UsageError("choose --json or --csv")
+        records = command.find(_as_option("dir", directory).dir)
+    if as_json:
+        print(msgspec.json.encode(records).decode())
+    elif as_trace:
+        command.print_trace(records)
+    else:
+        command.print_failures(records)
+
+
+@app.command()
+def savings(
+    trace: Annotated[Path, typer.Argument(help="A CSV file with gpus and recovery_seconds.")],
+    pause: Annotated[float, typer.Option(min=0, help="Seconds that a failover takes.")] = 7,
+    shadow_seconds: Annotated[
+        float | None,
+        typer.Option(min=0, help="Until the next shadow is ready. By default a full recovery."),
+    ] = None,
+    kv_percent: Annotated[
+        float, typer.Option(min=0, max=100, help="Of the KV cache, given up for shadows.")
+    ] = 9,
+    fleet_gpus: Annotated[
+        float | None, typer.Option(min=0, help="All GPUs that would have shadows.")
+    ] = None,
+    days: Annotated[
+        float | None, typer.Option(min=0, help="That the trace covers. By default by its times.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw it, to a PNG, SVG or PDF file.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Replay a fleet's failures, and say what shadows would have saved and cost."""
+    import msgspec
+
+    from llm_recover.cli.savings import print_savings
+    from llm_recover.savings import plot as plotting
+    from llm_recover.savings import replay
+    from llm_recover.savings.trace import read
+
+    with exit_on_error("llm-recover"):
+        numbers = pause, shadow_seconds, kv_percent, fleet_gpus, days
+        if not all(math.isfinite(number or 0) for number in numbers):
+            raise UsageError("each number must be finite")
+        rows = read(trace.expanduser())
+        assumed = replay.Assumptions(pause, shadow_seconds, kv_percent / 100, fleet_gpus, days)
+        found = replay.replay(rows, assumed)
+        if plot:
+            plotting.draw(rows, pause, plot.expanduser())
+    if as_json:
+        print(msgspec.json.encode(found).decode())
+    else:
+        print_savings(found)
 
 
 @app.command("peer-certificate")

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from llm_recover.contract.status import EngineStatus, HostStatus, Recovery, Status
+from llm_recover.contract.status import (
+    EngineStatus,
+    HostStatus,
+    Recovery,
+    ShadowCost,
+    Status,
+    Versions,
+)
 from llm_recover.supervisor.client import NotRunningError, get_status
 from llm_recover.system.console import print_table, printable
 from llm_recover.system.units import format_bytes
@@ -51,6 +58,10 @@ def print_tables(status: Status) -> None:
         print(f"Waiting: {printable(status.waiting_for)}")
     gms = status.gms
     print(f"GMS (pid {gms.pid or 'unknown'}) holds {format_bytes(gms.committed_bytes)}")
+    if status.versions:
+        print(f"Versions: {printable(_describe_versions(status.versions))}")
+    if cost := status.shadow_cost:
+        _print_shadow_cost(cost)
     if status.snapshot:
         print(f"Snapshot: {printable(status.snapshot.path or status.snapshot.state)}")
     if status.loader_reason:
@@ -74,8 +85,27 @@ def print_tables(status: Status) -> None:
         print(f"\nALERT: {printable(alert)}")
 
 
+def _describe_versions(versions: Versions) -> str:
+    running = ", ".join(filter(None, [f"llm-recover {versions.llm_recover}", versions.engine]))
+    installed = [f"llm-recover {versions.installed_llm_recover}", versions.installed_engine]
+    installed_text = ", ".join(filter(None, installed))
+    is_same = versions.installed_llm_recover is None or installed_text == running
+    return running if is_same else f"{running} (installed by now: {installed_text})"
+
+
+def _print_shadow_cost(cost: ShadowCost) -> None:
+    if cost.host_bytes:
+        print(f"A shadow takes {format_bytes(cost.host_bytes)} of host memory")
+    if cost.gpu_bytes:
+        share = cost.kv_given_up_bytes / max(cost.kv_bytes + cost.kv_given_up_bytes, 1)
+        print(
+            f"On each GPU a shadow may take {format_bytes(cost.gpu_bytes)}, and the KV cache has "
+            f"given up {format_bytes(cost.kv_given_up_bytes)} ({share:.1%})"
+        )
+
+
 def _print_changed_inputs(changes: Sequence[str]) -> None:
-    print("The files on disk have moved on; a restart would take them up:")
+    print("The files on disk have moved on; `llm-recover reload` would take them up:")
     for change in changes[:_SHOWN_CHANGES]:
         print(f"  {printable(change)}")
     if len(changes) > _SHOWN_CHANGES:

@@ -1,12 +1,16 @@
 """The messages on the supervisor's socket. A connection's first message says what it is for.
 
-`Join` opens the lifeline of one engine process. Every other opening is answered once.
+`Join` opens the lifeline of one engine process. Every other opening is answered once, and `Reload`
+also with its progress.
+
+A command line must be able to operate a replica of an earlier release. So the frames' version
+stays, and what an operator sends or gets may only gain fields that have defaults.
 """
 
 import signal
 from typing import Any
 
-from msgspec import field
+from msgspec import field, structs
 
 from llm_recover.contract.canary import Canary
 from llm_recover.contract.client_state import Adapter, Setting
@@ -18,9 +22,11 @@ from llm_recover.contract.plans import KvPlan, RankPlan
 from llm_recover.contract.plugin import Endpoint
 from llm_recover.contract.roles import Place, Role
 from llm_recover.contract.status import Status
+from llm_recover.gms.protocol import SetKey
 from llm_recover.system.wire import Codec, Message
 
-VERSION = 1
+VERSION = 2  # of all between a supervisor and its engines, which must have the same
+_FRAMES_VERSION = 1
 
 # A process that has these is part of an engine, and starts no supervisor.
 ENGINE_VARIABLE = "LLM_RECOVER_ENGINE_ID"
@@ -39,6 +45,7 @@ class Join(Message):
     role: Role
     place: Place
     ranks: list[Place]  # those that it holds already, as a process does that is resumed
+    version: int = 0
 
 
 class HoldsRank(Message):
@@ -68,6 +75,7 @@ class Assignment(Message):
     rendezvous: Rendezvous | None = None  # if the engine has parts on several hosts
     # For a clone: what this replica's command calls each input, by its pinned path.
     typed_names: dict[str, str] = field(default_factory=dict)
+    is_candidate: bool = False  # of a reload: `plans` and `canary` are of another command
 
     @property
     def host(self) -> str:
@@ -78,7 +86,12 @@ class Assignment(Message):
         return bool(self.plans)
 
     def inherited_kv(self, rank: int) -> KvPlan | None:
-        """`rank` counts all ranks of the engine, in the order of their places."""
+        """`rank` counts all ranks of the engine, in the order of their places.
+
+        A candidate gets the same bytes, and 0 for the blocks, which it counts by itself.
+        """
+        if self.is_candidate:
+            return structs.replace(self.plans[rank].kv, blocks=0)
         return self.plans[rank].kv if self.plans else None
 
 
@@ -97,6 +110,12 @@ class RunsLoader(Message):
     """Shadows cannot rebuild this engine's model, and so run the ordinary loader again."""
 
     reason: str
+
+
+class WritesWeights(Message):
+    """The set is to be removed from GMS if the engine is a candidate, and is given up."""
+
+    key: SetKey
 
 
 class Leftover(Message):
@@ -137,6 +156,7 @@ class NamesRequest(Message):
 
 class PinInput(Message):
     input: Input
+    engine: str = ""
 
 
 class PinAdapter(Message):
@@ -221,6 +241,19 @@ class FailOver(Message):
     timeout: float  # for the answers that are being streamed
 
 
+class Reload(Message):
+    """It is cancelled if the connection ends before the handover."""
+
+    command: list[str]  # empty for the same again
+    variables: dict[str, str]  # those that change
+    directory: str  # the caller's
+    timeout: float  # for the requests that need the old engine
+
+
+class Progress(Message):
+    text: str
+
+
 class Refused(Message):
     reason: str
 
@@ -232,12 +265,12 @@ class GetStatus(Message):
 # What an engine says that concerns the whole replica.
 News = AdaptersChanged | SettingChanged | NamesRequest | UsesDevice
 BorrowKv = BorrowKvPages | BorrowKvTable
-_OfItself = Fatal | HoldsRank | Leftover | Ready | RunsLoader
+_OfItself = Fatal | HoldsRank | Leftover | Ready | RunsLoader | WritesWeights
 _OnLifeline = _OfItself | Result | News | BorrowKv | KvEvents
 _FromEngine = PinInput | PinAdapter | FindAdapter | SaveResponse | FindResponse | ListAnnounced
-ToSupervisor = Join | GetStatus | FailOver | _FromEngine | _OnLifeline
+ToSupervisor = Join | GetStatus | FailOver | Reload | _FromEngine | _OnLifeline
 _ToEngine = Pinned | Saved | FoundResponse | KvLoan | Descriptors | Announced
-FromSupervisor = Assignment | Command | Resume | Status | Refused | _ToEngine
+FromSupervisor = Assignment | Command | Resume | Status | Progress | Refused | _ToEngine
 
-SUPERVISOR: Codec[ToSupervisor] = Codec(VERSION, ToSupervisor)
-CLIENT: Codec[FromSupervisor] = Codec(VERSION, FromSupervisor)
+SUPERVISOR: Codec[ToSupervisor] = Codec(_FRAMES_VERSION, ToSupervisor)
+CLIENT: Codec[FromSupervisor] = Codec(_FRAMES_VERSION, FromSupervisor)

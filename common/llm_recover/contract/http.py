@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 
 # The gateway always overwrites it, so that a client cannot choose its value.
+LIVENESS_ROUTE = "/recover/live"
+SWITCHED_OFF = "recovery is off\n"  # what a stock engine answers there
 CLIENT_HEADER = "x-llm-recover-client"
 
 

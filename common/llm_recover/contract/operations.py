@@ -59,6 +59,10 @@ class Replay(Operation[bool]):
     call: Call
 
 
+class Answer(Operation[None]):
+    """After a promotion: runs a request of its own to its end."""
+
+
 class Release(Operation[None]):
     """Gives up what ranks share with each other. It comes before `Suspend`."""
 
@@ -107,6 +111,7 @@ AnyOperation = (
     | Connect
     | SetAdapters
     | Replay
+    | Answer
     | Release
     | Prove
     | Checksum

@@ -26,6 +26,9 @@ class KvPlan(Struct, frozen=True):
     serving_allocator_limit: int = 0
     bytes_with_state: int = 0  # what a hybrid model's recurrent state was sized from
     measurements: dict[str, Any] = {}  # whatever else the engine would otherwise measure anew
+    shadow_bytes: int = 0  # each shadow's budget, on a GPU
+    kv_bytes: int = 0
+    kv_bytes_alone: int = 0  # what the cache would have without shadows
 
 
 class RankPlan(Struct, frozen=True):

@@ -9,7 +9,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from llm_recover.contract import flags as engine_flags
 from llm_recover.contract.communicators import Communicators
+from llm_recover.contract.flags import FlagKinds, Identity
 from llm_recover.contract.hosts import Hosts, address_of
 from llm_recover.errors import UsageError
 
@@ -85,6 +87,15 @@ class Service:
     # The checks of the installed engine that take time. A start from a snapshot leaves them out,
     # since the same files passed them before its capture.
     check_engine: Callable[[], None] = lambda: None
+    distribution: str | None = None  # the engine's package
+    flag_kinds: FlagKinds = field(default_factory=FlagKinds)  # for `reload`
+
+    def identity_in(self, environment: Mapping[str, str]) -> Identity:
+        values = engine_flags.values_by_flag(self.engine_arguments)
+        key = environment.get(self.flag_kinds.key_variable or "")
+        model = engine_flags.model_in(self.engine_arguments)
+        keys = values.get(engine_flags.KEY_FLAG) or ([key] if key else [])
+        return Identity(keys, values.get(engine_flags.NAME_FLAG) or ([model] if model else []))
 
     def communicators_for(self, on_several_gpus: bool) -> Communicators:
         """What every engine gets. Raises `UsageError` if the user has asked for otherwise."""

@@ -48,6 +48,22 @@ class HostStatus(Struct):
     parts: dict[str, list[int]] = {}  # the processes that each engine has there
 
 
+class Versions(Struct):
+    llm_recover: str
+    engine: str | None  # with its name; None until that is known
+    installed_llm_recover: str | None = None  # what a new engine would get
+    installed_engine: str | None = None
+
+
+class ShadowCost(Struct):
+    """Sizes are in bytes. Those of a GPU are of the one that has the most, and 0 on a CPU."""
+
+    host_bytes: int  # the share of its processes' heaps, as the last shadow parked
+    gpu_bytes: int  # one shadow's budget
+    kv_bytes: int
+    kv_given_up_bytes: int  # for all shadows
+
+
 class Status(Message):
     state: Literal["starting", "serving", "recovering", "stopping"]
     address: str
@@ -63,3 +79,5 @@ class Status(Message):
     changed_inputs: tuple[str, ...] = ()  # how the originals differ from what the replica serves
     waiting_for: str | None = None  # why it does not yet serve with all its protection
     hosts: tuple[HostStatus, ...] = ()  # if there are several; the fields above are of this one
+    versions: Versions | None = None  # None from a replica of a release that cannot reload
+    shadow_cost: ShadowCost | None = None

@@ -30,7 +30,7 @@ class DrillCommand:
 
     @property
     def stock_environment(self) -> Mapping[str, str]:
-        return {**self.environment, options.STOCK_VARIABLE: "1"}
+        return {**self.environment, options.ENABLE_VARIABLE: "0"}
 
 
 def prepare(
@@ -40,6 +40,8 @@ def prepare(
     scratch: Path,
 ) -> DrillCommand:
     """`serve_flags` come from an `llm-recover serve` around the command. `drill_flags` win."""
+    if options.is_switched_off(os.environ):
+        raise UsageError(f"{options.ENABLE_VARIABLE}=0 turns recovery off; unset it for a drill")
     plugin = plugin_for(command)
     service = plugin.describe(command)
     service.check_engine()

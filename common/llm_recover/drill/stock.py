@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from llm_recover.contract.http import LIVENESS_ROUTE, SWITCHED_OFF
 from llm_recover.drill import comparison, measures
 from llm_recover.drill.command import DrillCommand
 from llm_recover.drill.questions import Question, ask_together, write_questions
@@ -79,8 +80,8 @@ class StockDrill:
                 client.get(route)
                 break
         with suppress(RequestError):
-            client.get("/recover/live")  # only our gateway answers this
-            raise server.failure(activity, "the command turns recovery on by itself")
+            if client.get(LIVENESS_ROUTE) != SWITCHED_OFF:  # so it is our gateway that answers
+                raise server.failure(activity, "the command turns recovery on by itself")
 
 
 def _require_answered(answers: list[Answer], server: Background, activity: str) -> None:

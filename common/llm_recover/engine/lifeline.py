@@ -90,7 +90,9 @@ class Lifeline:
         try:
             self._connect()
         except (OSError, ProtocolError) as error:
-            joined.set_exception(RecoverError(f"cannot join the supervisor: {error}"))
+            advice = "; if llm-recover has been upgraded since its start, restart the replica"
+            reason = f"{error}{advice if isinstance(error, ProtocolError) else ''}"
+            joined.set_exception(RecoverError(f"cannot join the supervisor: {reason}"))
             return
         joined.set_result(None)
         try:
@@ -114,7 +116,8 @@ class Lifeline:
         # The supervisor has the deadline.
         channel = Channel(unix.connect(control_socket(), timeout=None), control.CLIENT)
         engine = os.environ[control.ENGINE_VARIABLE]
-        join = control.Join(engine, self.role, self.place, list(self._offers.ranks))
+        ranks = list(self._offers.ranks)
+        join = control.Join(engine, self.role, self.place, ranks, control.VERSION)
         channel.send(join, [self._notice.descriptor])
         assignment = channel.receive()
         if not isinstance(assignment, control.Assignment):

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import logging
 import os
 import sys
@@ -65,7 +66,9 @@ class ServeCommand:
         arguments = spellings.in_full(self.server_arguments(command) or [])
         parsed = _parse(parser, arguments)
         if parsed.config:
-            parsed = _parse(parser, spellings.from_yaml(parsed.config) + arguments)
+            model = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+            from_file = spellings.from_yaml(parsed.config)
+            parsed = _parse(parser, model + from_file + arguments[len(model) :])
         if parsed.ssl_keyfile and not parsed.ssl_certfile:
             raise UsageError("--ssl-keyfile needs --ssl-certfile")
         if parsed.enable_ssl_refresh and not parsed.ssl_certfile:
@@ -155,7 +158,7 @@ class ServeCommand:
         hosts_of: Callable[[argparse.Namespace], Hosts | None] = lambda _: None,
     ) -> Assignment | None:
         """Act on the engine's parsed flags: run as stock, become the supervisor, or join it."""
-        if options.is_on(options.STOCK_VARIABLE, os.environ) and not is_supervised():
+        if options.is_switched_off(os.environ) and not is_supervised():
             return None
         if not (is_supervised() or switched_on or _variable_is_on()):
             if set(options.given_flags(args).values()) - {_YAML_NULL}:

@@ -86,7 +86,7 @@ def _other_entry(flag: str, value: object) -> list[str]:
         case bool():
             return [flag if value else flag.replace("--", "--no-", 1)]
         case list():
-            return [f"{flag}={','.join(map(str, value))}"]
+            return [flag, *map(str, value)]
     return [f"{flag}={value}"]
 
 

@@ -65,6 +65,10 @@ class Body:
             self.upload_error = error
             raise
 
+    def replace(self, data: bytes) -> None:
+        self._kept.total += len(data) - len(self.data)
+        self.data = bytearray(data)
+
     def forget(self) -> None:
         """Whatever is still to come passes without being kept."""
         self._kept.total -= len(self.data)

@@ -30,7 +30,7 @@ class Certificates:
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             try:
-                await asyncio.to_thread(self._renew)
+                await asyncio.to_thread(self.renew)
             except (UsageError, OSError) as error:  # such as a new key, before its certificate
                 if str(error) != complaint:
                     logger.error("the last certificate serves on: %s", error)
@@ -38,7 +38,7 @@ class Certificates:
             else:
                 complaint = None
 
-    def _renew(self) -> None:
+    def renew(self) -> None:
         files = files_identity(self._files)
         if files != self._loaded_files:
             self.context = _load(self._tls)

@@ -45,7 +45,7 @@ class Delivery:
         open_exchanges: Collection[Exchange],
         stand_in: StandIn,
     ) -> None:
-        self._service = service
+        self.service = service
         self._switch = switch
         self._counts = counts
         self._open_exchanges = open_exchanges
@@ -92,7 +92,7 @@ class Delivery:
                 upstream.head_start.has_had_its_turn(exchange)
 
     async def _try_engines(self, exchange: Exchange) -> web.StreamResponse:
-        is_probe = exchange.route in self._service.readiness_routes
+        is_probe = exchange.route in self.service.readiness_routes
         for attempt in range(_MAX_ATTEMPTS):
             if not self._switch.serving and (response := self._stand_in(exchange)) is not None:
                 return response
@@ -121,14 +121,14 @@ class Delivery:
         if exchange.request.method == "POST":  # no other takes KV blocks
             await upstream.head_start.wait(exchange)
         await upstream.entrance.wait(exchange.case)
-        if exchange.route in self._service.steering_routes:
+        if exchange.route in self.service.steering_routes:
             await self._until_the_others_are_back()
             await upstream.entrance.wait(exchange.case)
         return upstream
 
     async def _until_the_others_are_back(self) -> None:
         """An abort would miss a request that is still on its way to the new engine."""
-        steering = self._service.steering_routes
+        steering = self.service.steering_routes
         for _ in range(_STEERING_POLLS):
             away = (other for other in self._open_exchanges if other.is_interrupted)
             if all(other.route in steering for other in away):
@@ -161,7 +161,7 @@ class Delivery:
     def _is_repeatable(self, exchange: Exchange) -> bool:
         if exchange.response is not None and exchange.journal is None:
             return False
-        service = self._service
+        service = self.service
         route = exchange.route
         if service.runs_tools and route == "/v1/responses" and b'"tools"' in exchange.body.data:
             return False

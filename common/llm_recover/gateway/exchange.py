@@ -41,6 +41,7 @@ class Exchange:
         self.body = Body(request, kept, lambda: on_whole_body(self))
         self.journal: bytearray | None = None  # None if the answer cannot be resumed
         self.response: web.StreamResponse | None = None  # once the client has its head
+        self.authorization: str | None = None  # in place of the client's; see `carrying`
         self.times_sent = 0  # to any engine
         self.is_interrupted = False  # it has left one engine, and the next has not yet answered
         self._kept = kept

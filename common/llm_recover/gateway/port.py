@@ -11,6 +11,7 @@ from pathlib import Path
 from aiohttp import web
 
 from llm_recover.contract.plugin import Endpoint
+from llm_recover.errors import UsageError
 from llm_recover.gateway import connection, library_log
 from llm_recover.gateway.background import Background
 from llm_recover.gateway.certificates import Certificates
@@ -64,6 +65,14 @@ class Port:
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
         self._listen()
+
+    async def renew_certificate(self) -> None:
+        """If its files have changed. Raises if they do not load."""
+        if self._certificates:
+            try:
+                await asyncio.to_thread(self._certificates.renew)
+            except OSError as error:
+                raise UsageError(f"cannot read the certificate's files: {error}") from error
 
     def close_idle_connections(self) -> None:
         for client in self._connections:

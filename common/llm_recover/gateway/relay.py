@@ -65,6 +65,8 @@ class Relay:
         body = self._exchange.body
         journal = self._exchange.journal
         url, headers = for_engine(request)
+        if self._exchange.authorization:
+            headers["Authorization"] = self._exchange.authorization
         if self._exchange.times_sent:
             headers[REPEAT_HEADER] = str(self._exchange.times_sent)
         self._exchange.times_sent += 1

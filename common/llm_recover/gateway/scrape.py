@@ -19,6 +19,7 @@ from llm_recover.gateway import callers
 from llm_recover.gateway.headers import end_to_end, for_engine
 from llm_recover.gateway.replies import unavailable
 from llm_recover.gateway.switch import Switch
+from llm_recover.gateway.totals import Totals
 from llm_recover.gateway.upstream import Upstream
 
 ROUTE = "/metrics"
@@ -34,13 +35,19 @@ class Scrapes:
         self._may_be_guarded = service.may_guard_metrics
         self._admitted: MutableMapping[bytes, None]
         self._admitted = TTLCache(callers.REMEMBERED_CALLERS, callers.ADMISSION_SECONDS)
-        self._engine_metrics = b""
+        self._totals = Totals()
+        self._counting: Upstream | None = None  # the engine whose metrics were kept last
+
+    def change_service(self, service: Service) -> None:
+        self._may_be_guarded = service.may_guard_metrics
+        self._admitted.clear()
 
     async def answer(
         self, request: web.BaseRequest, own_metrics: Callable[[], bytes]
     ) -> web.Response:
         scraper = callers.by_all_that_shows(request)
-        answer, body = await _ask(request, self._switch.serving)
+        upstream = self._switch.serving
+        answer, body = await _ask(request, upstream)
         if answer is None:
             if self._may_be_guarded and scraper not in self._admitted:
                 return unavailable("no engine can say whether you may read the metrics").response()
@@ -48,19 +55,24 @@ class Scrapes:
             self._may_be_guarded = True
             self._admitted.pop(scraper, None)
             return web.Response(status=answer.status, headers=end_to_end(answer.headers), body=body)
-        elif answer.status == HTTPStatus.OK:
+        elif upstream and answer.status == HTTPStatus.OK:
             self._admitted[scraper] = None
-            self._keep(answer.content_type, body)
-        metrics = self._with_our_queue(self._engine_metrics) + own_metrics()
+            self._keep(upstream, answer.content_type, body)
+        metrics = self._with_our_queue(self._totals.text) + own_metrics()
         return web.Response(body=metrics, headers={"Content-Type": _TEXT_FORMAT})
 
     async def prime(self, upstream: Upstream) -> None:
         """So that the engine's series are there even if the first scrape comes in a recovery."""
         if not self._may_be_guarded and (answer := await upstream.get(ROUTE)):
-            self._keep(*answer)
+            self._keep(upstream, *answer)
 
-    def _keep(self, content_type: str, body: bytes) -> None:
-        self._engine_metrics = body.rstrip(b"\n") + b"\n" if content_type == "text/plain" else b""
+    def _keep(self, upstream: Upstream, content_type: str, body: bytes) -> None:
+        if upstream is not self._counting:
+            if upstream.is_cut_off:  # a late answer
+                return
+            self._counting = upstream
+            self._totals.begin_next_engine()
+        self._totals.update(body.rstrip(b"\n") + b"\n" if content_type == "text/plain" else b"")
 
     def _with_our_queue(self, metrics: bytes) -> bytes:
         """Routers add up a gauge's series, so the first one takes them all."""

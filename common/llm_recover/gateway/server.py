@@ -6,11 +6,13 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from llm_recover.contract.http import route_of
+from llm_recover.contract.flags import Identity
+from llm_recover.contract.http import LIVENESS_ROUTE, route_of
 from llm_recover.contract.plugin import Service
 from llm_recover.gateway import scrape
 from llm_recover.gateway.background import Background
 from llm_recover.gateway.body import KeptBytes
+from llm_recover.gateway.carrying import carry_over
 from llm_recover.gateway.counts import Counts
 from llm_recover.gateway.delivery import Delivery
 from llm_recover.gateway.descriptions import Descriptions
@@ -25,7 +27,6 @@ from llm_recover.system.waiting import ends_within
 
 # For this long a replica whose shadow is taking over counts as ready: it holds what it is sent.
 READY_GRACE_SECONDS = 10
-LIVENESS_ROUTE = "/recover/live"
 
 
 class Gateway:
@@ -43,6 +44,7 @@ class Gateway:
         self.own_metrics: Callable[[], bytes] = lambda: b""
         self.counts = Counts()
         self._is_draining = False
+        self._has_new_service = False
         self._open: dict[Exchange, asyncio.Future[None]] = {}  # each is done at its request's end
         self._kept_bytes = KeptBytes()
         self._scrapes = scrape.Scrapes(service, self.switch)
@@ -57,6 +59,12 @@ class Gateway:
         """Whether an engine has failed by itself under a request that is still open."""
         return any(exchange.case.strikes for exchange in self._open)
 
+    @property
+    def requests_in_flight(self) -> int:
+        """Those that an engine has been sent, without probes."""
+        probes = self._service.readiness_routes
+        return sum(each.times_sent > 0 and each.route not in probes for each in self._open)
+
     async def start(self) -> None:
         self._port.open()
         self._tick()
@@ -65,9 +73,37 @@ class Gateway:
         """`failure` is that of the engine before it, if there was one."""
         self._delivery.prepare(upstream, failure)
         self.switch.route_to(upstream)
-        if failure is None:
+        if failure is None or self._has_new_service:
+            self._has_new_service = False
             self._background.start(self._scrapes.prime(upstream))
             self.renew_descriptions()
+
+    def change_service(self, service: Service, old: Identity, new: Identity) -> None:
+        """For an engine of another command, before `route_to`."""
+        self._service = service
+        self._delivery.service = service
+        self._descriptions = Descriptions(service)
+        self._scrapes.change_service(service)
+        self._has_new_service = True
+        for exchange in self._open:
+            if exchange.journal:
+                carry_over(exchange, old, new)
+
+    def count_bound_to(self, paused: Upstream, may_move: bool) -> int:
+        """The requests that no engine of another command may finish.
+
+        If answers `may_move`, that holds for each only until its first output.
+        """
+        bound = 0
+        for exchange in self._open:
+            if exchange.journal:
+                bound += not may_move
+            else:
+                bound += exchange.times_sent > 0 and not exchange.is_interrupted
+        return max(bound, paused.dependants)
+
+    async def renew_certificate(self) -> None:
+        await self._port.renew_certificate()
 
     def renew_descriptions(self) -> None:
         """The engine serves other models than before."""

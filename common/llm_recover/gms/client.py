@@ -130,6 +130,12 @@ class Lease:
         """Report the set as corrupt, so that GMS gives it to nobody else."""
         self._connection.call(protocol.Condemn(), protocol.Done)
 
+    def descriptor_of(self, allocation: int) -> int:
+        """The caller closes it."""
+        self._connection.call(protocol.Export([allocation]), protocol.Done)
+        (descriptor,) = self._connection.channel.take_descriptors()
+        return descriptor
+
     def descriptors(self) -> Generator[tuple[int, int], None, None]:
         """Every allocation's id and descriptor. Each is open only until the next is taken."""
         ids = list(self.sizes)

@@ -54,6 +54,20 @@ class WeightRegion:
             os.close(descriptor)
         return self.slabs[slab_id]
 
+    def share(self, other: "WeightRegion", slab_id: int) -> Slab:
+        """Make the pages of another set's slab a part of this set too. They stay read-only."""
+        size = other.slabs[slab_id].size
+        memory = other._held().descriptor_of(slab_id)
+        try:
+            own_id, descriptor = self._held().allocate(size, memory=memory)
+        finally:
+            os.close(memory)
+        try:
+            self._map(self._reserve(own_id, size), descriptor, Access.READ)
+        finally:
+            os.close(descriptor)
+        return self.slabs[own_id]
+
     def free(self, slab: Slab) -> None:
         self.backend.synchronize()
         self._forget(slab.id)

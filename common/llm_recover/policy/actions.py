@@ -19,6 +19,7 @@ class Start:
     beside_primary: bool = False
     run_loader: bool = False  # instead of rebuilding the model
     may_be_captured: bool = False
+    is_candidate: bool = False  # of a reload, and so with its command
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,16 @@ class Capture:
 
 @dataclass(frozen=True)
 class RejectSnapshot:
+    reason: str
+
+
+@dataclass(frozen=True)
+class CommitReload:
+    """From now on every engine is started as the candidate was."""
+
+
+@dataclass(frozen=True)
+class AbandonReload:
     reason: str
 
 
@@ -160,6 +171,8 @@ Action = (
     | Kill
     | Capture
     | RejectSnapshot
+    | CommitReload
+    | AbandonReload
     | Verify
     | Discard
     | SetTimer

@@ -160,6 +160,23 @@ class SnapshotDamaged:
 
 
 @dataclass(frozen=True)
+class ReloadAsked:
+    """Only while an engine serves, and no other reload is under way."""
+
+
+@dataclass(frozen=True)
+class ReloadDue:
+    """The candidate is ready, and no request needs the old engine."""
+
+    why_no_kv: str | None
+
+
+@dataclass(frozen=True)
+class ReloadCancelled:
+    reason: str
+
+
+@dataclass(frozen=True)
 class Stopped:
     pass
 
@@ -179,6 +196,9 @@ ReplicaEvent = (
     | Verified
     | CaptureEnded
     | SnapshotDamaged
+    | ReloadAsked
+    | ReloadDue
+    | ReloadCancelled
     | Stopped
 )
 Event = EngineEvent | ReplicaEvent

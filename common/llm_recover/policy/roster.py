@@ -8,6 +8,8 @@ from llm_recover.contract.plans import Source
 class Phase(Enum):
     LOADING = auto()  # the first engine, which settles the KV size and the canary for the others
     STARTING = auto()  # any later one
+    TRYING = auto()  # one of another command, for a reload
+    CHOSEN = auto()  # the same, once it is parked
     REJECTED = auto()  # it has failed the canary, and lives on only to verify the weights
     PARKED = auto()
     CAPTURING = auto()
@@ -59,6 +61,8 @@ _STARTING_FROM = {
 }
 _BUSY_WITH = {
     Phase.LOADING: "is loading the model",
+    Phase.TRYING: "is starting with the new command",
+    Phase.CHOSEN: "is ready to take over with the new command",
     Phase.REJECTED: "has failed the canary, and the weights are being verified",
     Phase.CAPTURING: "is being captured",
     Phase.PROMOTING: "is being promoted",

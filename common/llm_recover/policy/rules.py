@@ -25,15 +25,15 @@ GMS: then it is tried a few times more.
 While the weights are in doubt, no engine is given traffic until one has verified them. No engine is
 promoted while the last may still write to the KV cache, of which `parts.kv_cache` has the rules.
 
-`protection` has the steps for a replica that serves. Over several hosts no step is taken while one
-is missing, as `parts.hosts` says.
+`protection` has the steps for a replica that serves, and `reloading` those for a change of its
+command. Over several hosts no step is taken while one is missing, as `parts.hosts` says.
 """
 
 import math
 
 from llm_recover.contract.plans import Rung
 from llm_recover.errors import RecoverError
-from llm_recover.policy import events, integrity, protection
+from llm_recover.policy import events, integrity, protection, reloading
 from llm_recover.policy.actions import (
     Action,
     AdoptWeights,
@@ -51,6 +51,7 @@ from llm_recover.policy.actions import (
 from llm_recover.policy.events import CanaryFailed, Failed, Gone, Promoted, Ready, Timer
 from llm_recover.policy.parts import back_off, kv_cache
 from llm_recover.policy.parts.autopsy import Autopsy
+from llm_recover.policy.parts.reload import Reload
 from llm_recover.policy.parts.snapshot import SnapshotRules
 from llm_recover.policy.poison.origin import Origin, explain
 from llm_recover.policy.roster import Phase
@@ -60,6 +61,8 @@ TRANSITIONS: dict[Phase, dict[type[events.EngineEvent], Phase]] = {
     Phase.LOADING: {Ready: Phase.PROMOTED, CanaryFailed: Phase.REJECTED, Failed: Phase.DYING},
     Phase.STARTING: {Ready: Phase.PARKED, CanaryFailed: Phase.REJECTED, Failed: Phase.DYING},
     Phase.CAPTURING: {Ready: Phase.PARKED, CanaryFailed: Phase.REJECTED, Failed: Phase.DYING},
+    Phase.TRYING: {Ready: Phase.CHOSEN, Failed: Phase.DYING},
+    Phase.CHOSEN: {Failed: Phase.DYING},
     Phase.REJECTED: {Failed: Phase.DYING},
     Phase.PARKED: {Failed: Phase.DYING},
     Phase.PROMOTING: {Promoted: Phase.PROMOTED, Failed: Phase.DYING},
@@ -100,6 +103,8 @@ class Policy:
         """The shadow that a handover would promote. Raises if one is wanted, and none is parked."""
         if reason := self.state.hosts.reason_to_wait:
             raise RecoverError(f"{reason}; try again when `status` shows all hosts")
+        if self.state.reload:
+            raise RecoverError("a reload is under way")
         parked = self.state.roster.in_phase(Phase.PARKED)
         if self.state.shadows_wanted and not parked:
             raise RecoverError("no shadow is parked; try again when `status` shows one")
@@ -138,6 +143,9 @@ def _on_start(state: State, engine: str) -> list[Action]:
 
 def _on_failure(state: State, failure: Failed, was: Phase) -> list[Action]:
     engine = failure.engine
+    reloading.note_failure(state, failure)
+    if was in (Phase.TRYING, Phase.CHOSEN):  # that says nothing of the replica's own engines
+        return [ReportFailure(engine, failure.reason), state.kill(engine)]
     state.kv.engine_failed(failure)
     if failure.cause == "planned":
         _calm_down(state)  # a handover is no crash
@@ -185,6 +193,13 @@ def _on_replica_event(state: State, event: events.ReplicaEvent) -> list[Action]:
     match event:
         case events.Answered():
             state.back_off.forget_crashes()
+            return reloading.commit_if_on_trial(state)
+        case events.ReloadAsked():
+            state.reload = Reload()
+        case events.ReloadDue():
+            return reloading.hand_over(state, event)
+        case events.ReloadCancelled(reason):
+            reloading.cancel(state, reason)
         case events.TimerExpired(Timer.RETRY):
             state.back_off.end()
         case events.TimerExpired(Timer.CAPTURE):
@@ -237,6 +252,8 @@ def _calm_down(state: State) -> None:
 def _next_step(state: State) -> Step:
     if state.has_stopped:
         return Wait("the replica is stopping")
+    if abandoning := reloading.abandon_if_troubled(state):
+        return abandoning
     if doubt := state.kv.late_doubt:
         return state.replace_kv_holder(doubt)
     if fence := state.kv.next_fence():
@@ -247,6 +264,8 @@ def _next_step(state: State) -> Step:
         return [verification]
     if state.outage:
         return _recover(state, state.outage)
+    if state.reload:
+        return reloading.next_step(state, state.reload)
     return protection.next_step(state)
 
 
@@ -258,7 +277,7 @@ def _recover(state: State, outage: Outage) -> Step:
         return _route(state, outage, promoted[0])
     if promoting := roster.in_phase(Phase.PROMOTING):
         return Wait(roster.describe(promoting[0]))
-    if parked := roster.in_phase(Phase.PARKED):
+    if parked := roster.in_phase(Phase.CHOSEN, Phase.PARKED):
         if state.kv.reason_to_wait:
             return Wait(state.kv.reason_to_wait)
         roster.move(parked[0], Phase.PROMOTING)

@@ -11,6 +11,7 @@ from llm_recover.policy.parts.devices import Devices
 from llm_recover.policy.parts.doubt import Doubt
 from llm_recover.policy.parts.hosts import Attendance
 from llm_recover.policy.parts.kv_cache import HOST_LOST, KvCache
+from llm_recover.policy.parts.reload import Reload
 from llm_recover.policy.parts.snapshot import SnapshotRules, SnapshotState
 from llm_recover.policy.roster import Phase, Roster
 
@@ -49,6 +50,7 @@ class State:
         self.kv = KvCache(keep_kv)
         self.snapshot = SnapshotState(snapshots, self.devices)
         self.outage: Outage | None = Outage(["snapshot", "cold"])
+        self.reload: Reload | None = None
         self.has_served = False
         self.must_discard = False  # the weights are invalid, and still in GMS
         self.ending: GiveUp | None = None  # decided, and due when the engines have been killed
@@ -90,7 +92,7 @@ class State:
 
     def begin_outage(self) -> list[Action]:
         """The serving engine has been cut off and killed."""
-        shadows = self.roster.in_phase(Phase.PARKED, Phase.CAPTURING)
+        shadows = self.roster.in_phase(Phase.PARKED, Phase.CAPTURING, Phase.CHOSEN)
         self.outage = Outage(["snapshot", "gms", "cold"], shadows)
         actions = self.back_off.crashed()
         if self.back_off.has_crashed_too_often:

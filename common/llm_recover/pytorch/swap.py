@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from llm_recover.memory.backend import Backend
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch.device.addresses import AddressSpace, write_links
 from llm_recover.pytorch.device.storage import live_tensors, repoint, return_idle_memory, storage_at
@@ -90,18 +91,22 @@ class Swap:
         address = record.address_in(self._region)
         if own.data_ptr() == address:  # swapped already, for another tensor over it
             return
-        if own.nbytes() != record.size or not self._equal(own.data_ptr(), address, record.size):
+        backend = self._region.backend
+        size = record.size
+        if own.nbytes() != size or not are_equal(backend, own.data_ptr(), address, size):
             raise MismatchError(f"this load gave {name} other bytes than the published ones")
         repoint(own, storage_at(address, record.size, self._device))
 
-    def _equal(self, first: int, second: int, size: int) -> bool:
-        for offset in range(0, size, _COMPARED_AT_ONCE):
-            length = min(_COMPARED_AT_ONCE, size - offset)
-            if self._read(first + offset, length) != self._read(second + offset, length):
-                return False
-        return True
 
-    def _read(self, address: int, size: int) -> bytearray:
-        copy = bytearray(size)
-        self._region.backend.copy(ctypes.addressof(ctypes.c_char.from_buffer(copy)), address, size)
-        return copy
+def are_equal(backend: Backend, first: int, second: int, size: int) -> bool:
+    for offset in range(0, size, _COMPARED_AT_ONCE):
+        length = min(_COMPARED_AT_ONCE, size - offset)
+        if read(backend, first + offset, length) != read(backend, second + offset, length):
+            return False
+    return True
+
+
+def read(backend: Backend, address: int, size: int) -> bytearray:
+    copy = bytearray(size)
+    backend.copy(ctypes.addressof(ctypes.c_char.from_buffer(copy)), address, size)
+    return copy

@@ -1,7 +1,7 @@
 """Puts one model after another into a region, and commits them together."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import msgspec
 import torch
@@ -21,6 +21,7 @@ from llm_recover.pytorch.provenance import Provenance
 class ModelWriter:
     _existing: ExistingObjects | None
     _built: Built | None
+    _pool: WeightPool | None
 
     def __init__(self, region: WeightRegion, device: torch.device) -> None:
         self._region = region
@@ -32,8 +33,7 @@ class ModelWriter:
     def loading(self) -> Iterator[None]:
         if self._existing is None:
             self._existing = ExistingObjects()
-        allocating_in_gms = self._pool.active() if self._pool else nullcontext()
-        with allocating_in_gms, self._provenance:
+        with self._allocating(), self._provenance:
             yield
 
     def note_built(self, model: nn.Module) -> None:
@@ -60,22 +60,32 @@ class ModelWriter:
         record.metadata = dict(metadata)
         items = [Item(self._manifest.storages[index], own) for index, own in storages.items()]
         on_device = [item for item in items if item.record.size and item.record.host_bytes is None]
-        Placement(self._region.backend, self._region, self._device).place(on_device, self._pool)
+        peak_bytes = self._place(on_device)
         for stored, table in items:
             if stored.links:
                 write_links(table, stored.links, storages.__getitem__)
         loaded_bytes = sum(item.record.size for item in items)
-        record.peak_bytes = max(loaded_bytes, self._pool.peak_bytes if self._pool else 0)
+        record.peak_bytes = max(loaded_bytes, peak_bytes)
         self._begin_model()
         return record
 
     def commit(self) -> None:
         self._region.commit(msgspec.msgpack.encode(self._manifest))
 
+    def _allocating(self) -> AbstractContextManager[object]:
+        """On a GPU the loader allocates straight in GMS."""
+        if self._device.type != "cuda":
+            return nullcontext()
+        self._pool = self._pool or WeightPool(self._region.backend, self._region, self._device)
+        return self._pool.active()
+
+    def _place(self, items: list[Item]) -> int:
+        """Returns the most that loading has held at once, if that is known."""
+        Placement(self._region.backend, self._region, self._device).place(items, self._pool)
+        return self._pool.peak_bytes if self._pool else 0
+
     def _begin_model(self) -> None:
-        self._pool: WeightPool | None = None
-        if self._device.type == "cuda":
-            self._pool = WeightPool(self._region.backend, self._region, self._device)
+        self._pool = None
         self._provenance = Provenance(self._device)
         self._existing = None
         self._built = None

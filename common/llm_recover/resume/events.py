@@ -3,7 +3,7 @@
 A new engine replays the recorded output, and so repeats the events that the client has. They differ
 only in ids, times and the order among choices. So each choice's repeats are checked against the
 journal and dropped. They also show which old id each new id stands for, and later events are given
-the old ids.
+the old ids. The model's name counts as an id, since a reload may change it.
 """
 
 import re
@@ -15,7 +15,9 @@ from llm_recover.resume.journal import Journal, SentEvent
 
 # Quotes inside a JSON string are escaped, so that these never match a model's or a user's text.
 _CHOICE = re.compile(rb'"index": ?(\d+)')
-_ID = re.compile(rb'("(?:id|item_id|call_id|signature)": ?")([^"\\]+)(?=")')
+_ID = re.compile(
+    rb'("(?:id|item_id|call_id|signature|model|system_fingerprint)": ?")([^"\\]+)(?=")'
+)
 _CREATED = re.compile(rb'("created(?:_at)?": ?)(\d{10})')
 _NO_CHOICE = -1
 _KEEP_ALIVES = (b":", b"event: ping")

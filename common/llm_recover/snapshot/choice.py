@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -75,6 +75,16 @@ class SnapshotChoice:
         if self.current:
             self._note_outdated(self.current.path, reason)
             self.close()
+
+    def retire(self, reason: str) -> None:
+        """It blocks. The snapshot goes too, unless it is in use or was made to be kept."""
+        if snapshot := self.current:
+            with suppress(OSError):  # the store may be read-only
+                snapshot.mark_replaced(reason)
+                is_kept = snapshot.is_kept
+                self.close()
+                if not is_kept:
+                    self._store.remove(snapshot.path)
 
     def draft(self) -> Draft:
         self._store.remove_unfinished()

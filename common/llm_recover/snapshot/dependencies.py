@@ -16,7 +16,8 @@ from llm_recover.snapshot.manifest import Folder
 # docs/snapshots.md lists them.
 _IGNORED_VARIABLE = re.compile(
     r"(\w+_)?(POD_(NAME|IPS?|UID|INDEX)|NODE_(NAME|IP)|HOST_IP)|HOSTNAME|JOB_COMPLETION_INDEX"
-    r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|HOME|XDG_(CACHE_HOME|RUNTIME_DIR)|HF_(HOME|HUB_CACHE)"
+    r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|HOME|XDG_(CACHE_HOME|STATE_HOME|RUNTIME_DIR)"
+    r"|HF_(HOME|HUB_CACHE)"
     r"|\w+_SERVICE_(HOST|PORT(_\w+)?)|\w+_PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?"
     r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
     r"|_|PWD|OLDPWD|SHLVL|SUDO_COMMAND|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK)|XDG_SESSION_ID"
@@ -80,7 +81,7 @@ def _split_secrets(engine_arguments: Sequence[str]) -> tuple[list[str], dict[str
 
 def key_of(program: str, service: Service) -> str:
     """Equal for commands that start the same engine: also with another secret or model's folder."""
-    installation = Path(shutil.which(program) or program).absolute().parent
+    installation = Path(shutil.which(program) or program).absolute().parent.resolve()
     public, _ = _split_secrets(service.engine_arguments)
     words: list[object] = []
     paths = []

@@ -47,6 +47,9 @@ class StoredKvPlan(Struct):
     serving_allocator_limit: int = 0
     bytes_with_state: int = 0
     measurements: dict[str, Any] = {}  # any JSON: only the plugin that wrote it reads it
+    shadow_bytes: int = 0
+    kv_bytes: int = 0
+    kv_bytes_alone: int = 0
 
 
 class StoredRankPlan(Struct):

@@ -1,5 +1,6 @@
 """Talks to a running replica."""
 
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -26,6 +27,15 @@ def fail_over(directory: Path, timeout: float) -> Status:
     return _ask(directory, control.FailOver(timeout), None)
 
 
+def reload(directory: Path, request: control.Reload, show: Callable[[str], None]) -> Status:
+    """`show` gets its progress. It returns once the new command's engine has answered."""
+    if get_status(directory).versions is None:
+        raise RecoverError(
+            "this replica runs an earlier llm-recover, which has no `reload`; restart it once"
+        )
+    return _ask(directory, request, None, show)
+
+
 def running_replicas() -> dict[Path, Status]:
     """This user's, by directory."""
     running = {}
@@ -47,13 +57,16 @@ def only_replica() -> Path:
     return next(iter(running))
 
 
-def _ask(directory: Path, request: Message, timeout: float | None) -> Status:
+def _ask(
+    directory: Path, request: Message, timeout: float | None, show: Callable[[str], None] = print
+) -> Status:
     try:
         sock = unix.connect(directory / run_dir.CONTROL_SOCKET, _TIMEOUT_SECONDS)
         sock.settimeout(timeout)
         with closing(Channel(sock, control.CLIENT)) as channel:
             channel.send(request)
-            reply = channel.receive()
+            while isinstance(reply := channel.receive(), control.Progress):
+                show(reply.text)
     except (FileNotFoundError, NotADirectoryError, ConnectionError) as error:
         raise NotRunningError(f"no replica is running in {directory}") from error
     except OSError as error:

@@ -1,8 +1,10 @@
 """The questions on the control socket that a leader and a follower answer differently."""
 
+import asyncio
 from contextlib import suppress
 from typing import Protocol
 
+from llm_recover.contract import control
 from llm_recover.contract.pins import Input, Location
 from llm_recover.contract.status import Status
 from llm_recover.errors import RecoverError
@@ -11,9 +13,13 @@ from llm_recover.supervisor.host import Host
 from llm_recover.supervisor.hosts import messages
 from llm_recover.supervisor.hosts.followers import Member
 from llm_recover.supervisor.hosts.line import LineClosedError, Reply
+from llm_recover.supervisor.reloading import Reloading
 from llm_recover.supervisor.replica import Replica
 from llm_recover.supervisor.status import status_of
+from llm_recover.system import tasks
 from llm_recover.system.waiting import ends_within
+
+NOT_OVER_HOSTS = "`reload` is refused over several hosts; restart each with its new command"
 
 _DESCRIPTION_SECONDS = 1
 
@@ -26,7 +32,10 @@ class Desk(Protocol):
 
     async def hand_over(self, timeout: float) -> Status: ...
 
-    async def locate(self, source: Input) -> Location: ...
+    def reload(self, request: control.Reload) -> tuple[Reloading, asyncio.Task[str | None]]:
+        """Begins one. The task gives the reason if it fails, and outlives whoever has asked."""
+
+    async def locate(self, source: Input, engine: str) -> Location: ...
 
     async def find_adapter(self, path: str) -> Location: ...
 
@@ -34,6 +43,7 @@ class Desk(Protocol):
 class LeadersDesk(Desk):
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
+        self._reloading: asyncio.Task[str | None] | None = None
 
     @property
     def host(self) -> Host:
@@ -49,8 +59,21 @@ class LeadersDesk(Desk):
         await self._renew_reports()
         return status_of(self._replica)
 
-    async def locate(self, source: Input) -> Location:
-        return await self._replica.launcher.inputs.locate(source)
+    def reload(self, request: control.Reload) -> tuple[Reloading, asyncio.Task[str | None]]:
+        if self._replica.launcher.service.hosts:
+            raise RecoverError(NOT_OVER_HOSTS)
+        if self._reloading and not self._reloading.done():
+            raise RecoverError("another reload is under way")
+        reloading = Reloading(self._replica, request)
+        self._reloading = tasks.spawn(reloading.why_it_fails())
+        return reloading, self._reloading
+
+    async def close(self) -> None:
+        if self._reloading:
+            await asyncio.wait([self._reloading])  # it ends with the replica
+
+    async def locate(self, source: Input, engine: str) -> Location:
+        return await self._replica.launcher_of(engine).inputs.locate(source)
 
     async def find_adapter(self, path: str) -> Location:
         raise RecoverError(f"the adapter's copy at {path} is gone")

@@ -139,7 +139,8 @@ class Host(Observer):
         status = await engine.destroy()
         del self.engines[name]
         if engine.failure:
-            self.launcher.run_dir.keep_failure(engine.last_output, name, engine.failure)
+            keep = self.launcher.run_dir.keep_failure
+            keep(engine.last_output, name, engine.failure, engine.has_served)
         return status
 
     async def _close(self) -> None:

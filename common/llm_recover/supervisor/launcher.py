@@ -1,12 +1,14 @@
 """Brings an engine into being, from its command or from a snapshot."""
 
 import logging
+import os
 import secrets
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_recover.contract import control
+from llm_recover.contract.flags import Identity
 from llm_recover.contract.hosts import Rendezvous
 from llm_recover.contract.plugin import EnginePlugin, Service
 from llm_recover.errors import GmsError
@@ -55,6 +57,10 @@ class Launcher:
         """This one's name, if there are several."""
         return self.service.hosts.seat.name if self.service.hosts else ""
 
+    @property
+    def identity(self) -> Identity:
+        return self.service.identity_in(self.inputs.environment)
+
     def leaders(self, engines: Iterable[EngineHandle]) -> list[int]:
         """Our children that are reaped only with their sessions."""
         pids = [engine.tree.pid for engine in engines]
@@ -98,6 +104,12 @@ class Launcher:
         except GmsError as error:
             logger.error("the weights will not outlive the engine: %s", error)
 
+    async def close(self) -> None:
+        """What belongs to its command alone."""
+        if self.snapshots:
+            await self.snapshots.close()
+        self.inputs.close()
+
     async def _run_command(self, engine: EngineHandle) -> None:
         namespaces = engine.tree.sandbox
         scratch = self._scratch(engine.id, engine.tree)
@@ -112,6 +124,7 @@ class Launcher:
             command = self.snapshots.command_in_sandbox(command)
         environment = {
             **self.inputs.environment,
+            "PATH": _with_programs_folder(self.inputs.environment, self.inputs.command[0]),
             **communicators.environment,
             **(sandbox.ENVIRONMENT if namespaces else {}),
             **self.plugin.environment(scratch, own_network=namespaces is not None),
@@ -165,5 +178,15 @@ class Launcher:
             secret=bond.secret,
             canary=baseline.canary,
             rendezvous=rendezvous,
+            is_candidate=start.is_candidate,
             typed_names=self.inputs.typed_names if start.source == "snapshot" else {},
         )
+
+
+def _with_programs_folder(environment: Mapping[str, str], program: str) -> str:
+    """Engines build kernels with their environment's `ninja`, which nobody may have activated."""
+    search_path = environment.get("PATH", os.defpath)
+    folder = str(Path(program).absolute().parent)
+    if "/" not in program or folder in search_path.split(os.pathsep):
+        return search_path
+    return os.pathsep.join([folder, search_path])

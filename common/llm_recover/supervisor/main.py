@@ -70,6 +70,7 @@ async def _run(command: Sequence[str], flags: Mapping[str, str], listen: bool) -
         if options.snapshot_dir:
             snapshots = await SnapshotKeeper.open(inputs, plugin, service, options, run_dir, gms)
             cleanup.push_async_callback(snapshots.close)
+            await snapshots.choose()
         if not (snapshots and snapshots.rules.is_stored):
             service.check_engine()
         parent = None
@@ -107,7 +108,8 @@ async def _lead(
     await replica.integrity.watch.start()
     cleanup.callback(replica.integrity.watch.close)
     await upkeep.mend()
-    serve = functools.partial(serve_connection, LeadersDesk(replica))
+    desk = LeadersDesk(replica)
+    serve = functools.partial(serve_connection, desk)
     listener = Listener(launcher.run_dir.control_socket, serve)
     cleanup.push_async_callback(listener.close)
     engines = replica.engines.values()
@@ -115,7 +117,11 @@ async def _lead(
     cleanup.callback(upkeep.uncover)
     reap = functools.partial(reap_strays, lambda: launcher.leaders(engines))
     _keep_running(cleanup, "reaping orphans", reap)
+    cleanup.push_async_callback(lambda: replica.launcher.close())  # that of the last reload
+    cleanup.push_async_callback(desk.close)
     cleanup.push_async_callback(replica.stop)
+    cleanup.push_async_callback(replica.software.close)
+    replica.software.begin(launcher)
     if hosts and membership:
         door = Door(hosts, certificate, membership.admit)
         await door.open()

@@ -1,4 +1,4 @@
-"""The replica's Prometheus metrics. Every label value is one of a fixed few."""
+"""The replica's Prometheus metrics. Every label value is one of a fixed few, or a version."""
 
 from collections.abc import Iterator, Mapping
 from itertools import product
@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from llm_recover.contract.plans import RUNGS
+from llm_recover.contract.status import ShadowCost
 from llm_recover.gateway.server import Gateway
 from llm_recover.policy import Phase
 from llm_recover.policy.events import Cause
@@ -76,6 +77,16 @@ class Metrics(GatewayMetrics):
         yield _gauge("shadows_wanted", "Parked engines to keep.", wanted)
         yield _gauge("gms_bytes", "The weights that GMS holds.", status.gms.committed_bytes)
         yield _gauge("alerts", "Alerts that `llm-recover status` shows.", len(status.alerts))
+        cost = status.shadow_cost or ShadowCost(0, 0, 0, 0)
+        yield _gauge("shadow_host_bytes", "The heaps of a parked shadow.", cost.host_bytes)
+        yield _gauge("shadow_gpu_bytes", "A shadow's budget on each GPU.", cost.gpu_bytes)
+        yield _gauge("kv_bytes", "The KV cache on each GPU.", cost.kv_bytes)
+        about = "What the KV cache on each GPU has given up for shadows."
+        yield _gauge("kv_given_up_bytes", about, cost.kv_given_up_bytes)
+        if versions := status.versions:
+            name = _PREFIX + "build_info"
+            info = GaugeMetricFamily(name, "1, with the versions.", labels=["version", "engine"])
+            yield _labelled(info, {(versions.llm_recover, versions.engine or ""): 1})
         if status.hosts:
             is_missing = any(host.state in ("silent", "absent") for host in status.hosts)
             yield _gauge("host_missing", "1 while a host is silent or absent.", is_missing)

@@ -19,20 +19,24 @@ from llm_recover.policy.poison.origin import Failure
 from llm_recover.supervisor import notices
 from llm_recover.supervisor.devices.integrity import Integrity, checksums_of
 from llm_recover.supervisor.engines.handle import EngineHandle
+from llm_recover.supervisor.failures import Failures
 from llm_recover.supervisor.host import Host
 from llm_recover.supervisor.hosts import messages
 from llm_recover.supervisor.hosts.floor import Floor, holding
 from llm_recover.supervisor.hosts.followers import Followers
 from llm_recover.supervisor.launcher import Launcher
+from llm_recover.supervisor.reload.trial import Trial
+from llm_recover.supervisor.software import SoftwareWatch
 from llm_recover.supervisor.state.baseline import Baseline
 from llm_recover.supervisor.state.recoveries import Recoveries
 from llm_recover.system import scarcity
+from llm_recover.system.processes import heap_share_bytes
 
 logger = logging.getLogger(__name__)
 
 EXIT_GPU_NEEDS_RESET = 75
 
-_ABLE_TO_TAKE_OVER = (Phase.PARKED, Phase.CAPTURING, Phase.PROMOTING, Phase.PROMOTED)
+_ABLE_TO_TAKE_OVER = (Phase.CHOSEN, Phase.PARKED, Phase.CAPTURING, Phase.PROMOTING, Phase.PROMOTED)
 
 
 class Replica(Host):
@@ -44,8 +48,7 @@ class Replica(Host):
         self.is_stopping = False
         self.exit_status = 0
         self.ending = "the supervisor failed"
-        self._snapshots = launcher.snapshots
-        snapshot_rules = self._snapshots.rules if self._snapshots else SnapshotRules()
+        snapshot_rules = launcher.snapshots.rules if launcher.snapshots else SnapshotRules()
         options = launcher.options
         self.policy = Policy(
             options.shadows, snapshot_rules, options.keep_kv, options.start_timeout
@@ -54,13 +57,28 @@ class Replica(Host):
         self.baseline = Baseline()
         self.recoveries = Recoveries()
         self.integrity = Integrity(self.baseline, self.report, self._checksums_of)
+        self.failures = Failures(self, self._tasks, lambda: self.policy.state.devices.names)
+        self.software = SoftwareWatch(self.alerts)
+        self.trial: Trial | None = None  # of the reload that is under way
+        self.shadow_host_bytes = 0
+        self._routed_launcher = launcher  # that of the engine that the gateway was last given
 
     def report(self, event: events.Event) -> None:
+        self.failures.hear(event)
         for action in self.policy.handle(event):
             self.followers.mirror(action)
+            self.failures.see(action)
             self._carry_out(action)
         self._show_protection()
         self._share_client_state()
+
+    def launcher_of(self, engine: str) -> Launcher:
+        return self.trial.launcher if self.trial and engine == self.trial.name else self.launcher
+
+    async def keep_reloaded_weights(self) -> None:
+        await self.launcher.keep_weights(self.baseline)
+        for primary in self.roster.in_phase(Phase.SERVING):
+            self._record_checksums(self.engines[primary])
 
     def begin_to_stop(self) -> None:
         self.is_stopping = True
@@ -77,7 +95,10 @@ class Replica(Host):
         """`seat` is that of the follower whose API server has reported, if it is not our own."""
         if whole := self.followers.add_ready(engine.id, seat, ready):
             engine.become_ready(whole.plans)
-            self._compare_with_baseline(engine, whole)
+            if self.trial and engine is self.trial.candidate:
+                self._judge_candidate(self.trial, engine, whole)
+            else:
+                self._compare_with_baseline(engine, whole)
 
     def engine_failed(self, engine: EngineHandle, cause: events.Cause, reason: str) -> None:
         self.report(self.followers.with_their_facts(self._failure_of(engine, cause, reason)))
@@ -97,15 +118,35 @@ class Replica(Host):
             self._note_ready(engine, ready)
             self.report(events.Ready(engine.id))
 
+    def _judge_candidate(self, trial: Trial, engine: EngineHandle, ready: control.Ready) -> None:
+        if objection := trial.judge(ready, self.launcher, self.baseline):
+            engine.fail("exit", objection)
+        else:
+            engine.given.named_adapters = ready.adapters
+            self.report(events.Ready(engine.id))
+
+    def _end_trial(self, failure: str | None) -> None:
+        trial = self.trial
+        assert trial is not None
+        self.trial = None
+        if failure is None:
+            assert trial.candidate is not None
+            self.launcher = trial.launcher
+            self.baseline.become(trial.baseline)
+            self.client_state.adapters.take_command_of(trial.candidate)
+            self.software.begin(trial.launcher)
+        trial.end(failure)
+
     def _carry_out(self, action: actions.Action) -> None:
         spawn = self._tasks.spawn
+        snapshots = self.launcher.snapshots
         match action:
             case actions.Hold(cause, reason):
                 self.recoveries.begin(cause, reason)
                 self.gateway.switch.hold()
                 self.floor = None
-                if self._snapshots:
-                    self._snapshots.interrupt_capture()
+                if snapshots:
+                    snapshots.interrupt_capture()
             case actions.Kill(engine, was):
                 self._kill(engine, was)
             case actions.Promote(engine):
@@ -117,6 +158,8 @@ class Replica(Host):
             case actions.Route(engine, rung, failure):
                 self._route(self.engines[engine], rung, failure)
             case actions.Start(engine):
+                if self.trial and action.is_candidate:
+                    self.trial.name = engine
                 spawn(self._start(action), engine)
             case actions.AdoptWeights(engine):
                 self.baseline.adopt_weights(self.engines[engine].plans)
@@ -128,12 +171,16 @@ class Replica(Host):
             case actions.Discard(corrupt_devices):
                 spawn(self.launcher.gms.discard(corrupt_devices))
             case actions.Capture(engine):
-                assert self._snapshots is not None
+                assert snapshots is not None
                 donor = self.engines[engine]
-                spawn(self._snapshots.capture(donor, self.baseline, self.report), engine)
+                spawn(snapshots.capture(donor, self.baseline, self.report), engine)
             case actions.RejectSnapshot(reason):
-                assert self._snapshots is not None
-                self._snapshots.reject(reason)
+                assert snapshots is not None
+                snapshots.reject(reason)
+            case actions.CommitReload():
+                self._end_trial(None)
+            case actions.AbandonReload(reason):
+                self._end_trial(reason)
             case actions.SetTimer(timer, seconds):
                 self._tasks.later(timer, seconds, lambda: self.report(events.TimerExpired(timer)))
             case actions.GiveUp(reason, gpu_needs_reset):
@@ -178,31 +225,46 @@ class Replica(Host):
         self.floor = Floor(engine.id, self.gateway.switch, self.followers)
         floor = functools.partial(holding, self.floor.take, self.floor.leave)
         upstream = Upstream(engine, lambda: self.report(events.Answered()), floor)
+        self._tell_gateway_of(self.launcher_of(engine.id))
         self.gateway.route_to(upstream, failure)
-        if not self.baseline.checksums:
-            self._tasks.spawn(self.integrity.record(engine, self.policy.trusts_weights), engine.id)
+        if self.trial is None:  # a candidate may have other weights
+            self._record_checksums(engine)
         if rung is None:
             logger.info("%s is serving on %s", engine.id, self.launcher.service.endpoint)
             return
         self._make_the_killed_step_aside()
         self.recoveries.mark("switch")
         self.recoveries.finish(rung, engine.id)
+        self.failures.recovered(self.recoveries.finished[-1])
+
+    def _tell_gateway_of(self, launcher: Launcher) -> None:
+        if launcher is not self._routed_launcher:
+            old = self._routed_launcher.identity
+            self.gateway.change_service(launcher.service, old, launcher.identity)
+            self._routed_launcher = launcher
+
+    def _record_checksums(self, engine: EngineHandle) -> None:
+        if not self.baseline.checksums:
+            self._tasks.spawn(self.integrity.record(engine, self.policy.trusts_weights), engine.id)
 
     async def _start(self, start: actions.Start) -> None:
         self._gms_deaths_before_start = self.launcher.gms.deaths
         if start.is_first:
             self.baseline.clear()
+        launcher = self.launcher_of(start.engine)
         try:
             bond = await scarcity.retry_call(self.followers.bond_for, start.engine)
-            engine = await self.launcher.prepare(start, self.baseline, self, bond)
+            engine = await launcher.prepare(start, self.baseline, self, bond)
             self.engines[engine.id] = engine
+            if self.trial and start.is_candidate:
+                self.trial.candidate = engine
             self.followers.start(start, bond, self.baseline)
             if start.source == "snapshot":  # a clone does not name its devices again
                 for device in self.baseline.devices:
                     self.integrity.use(device)
-            await self.launcher.launch(start, engine, self.baseline)
-            if self._snapshots and start.source == "snapshot" and not engine.is_dead:
-                self._snapshots.unpack(self.report)
+            await launcher.launch(start, engine, self.baseline)
+            if launcher.snapshots and start.source == "snapshot" and not engine.is_dead:
+                launcher.snapshots.unpack(self.report)
         except (RecoverError, OSError) as error:
             is_unusable = isinstance(error, UnusableSnapshotError)
             failed = events.Failed(
@@ -241,6 +303,10 @@ class Replica(Host):
             logger.info("%s is parked after %.1f s", engine.id, engine.start_seconds)
             if engine.assignment.beside_primary:
                 self.gateway.awaiting_shadow = False
+                self._tasks.spawn(self._measure_shadow(engine), engine.id)
+
+    async def _measure_shadow(self, engine: EngineHandle) -> None:
+        self.shadow_host_bytes = await asyncio.to_thread(heap_share_bytes, engine.pids)
 
     def _show_protection(self) -> None:
         state = self.policy.state

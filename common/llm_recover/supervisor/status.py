@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from llm_recover.contract.status import EngineStatus, HostStatus, SnapshotStatus, Status
+from llm_recover.contract.status import EngineStatus, HostStatus, ShadowCost, SnapshotStatus, Status
 from llm_recover.policy import Phase
 from llm_recover.supervisor.host import Host
 from llm_recover.supervisor.hosts.followers import Member
@@ -14,6 +14,8 @@ from llm_recover.supervisor.replica import Replica
 _SHOWN_AS: dict[Phase, Literal["starting", "serving", "parked"]] = {
     Phase.LOADING: "starting",
     Phase.STARTING: "starting",
+    Phase.TRYING: "starting",
+    Phase.CHOSEN: "starting",
     Phase.CAPTURING: "starting",  # it cannot take over at once
     Phase.PARKED: "parked",
     Phase.PROMOTING: "parked",
@@ -43,6 +45,8 @@ def status_of(replica: Replica, changed_inputs: tuple[str, ...] = ()) -> Status:
         changed_inputs=changed_inputs,
         waiting_for=replica.policy.waiting_for,
         hosts=_hosts(replica),
+        versions=replica.software.versions(),
+        shadow_cost=_shadow_cost(replica),
     )
 
 
@@ -95,6 +99,18 @@ def _follower(member: Member) -> HostStatus:
 def _snapshot(replica: Replica) -> SnapshotStatus | None:
     keeper = replica.launcher.snapshots
     return keeper.status() if keeper and replica.policy.state.snapshot.is_possible else None
+
+
+def _shadow_cost(replica: Replica) -> ShadowCost | None:
+    plans = [plan.kv for plan in replica.baseline.plans]
+    if not plans:
+        return None
+    return ShadowCost(
+        replica.shadow_host_bytes,
+        gpu_bytes=max(plan.shadow_bytes for plan in plans),
+        kv_bytes=max(plan.kv_bytes for plan in plans),
+        kv_given_up_bytes=max(max(plan.kv_bytes_alone - plan.kv_bytes, 0) for plan in plans),
+    )
 
 
 def _loader_reason(replica: Replica) -> str | None:

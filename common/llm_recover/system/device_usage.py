@@ -12,6 +12,14 @@ from llm_recover.errors import DeviceError
 
 def used_by_device() -> dict[str, int]:
     """In bytes. A device for which NVML reports an error is left out."""
+    return _memory_by_device("used")
+
+
+def free_by_device() -> dict[str, int]:
+    return _memory_by_device("free")
+
+
+def _memory_by_device(figure: str) -> dict[str, int]:
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError as missing:
@@ -20,17 +28,17 @@ def used_by_device() -> dict[str, int]:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
         raise DeviceError(f"NVML is unavailable: {error}") from error
-    used = {}
+    found = {}
     try:
         for index in range(nvml.nvmlDeviceGetCount()):
             with suppress(nvml.NVMLError):
                 gpu = nvml.nvmlDeviceGetHandleByIndex(index)
                 devices = mig_devices_of(nvml, gpu) or {nvml.nvmlDeviceGetUUID(gpu): gpu}
                 for name, handle in devices.items():
-                    used[name] = nvml.nvmlDeviceGetMemoryInfo(handle).used
+                    found[name] = getattr(nvml.nvmlDeviceGetMemoryInfo(handle), figure)
     finally:
         nvml.nvmlShutdown()
-    return used
+    return found
 
 
 def mig_devices_of(nvml: ModuleType, gpu: object) -> dict[str, object]:

@@ -250,3 +250,13 @@ class Child:
             self._printed.set()
             if not data:
                 asyncio.get_running_loop().remove_reader(self._output)
+
+
+def heap_share_bytes(pids: Sequence[int]) -> int:
+    """Their anonymous memory, with each shared page divided among its users."""
+    total = 0
+    for pid in pids:
+        with suppress(OSError):  # it has ended
+            fields = Path(f"/proc/{pid}/smaps_rollup").read_text().partition("Pss_Anon:")[2].split()
+            total += int(fields[0]) * KIB if fields else 0
+    return total

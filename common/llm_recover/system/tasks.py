@@ -9,7 +9,7 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,9 @@ _IS_FATAL = "llm_recover_is_fatal"  # in the context that a loop's exception han
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
 
-_running: set[asyncio.Task[None]] = set()  # a loop keeps only weak references
+_running: set[asyncio.Task[Any]] = set()  # a loop keeps only weak references
+
+_Result = TypeVar("_Result")
 
 
 def _report_fatal(error: BaseException | None) -> None:
@@ -26,9 +28,9 @@ def _report_fatal(error: BaseException | None) -> None:
 
 
 def spawn(
-    work: Coroutine[Any, Any, None], on_error: Callable[[BaseException], None] = _report_fatal
-) -> asyncio.Task[None]:
-    def finish(task: asyncio.Task[None]) -> None:
+    work: Coroutine[Any, Any, _Result], on_error: Callable[[BaseException], None] = _report_fatal
+) -> asyncio.Task[_Result]:
+    def finish(task: asyncio.Task[_Result]) -> None:
         _running.remove(task)
         if not task.cancelled() and (error := task.exception()):
             on_error(error)

@@ -5,6 +5,9 @@ metadata:
 spec:
   replicas: 2
   progressDeadlineSeconds: 3600  # the start timeout
+  # One pod at a time, on the GPU that it gives back: a further pod might never be scheduled.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels:
       app.kubernetes.io/name: llm-recover
@@ -26,6 +29,8 @@ spec:
           env:
             - {name: LLM_RECOVER_SHADOWS, value: "1"}
             - {name: LLM_RECOVER_DRAIN_TIMEOUT, value: "120"}
+            - {name: LLM_RECOVER_WAIT_FOR_SHADOW, value: "1"}  # so that a rollout waits for it too
+            - {name: LLM_RECOVER_DIR, value: /state/replica}
             - {name: HF_HOME, value: /cache/huggingface}
             # The pod does not start without this Secret. docs/deployment.md creates it.
             - name: VLLM_API_KEY
@@ -41,7 +46,7 @@ spec:
           startupProbe:
             httpGet: {path: /recover/live, port: http}
             periodSeconds: 2
-            failureThreshold: 90
+            failureThreshold: 1800  # with LLM_RECOVER=0 it is answered only once the engine is up
           # Never /health: it fails during a slow recovery, and a restart would lose the weights.
           livenessProbe:
             httpGet: {path: /recover/live, port: http}
@@ -60,8 +65,11 @@ spec:
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
             - {name: cache, mountPath: /cache}
+            - {name: state, mountPath: /state}
       volumes:
         - name: shm  # (shadows + 2) x 2Gi
           emptyDir: {medium: Memory, sizeLimit: 6Gi}
         - name: cache
+          emptyDir: {}
+        - name: state  # the records of failures outlast a container here
           emptyDir: {}

@@ -44,6 +44,8 @@ spec:
               - {name: LLM_RECOVER_SHADOWS, value: "1"}
               - {name: LLM_RECOVER_DRAIN_TIMEOUT, value: "120"}
               - {name: LLM_RECOVER_PEER_CERTIFICATE, value: /etc/llm-recover/peer.pem}
+              - {name: LLM_RECOVER_WAIT_FOR_SHADOW, value: "1"}  # so that a rollout waits for it too
+              - {name: LLM_RECOVER_DIR, value: /state/replica}
               - {name: HF_HOME, value: /cache/huggingface}
               - name: VLLM_HOST_IP
                 valueFrom:
@@ -65,7 +67,7 @@ spec:
             startupProbe:
               httpGet: {path: /recover/live, port: http}
               periodSeconds: 2
-              failureThreshold: 90
+              failureThreshold: 1800  # with LLM_RECOVER=0 it is answered only once the engine is up
             # Never /health: it fails while a host is missing, and a restart would lose the weights.
             livenessProbe:
               httpGet: {path: /recover/live, port: http}
@@ -84,11 +86,14 @@ spec:
             volumeMounts: &mounts
               - {name: shm, mountPath: /dev/shm}
               - {name: cache, mountPath: /cache}
+              - {name: state, mountPath: /state}
               - {name: peer-certificate, mountPath: /etc/llm-recover, readOnly: true}
         volumes: &volumes
           - name: shm  # (shadows + 2) x 8Gi
             emptyDir: {medium: Memory, sizeLimit: 24Gi}
           - name: cache
+            emptyDir: {}
+          - name: state  # the records of failures outlast a container here
             emptyDir: {}
           - name: peer-certificate  # nor does the pod start without this one
             secret:

@@ -11,7 +11,7 @@ spec:
       containers:
         - name: engine
           # A privileged container sees every GPU of its node. This confines it to those that the
-          # device plugin names; a plugin that sets no such list needs the node to itself.
+          # device plugin names; if there is no such list, it must have asked for all of them.
           command:
             - sh
             - -c
@@ -19,6 +19,15 @@ spec:
               set -e
               case "$NVIDIA_VISIBLE_DEVICES" in
                 GPU-*) export CUDA_VISIBLE_DEVICES="$NVIDIA_VISIBLE_DEVICES" ;;
+                *)
+                  listed=$(nvidia-smi --list-gpus)
+                  seen=$(echo "$listed" | grep -c '^GPU')
+                  if [ "$seen" -gt "$GPUS_ASKED_FOR" ] && [ "$HAS_THE_NODE" != 1 ]; then
+                    echo "This pod sees $seen GPUs and asked for $GPUS_ASKED_FOR, and no list of" \
+                      "UUIDs says which are its own. Set HAS_THE_NODE=1 if no other pod uses any." >&2
+                    exit 2
+                  fi
+                  ;;
               esac
               chmod 700 /cache /var/lib/llm-recover  # the kubelet opens them to the node's users
               exec llm-recover serve -- "$@"
@@ -26,6 +35,8 @@ spec:
           securityContext:
             privileged: true
           env:
+            - {name: GPUS_ASKED_FOR, value: "1"}  # as in the limits, which no pod can read
+            - {name: HAS_THE_NODE, value: "0"}
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
@@ -39,7 +50,7 @@ spec:
             - name: cache
               mountPath: /cache
               subPathExpr: $(POD_NAMESPACE)/$(DEPLOYMENT)
-      # On the node, so that the next pod there finds the snapshot and the very same weight files.
+      # On the node, so that the next pod there finds the snapshot and the model.
       # Each namespace and Deployment has folders of its own in these.
       volumes:
         - name: snapshots

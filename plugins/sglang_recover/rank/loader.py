@@ -18,6 +18,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from llm_recover.contract.pins import name_in
+from llm_recover.engine.rank import context
 from llm_recover.engine.rank.models import ModelSource, undone_on_failure
 from llm_recover.engine.rank.weights import Checkpoint
 from llm_recover.pytorch.graph.reach import ExistingObjects
@@ -45,12 +46,13 @@ def describe_checkpoint(
     loader: stock.BaseModelLoader, model: ModelConfig, device: torch.device
 ) -> Checkpoint:
     layout = msgspec.to_builtins(build_load_spec(model, checkpoint_id="-", device=device))
+    has_draft = bool(get_spec().speculative_algorithm)
     facts = {
         "engine": f"sglang {metadata.version('sglang')}, torch {torch.__version__}",
         "layout": layout,
         "loader": [str(loader.load_config.load_format), get_model().model_loader_extra_config],
         "kernels": [get_exec().kernel.attention_backend, get_model().kv_cache_dtype],
-        "context": model.context_len,
+        "context": context.as_seen_by(model.hf_config, model.context_len, has_draft),
         "generates": model.is_generation,
         "draft": [str(getattr(get_spec(), flag)) for flag in _DRAFT_FLAGS],
         "draft's configuration": _draft_configuration(),

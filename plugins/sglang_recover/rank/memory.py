@@ -67,6 +67,8 @@ class RankMemory:
         if not self._inherited:
             self._keeper.map_empty()
             self.plan = KvPlan(self.stock_kv_bytes, slots, bytes_with_state=self.bytes_with_state)
+        elif not self.plan.blocks:  # the candidate of a reload
+            self.plan = msgspec.structs.replace(self.plan, blocks=slots)
         elif slots != self.plan.blocks:
             raise RecoverError(
                 f"this engine has {slots} KV slots; the first had {self.plan.blocks}"
@@ -184,6 +186,9 @@ class GpuRankMemory(RankMemory):
             self.plan,
             shadow_allocator_limit=budget.shadow_allocator_limit,
             serving_allocator_limit=limit,
+            shadow_bytes=budget.per_shadow,
+            kv_bytes=self._pools.physical_bytes,
+            kv_bytes_alone=self._pools.stock_bytes,
         )
 
     def _free_if_stock(self, free: int) -> int:

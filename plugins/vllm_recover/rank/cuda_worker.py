@@ -112,9 +112,11 @@ class CudaWorker(RecoverableWorker):
             return
         with dormant.in_worker():
             super().extend_kv_cache(num_blocks)
-        kv_bytes = self._kv.physical_bytes
-        kv_alone = kv_bytes if self._has_fixed_kv_size else self._budget.kv_without_shadows
-        logger.info("Memory budget: %s", self._budget.summary(kv_bytes, kv_alone))
+        self._kv_bytes: int = self._kv.physical_bytes
+        self._kv_alone = self._budget.kv_without_shadows
+        if self._has_fixed_kv_size:
+            self._kv_alone = self._kv_bytes
+        logger.info("Memory budget: %s", self._budget.summary(self._kv_bytes, self._kv_alone))
 
     def create_connector(self) -> None:
         """vLLM does it as it commits the final pages, which here are there already."""
@@ -135,6 +137,9 @@ class CudaWorker(RecoverableWorker):
             shadow_allocator_limit=self._budget.shadow_allocator_limit,
             serving_allocator_limit=self._kv.torch_memory_limit,
             measurements=self._measurements,
+            shadow_bytes=self._budget.per_shadow,
+            kv_bytes=self._kv_bytes,
+            kv_bytes_alone=self._kv_alone,
         )
 
     def recover_park(self) -> None:

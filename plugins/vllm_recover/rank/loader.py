@@ -27,6 +27,7 @@ from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from llm_recover.contract.pins import name_in
+from llm_recover.engine.rank import context
 from llm_recover.engine.rank.models import Models, ModelSource, undone_on_failure
 from llm_recover.engine.rank.weights import Checkpoint
 from llm_recover.errors import UsageError
@@ -58,6 +59,7 @@ def describe_checkpoint(config: VllmConfig) -> Checkpoint:
         expert_placement_strategy=parallel.expert_placement_strategy,
         kernel_config=config.kernel_config,
     )
+    has_draft = config.speculative_config is not None
     facts: dict[str, object] = {
         "engine": f"vllm {vllm.__version__}, torch {torch.__version__}",
         "layout": dataclasses.asdict(key),
@@ -69,7 +71,8 @@ def describe_checkpoint(config: VllmConfig) -> Checkpoint:
             parallel.all2all_backend,
         ],
         "architecture": model.hf_config.to_json_string(),
-        "implementation": [model.model_impl, model.convert_type, model.max_model_len],
+        "implementation": [model.model_impl, model.convert_type],
+        "context": context.as_seen_by(model.hf_config, model.max_model_len, has_draft),
         "loader": [load.load_format, normalize_value(load.model_loader_extra_config)],
         "kernels": [normalize_value(config.attention_config), envs.compile_factors()],
         "lora": config.lora_config is not None,

@@ -93,6 +93,9 @@ class RecoverableWorker(Worker, WorkerCalls):
 
     @override
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        if self.inherited and self.assignment.is_candidate:
+            blocks = kv_cache_config.num_blocks
+            self.inherited = msgspec.structs.replace(self.inherited, blocks=blocks)
         refusals.check_kv_cache(kv_cache_config.kv_cache_groups)
         blocks = warm_up_blocks.count_blocks(kv_cache_config.kv_cache_groups, self.vllm_config)
         self.warm_up_count: int = min(blocks, kv_cache_config.num_blocks)

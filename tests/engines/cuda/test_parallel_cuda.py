@@ -115,6 +115,7 @@ def failover(request, model, tmp_path_factory):
         shadows = workers(kind, hosts, "parked")
         seen = SimpleNamespace(kind=kind, answers_before=answers(replica))
         seen.parents_calls = {call for each in replica.parents() for call in gpu.calls(each.pid)}
+        seen.cost = replica.status().shadow_cost
         seen.unbroken = replica.complete(PROMPT, TOKENS)["text"]
         seen.used_shares = [gpu.used_bytes(device) / gpu.memory_bytes for device in range(2)]
         while_parked = [graph_launches(gpu, pid) for pid in shadows]
@@ -142,6 +143,13 @@ def test_the_shadow_replays_its_graphs_and_finishes_the_stream(failover):
     assert min(failover.replays) > TOKENS
     assert failover.resumed == failover.unbroken
     assert_same_answers(failover.answers_after, failover.answers_before)
+
+
+def test_status_tells_what_a_shadow_costs(failover):
+    cost = failover.cost
+    assert cost.kv_given_up_bytes == pytest.approx(cost.gpu_bytes, rel=0.05)
+    assert cost.kv_bytes > H100.memory_bytes / 2
+    assert cost.host_bytes > 100 << 20
 
 
 def test_the_parent_never_called_the_cuda_driver(failover):

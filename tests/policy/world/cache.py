@@ -12,6 +12,7 @@ class Pages:
     is_doubted: bool = False
     is_scribbled: bool = False
     adopted_by: object = None
+    flavour: str | None = None  # of the engines that have filled them
 
 
 class FakeCache:
@@ -34,7 +35,9 @@ class FakeCache:
         if is_new or verdict is KvVerdict.EMPTY:
             pages.is_doubted = False
             pages.adopted_by = None
+            pages.flavour = engine.flavour
             return 0
+        self._world.require(pages.flavour == engine.flavour, "another model's KV cache was kept")
         pages.adopted_by = engine
         return 1
 

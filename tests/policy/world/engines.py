@@ -67,6 +67,7 @@ class FakeEngine:
         self.name = name
         self.sandbox = sandbox
         self.pid = 0
+        self.command = None
         self.handle = None
         self.state = "new"
         self.weights = None
@@ -84,10 +85,16 @@ class FakeEngine:
             sandbox.engine = self
 
     @property
+    def flavour(self):
+        """What it computes depends on this."""
+        return self.command[1]
+
+    @property
     def holds_memory(self):
         return self.pid != 0 and not self.is_gone
 
-    def run(self, _command, _environment):
+    def run(self, command, _environment):
+        self.command = command
         self.begin()
         self._world.spawn(self._start())
 

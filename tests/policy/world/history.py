@@ -13,6 +13,7 @@ from llm_recover.errors import RecoverError
 from llm_recover.policy import events
 from llm_recover.policy.device_faults import Fault, Verdict
 from llm_recover.supervisor.handover import hand_over
+from llm_recover.supervisor.reloading import Reloading
 from llm_recover.supervisor.status import status_of
 from tests.policy.world.memory import GPU
 from tests.policy.world.world import World
@@ -52,6 +53,10 @@ async def _history(chance, replica_class, directory, patch):
     happened |= {recovery.cause for recovery in replica.recoveries.finished}
     happened |= {"kept" for recovery in replica.recoveries.finished if recovery.kept_tokens}
     happened.add(replica.ending if replica.ended.is_set() else "serving")
+    await asyncio.sleep(10)
+    world.require(all(task.done() for task in world.reloads), "a reload never ended")
+    ended = [task.result() or "reloaded" for task in world.reloads if task.done()]
+    happened |= {outcome.partition(",")[0] for outcome in ended}
     await world.close()
     left = [engine.name for engine in world.engines if engine.holds_memory]
     world.require(not left, "processes were left behind")
@@ -172,6 +177,14 @@ def _ask_for_handover(world):
     world.spawn(ask())
 
 
+def _ask_for_reload(world):
+    if all(task.done() for task in world.reloads):
+        reloading = Reloading(world.replica, control.Reload([], {}, "/", timeout=1))
+        world.reloads.append(world.spawn(reloading.why_it_fails()))
+        if world.happens(0.15):
+            asyncio.get_running_loop().call_later(world.chance.uniform(0, 8), reloading.cancel)
+
+
 _WEIGHTS = {
     _kill: 8,
     _hang: 2,
@@ -183,4 +196,5 @@ _WEIGHTS = {
     _load_adapter: 1,
     _change_setting: 2,
     _ask_for_handover: 2,
+    _ask_for_reload: 3,
 }

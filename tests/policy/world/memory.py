@@ -70,6 +70,9 @@ class FakeGms:
         async with self._turn:
             self.layouts = [LAYOUT]
 
+    async def evict_unused(self, _keys):
+        await self._world.moment()
+
     async def discard(self, _corrupt_devices=()):
         async with self._turn:
             users = [engine for engine in self._world.engines if engine.holds_memory]

@@ -39,6 +39,12 @@ class FakeChoice:
     def reject(self, _reason):
         self.current = None
 
+    def retire(self, _reason):
+        self.current = None
+
+    def close(self):
+        pass
+
     def _keep(self, manifest):
         self.current = SimpleNamespace(manifest=manifest, path="snapshot", opened=Path("snapshot"))
         self.found = Found([], manifest.plans, {})
@@ -55,6 +61,9 @@ class FakePlainImages:
         if not self._finding and self._world.is_restless and self._world.happens(0.1):
             delay = self._world.chance.uniform(0, 5)
             self._finding = asyncio.get_running_loop().call_later(delay, on_damage, "it is damaged")
+
+    async def close(self):
+        self.drop()
 
     def drop(self, _reason=None):
         if self._finding:
@@ -75,7 +84,8 @@ def install(patch, world):
             raise SnapshotError("CRIU failed")
         return _IMAGES
 
-    async def restore_tree(_job, engine):
+    async def restore_tree(job, engine):
+        engine.command = job._tools.inputs.command
         engine.begin()
         engine.state = "suspended"
         await world.some_seconds()

@@ -3,11 +3,12 @@
 import asyncio
 from types import SimpleNamespace
 
+from llm_recover.contract.flags import FlagKinds
 from llm_recover.contract.plugin import Endpoint, Service
 from llm_recover.gateway.switch import Switch
 from llm_recover.options import Options
 from llm_recover.policy import Phase
-from llm_recover.supervisor import launcher
+from llm_recover.supervisor import launcher, reloading
 from llm_recover.supervisor.engines import hangs, witness
 from llm_recover.supervisor.snapshots.keeper import SnapshotKeeper
 from llm_recover.supervisor.snapshots.tools import SnapshotTools
@@ -43,6 +44,7 @@ class World:
         self.engines = []
         self.known_dead_at = {}  # by engine: those that had been killed when it was prepared
         self.primary = None
+        self.reloads = []  # the tasks
         self.adapters = {}
         self.settings = set()
         self.gms = FakeGms(self)
@@ -61,12 +63,19 @@ class World:
             switch=self.switch,
             route_to=lambda upstream, _failure: self.switch.route_to(upstream),
             has_struck_requests=False,
+            requests_in_flight=0,
             awaiting_shadow=False,
             renew_descriptions=lambda: None,
+            renew_certificate=_nothing,
+            change_service=lambda *_: None,
+            count_bound_to=lambda *_, **__: self.happens(0.3),
             until_open_requests_end=_nothing,
         )
-        self.replica = replica_class(self._launcher(), gateway)
+        self.replica = replica_class(
+            self._launcher("plain", self.happens(0.6), self.happens(0.5)), gateway
+        )
         self.replica.kv = self.cache
+        self.replica.software.begin = lambda _: None
         self.replica.integrity.watch.watches = lambda _device: self.is_watched
 
     def require(self, holds, rule):
@@ -101,6 +110,9 @@ class World:
         self.require(engine.adapters == self.adapters, "an adapter was lost")
         self.require(engine.settings == self.settings, "a setting was lost")
         self.require(not self.cache.misleads(engine), "traffic went to a doubted KV cache")
+        is_on_trial = self.replica.trial and name == self.replica.trial.name
+        is_current = engine.command == self.replica.launcher.inputs.command
+        self.require(is_current or is_on_trial, "traffic went to an engine of another command")
         self._upstream = upstream
         self.primary = engine
 
@@ -132,11 +144,19 @@ class World:
         patch.setattr(hangs.HangWatch, "_print_stacks", lambda *_: None)
         patch.setattr(witness, "_INTERVAL_SECONDS", 1000)
         patch.setattr(witness.out_of_memory, "count_kills", lambda: 0)
+        patch.setattr(reloading, "prepare", self._prepare_reload)
+        patch.setattr(reloading, "_POLL_SECONDS", 0.3)
         snapshots.install(patch, self)
 
-    def _launcher(self):
+    async def _prepare_reload(self, _request, old, _baseline):
+        await self.moment()
+        flavour = self.chance.choice(["plain", "other"])
+        return self._launcher(flavour, bool(old.snapshots), is_stored=False)
+
+    def _launcher(self, flavour, has_snapshots, is_stored):
         inputs = SimpleNamespace(
-            command=[],
+            command=["engine", flavour, f"--api-key={self.chance.random()}"],
+            close=lambda: None,
             environment={},
             pins=[],
             typed_names={},
@@ -149,15 +169,20 @@ class World:
             control_socket=self.directory / "control.sock",
             adapters=self.directory / "adapters",
             keep_failure=lambda *_: None,
+            keep_record=lambda _: None,
         )
         keeper = None
-        if self.happens(0.6):
+        if has_snapshots:
             tools = SnapshotTools(None, inputs, self.options, self.gms, run_dir.control_socket)
             keeper = SnapshotKeeper(
                 tools,
-                snapshots.FakeChoice(self, self.happens(0.5)),
+                snapshots.FakeChoice(self, is_stored),
                 snapshots.FakePlainImages(self),
             )
         plugin = SimpleNamespace(environment=lambda *_, **__: {})
-        service = Service(Endpoint("127.0.0.1", 0))
+        service = Service(
+            Endpoint("127.0.0.1", 0),
+            engine_arguments=[f"--flavour={flavour}", inputs.command[-1]],
+            flag_kinds=FlagKinds(harmless=["--api-key"]),
+        )
         return launcher.Launcher(inputs, plugin, service, self.options, run_dir, self.gms, keeper)

@@ -2,7 +2,8 @@
 
 The writer loads and publishes them. A reader rebuilds each on the meta device and attaches to it,
 which reads no file. Where that cannot give the writer's model, it runs the ordinary loader again in
-host memory, and exchanges the weights for the committed ones.
+host memory, and exchanges the weights for the committed ones. The writer of a reload loads there
+too, and shares what it can with the set that serves.
 """
 
 import logging
@@ -10,14 +11,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from llm_recover.contract import control
 from llm_recover.engine.rank.weights import RankWeights
 from llm_recover.errors import RebuildError, RecoverError
+from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch.graph import restore
 from llm_recover.pytorch.graph.reach import ExistingObjects
 from llm_recover.pytorch.reader import ModelReader
+from llm_recover.pytorch.successor import SuccessorWriter
 from llm_recover.pytorch.writer import ModelWriter
 from llm_recover.system import host_memory
 from llm_recover.system.units import MIB, format_bytes
@@ -62,12 +66,22 @@ class Models:
         self._run_loader = run_loader
         self._logger = logger
         self._writer: ModelWriter | None = None
-        if weights.shared.is_writer:
+        self._serving: WeightRegion | None = None
+        if weights.shared.is_writer and weights.lifeline.assignment.is_candidate:
+            self._serving = weights.open_last_commands()
+            most_pinned = host_memory.available_bytes() // len(weights.gather(None))
+            self._writer = SuccessorWriter(
+                weights.region, weights.device, self._serving, most_pinned, self._require_room
+            )
+        elif weights.shared.is_writer:
             self._writer = ModelWriter(weights.region, weights.device)
         self._count = 0
 
     def next(self, source: ModelSource) -> nn.Module:
         self._count += 1
+        if self._writer and self._serving:  # the operator is waiting for the cause of a failure
+            with self._weights.lifeline.failures_reported():
+                return self._write(self._writer, source)
         if self._writer:
             return self._write(self._writer, source)
         with self._weights.lifeline.failures_reported():
@@ -79,6 +93,10 @@ class Models:
             raise RecoverError("the engine did not ask for a loader, so nothing can be shared")
         if self._writer:
             self._weights.commit(self._writer.commit)
+        if self._serving and isinstance(self._writer, SuccessorWriter):
+            self._serving.close()
+            shared = format_bytes(self._writer.shared_bytes)
+            self._logger.info("Sharing %s of equal weights with the engine that serves", shared)
         size = format_bytes(self._weights.shared.nbytes)
         verb = "Published" if self._writer else "Attached"
         self._logger.info("%s %s of weights, for %d model(s)", verb, size, self._count)
@@ -96,6 +114,17 @@ class Models:
             # We cannot restore this object, but a rebuild works if the engine's code makes it too.
             self._warn_of_loader("may have to", obstacle, record.peak_bytes)
         return model
+
+    def _require_room(self, needed: int) -> None:
+        """On a CPU the new pages take the place of the loader's."""
+        if self._weights.device.type != "cuda":
+            return
+        free, _ = torch.cuda.mem_get_info(self._weights.device)
+        if needed > free:
+            raise RecoverError(
+                f"both checkpoints do not fit: {format_bytes(needed)} of the new one differ from "
+                f"the weights that serve, and the GPU has {format_bytes(free)} free"
+            )
 
     def _warn_of_loader(self, certainty: str, reason: str, peak_bytes: int) -> None:
         needed, available = self._host_memory(peak_bytes)

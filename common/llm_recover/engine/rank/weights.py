@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from llm_recover.archive.weights import save
+from llm_recover.contract import control
 from llm_recover.contract.archive_summary import Summary
 from llm_recover.contract.plans import WeightsPlan
 from llm_recover.engine.lifeline import Lifeline
@@ -22,6 +23,7 @@ from llm_recover.errors import GmsError, RecoverError
 from llm_recover.gms.client import Lease, server_for
 from llm_recover.gms.fingerprint import files_identity, fingerprint
 from llm_recover.gms.protocol import Want
+from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import SharedWeights
 from llm_recover.pytorch.device.checksum import checksum
 from llm_recover.pytorch.device.storage import device_name
@@ -68,6 +70,7 @@ class RankWeights:
         self._number = self._rank if number is None else number
         self._socket = server_for(map(Path, assignment.gms_sockets), device_name(device))
         attach_only = assignment.is_shadow and not assignment.reload_weights
+        attach_only &= not assignment.is_candidate
         if attach_only:
             # A replica keeps the weights that it started with, whatever happens on disk.
             inherited = assignment.plans[self._number].weights
@@ -75,7 +78,7 @@ class RankWeights:
             source = inherited.source
         else:
             self._files = checkpoint.identify_files()
-            source = self._identify_source()
+            source = self._source_of_last_command() or self._identify_source()
         self._identity = {**checkpoint.facts, "source": source, "rank": self._rank}
         self._label = f"{checkpoint.label}, rank {self._rank}"
         if attach_only:
@@ -91,6 +94,8 @@ class RankWeights:
             files=self._files,
             host=assignment.host,
         )
+        if self.shared.is_writer:
+            lifeline.send(control.WritesWeights(self.shared.key))
         self.region = self.shared._region
         lifeline.hold_rank(lifeline.place, self)
         lifeline.before_suspend.append(self._detach)
@@ -112,12 +117,29 @@ class RankWeights:
     def save(self, path: Path, compress: bool) -> Summary:
         return save(self.region, path, compress)
 
+    def open_last_commands(self) -> WeightRegion:
+        """For a candidate: the set that serves. The caller closes it."""
+        plan = self.lifeline.assignment.plans[self._number].weights
+        return WeightRegion(
+            self.region.backend, Lease(Path(plan.gms_socket), plan.key, Want.READ, 0)
+        )
+
+    def _source_of_last_command(self) -> str | None:
+        """For a candidate with the same files, which may so come by the set that serves."""
+        assignment = self.lifeline.assignment
+        if not assignment.is_candidate:
+            return None
+        if self._number >= len(assignment.plans):
+            raise RecoverError("a reload cannot change the number of ranks")
+        last = assignment.plans[self._number].weights
+        return last.source if all(self.gather(self._files and self._files == last.files)) else None
+
     def _identify_source(self) -> str:
         """A fingerprint of rank 0's files and of every rank's device, the same in all ranks."""
         assignment = self.lifeline.assignment
         # A host that has joined anew has no record, and its files were compared with the leader's.
         recorded = assignment.plans[self._number].weights.files if assignment.is_shadow else {}
-        if recorded and self._files != recorded:
+        if recorded and self._files != recorded and not assignment.is_candidate:
             raise RecoverError("the weight files are not those that this replica started with")
         if self._files and not assignment.reload_weights:
             files = ascii(sorted(self._files.items()))

@@ -74,6 +74,7 @@ class Agent:
         lifeline.offer_on_loop(operations.Promote, self._promote)
         lifeline.offer_on_loop(operations.Connect, self._connect)
         lifeline.offer_on_loop(operations.Prove, self._prove)
+        lifeline.offer_on_loop(operations.Answer, self._answer)
         lifeline.offer_on_loop(operations.Release, self._release)
         lifeline.offer_on_loop(operations.SetAdapters, self._set_adapters)
         lifeline.after_resume.append(self._take_typed_names)
@@ -127,6 +128,9 @@ class Agent:
     async def _prove(self, _: operations.Prove) -> None:
         await self._engine.enter_warm_up()
         await self._report_ready()
+
+    async def _answer(self, _: operations.Answer) -> None:
+        await self._engine.score_canary()  # beside clients' requests its values prove nothing
 
     async def _release(self, _: operations.Release) -> None:
         await self._engine.release()

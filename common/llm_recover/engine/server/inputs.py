@@ -1,5 +1,7 @@
 """How an engine's server comes by its pinned inputs, and shows them under the users' names."""
 
+import os
+
 import msgspec
 
 from llm_recover.contract import control
@@ -11,7 +13,7 @@ _typed_names: dict[str, str] = {}  # by pinned path
 
 def pin(name: str, kind: InputKind, hub: Hub | None = None) -> Location:
     """For what the command names. Every engine of a replica gets the same files."""
-    return _ask(control.PinInput(Input(name, kind, hub)))
+    return _ask(control.PinInput(Input(name, kind, hub), os.environ[control.ENGINE_VARIABLE]))
 
 
 def pin_adapter(name: str, hub: Hub | None) -> str:

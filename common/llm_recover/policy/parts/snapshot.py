@@ -61,6 +61,12 @@ class SnapshotState:
         self.want_if_missing()
         return actions
 
+    def command_changed(self) -> None:
+        self.is_usable = False
+        self._chances = CHANCES_IF_UNPROVEN
+        self._setbacks = 0
+        self.want_if_missing()
+
     def want_if_missing(self) -> None:
         self.is_wanted = self.is_missing and self.donor is None
 

@@ -33,6 +33,7 @@ class WantedAdapters:
         self._folder = folder
         self._until_open_requests_end = until_open_requests_end
         self._wanted: dict[str, Adapter] = {}
+        self._named: dict[str, Adapter] = {}  # by the command
         self._copies: dict[str, tuple[Pin, copies.Folder]] = {}  # by the path that engines load
         self._removals: dict[str, asyncio.Task[None]] = {}
 
@@ -46,6 +47,12 @@ class WantedAdapters:
 
     def begin_with(self, adapters: dict[str, Adapter]) -> None:
         self._wanted = adapters
+        self._named = adapters
+
+    def take_command_of(self, candidate: EngineHandle) -> None:
+        self._wanted = self._wanted_in(candidate)
+        self._named = candidate.given.named_adapters or {}
+        candidate.given.named_adapters = None
 
     async def pin(self, source: Input, environment: Mapping[str, str]) -> Location:
         """Each load gets a copy of its own."""
@@ -78,12 +85,12 @@ class WantedAdapters:
             self._wanted[change.name] = change.adapter
 
     def is_behind(self, engine: EngineHandle) -> bool:
-        return self._wanted != engine.given.adapters
+        return self._wanted_in(engine) != engine.given.adapters
 
     async def give_to(self, engine: EngineHandle) -> None:
         """An adapter that cannot be loaded raises an alert, and the engine serves without it."""
         async with engine.given.lock:
-            wanted = self._wanted
+            wanted = self._wanted_in(engine)
             if wanted == engine.given.adapters or not engine.is_ready:
                 return
             command = engine.links.ask_server(operations.SetAdapters(wanted))
@@ -96,6 +103,13 @@ class WantedAdapters:
             if problems:
                 named = "; ".join(f"{name!r}: {why!r}" for name, why in problems.items())
                 self._alerts.set("adapters", f"{engine.id} could not load the LoRA adapter {named}")
+
+    def _wanted_in(self, engine: EngineHandle) -> dict[str, Adapter]:
+        if engine.given.named_adapters is None:
+            return self._wanted
+        held = self._wanted.items()
+        of_clients = {name: adapter for name, adapter in held if self._named.get(name) != adapter}
+        return of_clients | engine.given.named_adapters
 
     def _remove_if_unused(self, path: str) -> None:
         if path in self._removals:

@@ -21,6 +21,11 @@ class WantedSettings:
     def unrepeatable(self) -> list[str]:
         return [setting.about for setting in self._wanted.values() if setting.call is None]
 
+    @property
+    def may_pause(self) -> bool:
+        """Whether a promoted engine may have been told to run no request."""
+        return any(setting.call and not setting.while_parked for setting in self._wanted.values())
+
     def change(self, change: SettingChanged) -> None:
         self._wanted.pop(change.subject, None)
         if change.setting:

@@ -9,6 +9,8 @@ from llm_recover.contract.client_state import Adapter, Setting
 @dataclass
 class GivenState:
     adapters: dict[str, Adapter] | None = None  # None if they are not known
+    # For the candidate of a reload: those that its own command names.
+    named_adapters: dict[str, Adapter] | None = None
     missing_adapters: list[str] = field(default_factory=list)
     settings: dict[str, Setting] = field(default_factory=dict)  # by subject
     missing_settings: dict[str, str] = field(default_factory=dict)  # what each subject is about

@@ -17,6 +17,7 @@ from llm_recover.contract.kv_events import KvEvents
 from llm_recover.contract.plans import RankPlan, Source
 from llm_recover.contract.roles import Role
 from llm_recover.errors import RecoverError
+from llm_recover.gms.protocol import SetKey
 from llm_recover.policy.events import Cause
 from llm_recover.policy.symptoms import Symptoms
 from llm_recover.supervisor.engines.given import GivenState
@@ -25,7 +26,7 @@ from llm_recover.supervisor.engines.link import Link
 from llm_recover.supervisor.engines.links import Links
 from llm_recover.supervisor.engines.process_tree import ProcessTree
 from llm_recover.supervisor.engines.scratch import Scratch
-from llm_recover.supervisor.engines.witness import Witness
+from llm_recover.supervisor.engines.witness import Witness, describe_end
 from llm_recover.system import scarcity, tasks, tracebacks
 from llm_recover.system.processes import is_outside, peek_exit_status
 from llm_recover.system.waiting import running_sleep, running_timeout
@@ -72,6 +73,7 @@ class EngineHandle:
         self.links = Links()
         self.given = GivenState()
         self.plans: list[RankPlan] = []  # as it has reported them
+        self.written_sets: list[SetKey] = []
         self.steps_elsewhere: dict[str, dict[int, int]] = {}
         self.start_seconds: float | None = None
         self.failure: str | None = None  # unless it was ended on purpose
@@ -168,6 +170,8 @@ class EngineHandle:
                 with suppress(OSError):
                     pids += self.tree.members()
             self.symptoms = self._witness.symptoms(pids, has_hung)
+            if self.symptoms.exit_status is not None and reason.endswith((" died", " exited")):
+                reason += describe_end(self.symptoms)
             with tasks.must_not_fail():
                 self._observer.engine_failed(self, cause, reason)
 
@@ -246,6 +250,8 @@ class EngineHandle:
     def _receive(self, link: Link, message: control.ToSupervisor) -> None:
         if isinstance(message, control.Leftover):
             self._leftovers.append(Path(message.path))
+        if isinstance(message, control.WritesWeights):
+            self.written_sets.append(message.key)
         if self.is_dead:
             return
         match message:

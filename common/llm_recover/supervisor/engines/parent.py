@@ -30,6 +30,7 @@ class Parent:
         self._modules = list(modules)
         self._tree: ProcessTree | None = None
         self._channel: AsyncChannel[messages.Born | messages.Declined] | None = None
+        self._program: list[str] = []
         self._has_forked = False
         self._turn = asyncio.Lock()
 
@@ -51,6 +52,10 @@ class Parent:
             logger.info("%s is no Python program, so each engine does its own imports", words[0])
             return False
         async with self._turn:
+            program = [*command.interpreter, *command.first_on_path()]
+            if program != self._program:  # a reload may be to another environment
+                await self.close()
+                self._program = program
             try:
                 if self._tree is None:
                     await self._start(command, environment, own_variables)

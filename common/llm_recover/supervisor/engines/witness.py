@@ -53,3 +53,17 @@ class Witness:
         now = out_of_memory.count_kills()
         earlier = [count for count in self._memory_kills if count is not None]
         return now is not None and any(count < now for count in earlier)
+
+
+def describe_end(symptoms: Symptoms) -> str:
+    """To follow "it died"."""
+    if symptoms.is_out_of_memory:
+        return ", killed for lack of memory"
+    assert symptoms.exit_status is not None
+    if symptoms.exit_status < 0:
+        return f" of {signal_name(-symptoms.exit_status)}"
+    return f" with status {symptoms.exit_status}"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

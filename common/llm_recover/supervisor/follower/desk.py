@@ -4,13 +4,15 @@ import asyncio
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 import msgspec
 
+from llm_recover.contract import control
 from llm_recover.contract.pins import Input, Location
 from llm_recover.contract.status import Status
 from llm_recover.errors import RecoverError
-from llm_recover.supervisor.desk import Desk
+from llm_recover.supervisor.desk import NOT_OVER_HOSTS, Desk
 from llm_recover.supervisor.follower.copies import Copies, OtherCheckpointError
 from llm_recover.supervisor.follower.parts import Parts
 from llm_recover.supervisor.hosts import messages
@@ -45,7 +47,10 @@ class FollowersDesk(Desk):
             raise RecoverError(reason)
         return self._as_seen_here(await self._parts.line.ask(messages.FailOver(timeout)))
 
-    async def locate(self, source: Input) -> Location:
+    def reload(self, request: control.Reload) -> NoReturn:
+        raise RecoverError(NOT_OVER_HOSTS)
+
+    async def locate(self, source: Input, engine: str) -> Location:
         try:
             return await self.copies.locate(source)
         except OtherCheckpointError as error:

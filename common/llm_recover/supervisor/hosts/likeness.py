@@ -1,19 +1,16 @@
 """Whether two hosts run the same software with the same command. Only digests of values travel."""
 
 import hashlib
-import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib import metadata
 
 from msgspec import Struct
 
+from llm_recover.contract.flags import values_by_flag
 from llm_recover.contract.loaded import differing
 from llm_recover.contract.plugin import EnginePlugin, Service
 from llm_recover.errors import UsageError
-
-_FLAG = re.compile(r"(--?[A-Za-z][^\s=]*)(?:=(.*))?", re.DOTALL)
-_BEFORE_ANY_FLAG = "the model"
 
 
 class Likeness(Struct, frozen=True):
@@ -38,17 +35,8 @@ def likeness_of(plugin: EnginePlugin, service: Service) -> Likeness:
 
 
 def digests_of_flags(words: Sequence[str], left_out: Collection[str]) -> dict[str, str]:
-    """Their order does not count, nor whether a value follows a space or an equals sign."""
-    values: dict[str, list[str]] = {}
-    flag = _BEFORE_ANY_FLAG
-    for word in words:
-        if match := _FLAG.fullmatch(word):
-            flag = match[1]
-            values[flag] = [] if match[2] is None else [match[2]]  # the last one counts
-        else:
-            values.setdefault(flag, []).append(word)
     return {
         flag: hashlib.sha256(ascii(given).encode()).hexdigest()
-        for flag, given in values.items()
+        for flag, given in values_by_flag(words).items()
         if flag.partition(".")[0] not in left_out
     }

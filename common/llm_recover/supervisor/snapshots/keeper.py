@@ -1,5 +1,6 @@
 """A replica's snapshot: what it needs of the machine, and the jobs that take and restore it."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable
 
@@ -84,9 +85,12 @@ class SnapshotKeeper:
         where = Whereabouts(inputs.ours, hub_environment=inputs.hub_environment)
         wanted = Wanted(key, facts, gpus, where, dependencies.movable_folders(service))
         choice = SnapshotChoice(store, wanted, options.snapshot_limit)
-        await choice.choose()
         tools = SnapshotTools(criu, inputs, options, gms, run_dir.control_socket, needs_job)
         return cls(tools, choice, PlainImages(run_dir.real))
+
+    async def choose(self) -> None:
+        """At a replica's start. That of a reload has no snapshot until it takes one."""
+        await self._choice.choose()
 
     @property
     def rules(self) -> SnapshotRules:
@@ -146,6 +150,11 @@ class SnapshotKeeper:
     def reject(self, reason: str) -> None:
         self._plain.drop()
         self._choice.reject(reason)
+
+    async def retire(self, reason: str) -> None:
+        """No later start restores its snapshot."""
+        await self._plain.close()
+        await asyncio.to_thread(self._choice.retire, reason)
 
     async def close(self) -> None:
         await self._plain.close()

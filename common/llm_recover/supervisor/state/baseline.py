@@ -53,6 +53,14 @@ class Baseline:
         self.plans = plans
         self.checksums = []
 
+    def become(self, other: "Baseline") -> None:
+        """That of a reload."""
+        if [plan.key for plan in other.weights] != [plan.key for plan in self.weights]:
+            self.checksums = []
+        self.plans = other.plans
+        self.canary = other.canary
+        self.loaded = other.loaded
+
     def clear(self) -> None:
         self.plans = []
         self.canary = None

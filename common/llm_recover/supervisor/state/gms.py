@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from llm_recover.contract.plans import WeightsPlan
 from llm_recover.contract.status import GmsStatus
 from llm_recover.errors import GmsError, RecoverError
 from llm_recover.gms import client
+from llm_recover.gms.protocol import SetKey
 from llm_recover.options import Options
 from llm_recover.supervisor.state.hold import Hold
 from llm_recover.supervisor.state.kv_hold import KvHold
@@ -113,6 +114,12 @@ class Gms:
             for path in self.sockets:
                 for device in corrupt_devices:
                     await _evict(path, device=device)
+
+    async def evict_unused(self, keys: Iterable[SetKey]) -> None:
+        """Those of these sets that nobody leases, which leaves ours."""
+        for key in set(keys):
+            for path in self.sockets:
+                await _evict(path, key.fingerprint, key.device)
 
     async def let_go(self) -> None:
         """Of the weights, as the end of this supervisor would: a shared server keeps them."""

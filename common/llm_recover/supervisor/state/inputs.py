@@ -33,7 +33,8 @@ class Inputs:
         store: Path,
         ours: Collection[Path],
     ) -> None:
-        self.command = list(command)
+        self.typed_command = list(command)
+        self.command = list(command)  # with the copy of its --config
         self.environment = dict(environment)
         self.hub_environment = dict(environment)
         if service.hub_token:

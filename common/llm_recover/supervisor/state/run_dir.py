@@ -16,9 +16,11 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from llm_recover.contract.failures import FailureRecord
 from llm_recover.contract.plugin import Endpoint
 from llm_recover.errors import UsageError
 from llm_recover.gms.fingerprint import fingerprint
+from llm_recover.supervisor.state import failure_files
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +86,12 @@ class RunDir:
         else:
             self.real = registry() / str(endpoint.port)
             self.path = self.real
+        self._failures = self.real / failure_files.FOLDER
+        if not chosen:  # that is temporary
+            is_by_port = self.real.name == str(endpoint.port)
+            name = self.real.name if is_by_port else _short_name(str(endpoint))
+            self._failures = failure_files.default_root() / name
+        self._last_served = ""  # the output of the last engine that failed while it served
         self._lock = _make_and_lock(self.real)
         self._turn = threading.Lock()
         self._is_closed = False
@@ -97,11 +105,21 @@ class RunDir:
     def scratch(self, engine: str) -> Path:
         return self.path / f"{engine}.run"
 
-    def keep_failure(self, output: str, engine: str, reason: str) -> None:
+    def keep_record(self, record: FailureRecord) -> None:
+        """It blocks."""
+        failure_files.write(self._failures, record)
+
+    def keep_failure(self, output: str, engine: str, reason: str, has_served: bool) -> None:
+        """A shadow's follows that of the last engine that served, and does not replace it."""
+        text = f"{output}{engine} failed: {reason}\n"
+        if has_served:
+            self._last_served = text
+        else:
+            text = self._last_served + text
         log = self.real / "last-failure.log"
         try:
             log.touch(mode=0o600)  # an engine that starts may print its keys
-            log.write_text(f"{output}{engine} failed: {reason}\n", errors="replace")
+            log.write_text(text, errors="replace")
         except OSError as error:
             logger.warning("could not keep the output of %s: %s", engine, error)
 

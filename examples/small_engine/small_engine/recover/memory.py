@@ -3,6 +3,7 @@
 import logging
 
 import torch
+from msgspec import structs
 from torch import nn
 
 from llm_recover.contract.kv import KvVerdict
@@ -52,8 +53,8 @@ class CacheMemory:
         if self._is_gpu and not self._inherited:
             return self._make_step_and_measure(model, weight_bytes)
         self.kv.back_warm_up_pages()
-        plan = self._inherited or KvPlan(self.layout.nbytes, self.layout.slots)
-        return self._warmed_up_step(model), plan
+        plan = self._inherited or KvPlan(self.layout.nbytes, 0)
+        return self._warmed_up_step(model), structs.replace(plan, blocks=self.layout.slots)
 
     def map_all(self, timeout: float) -> None:
         self._pages.map(timeout)
@@ -99,7 +100,10 @@ class CacheMemory:
         kv_bytes = self.layout.nbytes
         budget.require(kv_bytes, "Lower --kv-cache-size or --max-model-len")
         logger.info("Memory budget: %s", budget.summary(kv_bytes, kv_alone=kv_bytes))
-        return step, KvPlan(kv_bytes, self.layout.slots, budget.shadow_allocator_limit)
+        plan = KvPlan(kv_bytes, self.layout.slots, budget.shadow_allocator_limit)
+        return step, structs.replace(
+            plan, shadow_bytes=budget.per_shadow, kv_bytes=kv_bytes, kv_bytes_alone=kv_bytes
+        )
 
     def _used_outside_allocator(self) -> int:
         free, total = torch.cuda.mem_get_info(self._device)

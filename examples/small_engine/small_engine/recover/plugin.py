@@ -31,7 +31,7 @@ def activate(args: argparse.Namespace) -> lifeline.Lifeline | None:
     """Join the supervisor that started this process, become one, or stay stock (None)."""
     if is_supervised():
         return lifeline.join(Role.SERVER)
-    if options.is_on(options.STOCK_VARIABLE, os.environ):
+    if options.is_switched_off(os.environ):
         return None
     if args.enable_recover or options.is_on(options.ENABLE_VARIABLE, os.environ):
         hand_over_to_supervisor()

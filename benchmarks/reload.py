@@ -1,0 +1,74 @@
+"""The longest pause in 16 streams at a reload, against that at a failover.
+
+Runs on the CPU. Exits with status 1 if the target is missed. Run nothing else meanwhile.
+"""
+
+import argparse
+import functools
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+from benchmarks.measures.timing import say
+from harness import engines, reloads
+from harness.checkpoints import write_llama
+from harness.engines import Protected
+
+TOKENS = 400
+MAX_EXCESS_SECONDS = 0.1
+_FLAGS = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
+_CONTEXT_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length"}
+
+
+def longest_pause(replica: Protected, change: Callable[[], object], **identity: str) -> float:
+    """Among the streams that spanned the change of engine, and at that moment."""
+    replica.wait_for("parked")
+    earlier = len(replica.status().recoveries)
+
+    def change_and_recover() -> float:
+        change()
+        return replica.wait_for_recovery(earlier + 1).ended_at - time.time() + time.perf_counter()
+
+    changed_at, by_client = reloads.under_streams(replica, TOKENS, change_and_recover, **identity)
+    answers = [answer for each in reloads.without_refusals(by_client) for answer in each]
+    reloads.texts_of(answers)
+    gaps = [gap for answer in answers for gap in zip(answer.times, answer.times[1:], strict=False)]
+    return max((end - begin for begin, end in gaps if begin < changed_at < end), default=0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=engines.ENGINES, default="vllm")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    kind = engines.ENGINES[arguments.engine]
+    flags = *kind.cpu_flags, _FLAGS[kind.name], str(reloads.STREAMS)
+    flags += ("--max-total-tokens", "16384") if kind is engines.SGLANG else ()
+    at_failovers = []
+    at_reloads = []
+    with tempfile.TemporaryDirectory() as name:
+        write_llama(model := Path(name) / "model", context=4096)
+        with Protected(kind, Path(name), *flags, model=model, via=kind.supervisor) as replica:
+            identity = {"key": engines.API_KEY, "name": engines.NAME}
+            for number in range(1, arguments.rounds + 1):
+                at_failovers.append(longest_pause(replica, replica.kill_primary, **identity))
+                new = {"key": f"key-{number}", "name": f"name-{number}"}
+                changes = "--api-key", new["key"], "--served-model-name", new["name"]
+                context = _CONTEXT_FLAGS[kind.name], 1024 + 256 * number
+                reload = functools.partial(
+                    replica.reload, "--", *replica.command, *changes, *context
+                )
+                at_reloads.append(longest_pause(replica, reload, **identity))
+                identity = new
+                say(f"failover {at_failovers[-1]:.3f} s, reload {at_reloads[-1]:.3f} s")
+    excess = median(at_reloads) - median(at_failovers)
+    print(f"A failover: {median(at_failovers) * 1e3:.0f} ms; a reload: {excess * 1e3:+.0f} ms")
+    if excess > MAX_EXCESS_SECONDS:
+        sys.exit(f"MISSED: {MAX_EXCESS_SECONDS * 1e3:.0f} ms")
+
+
+if __name__ == "__main__":
+    main()
