@@ -21,6 +21,7 @@ from llm_recover.gms.protocol import Want
 from llm_recover.memory.weights import WeightRegion
 from llm_recover.pytorch import RecoverError, SharedWeights
 from llm_recover.system import host_memory
+from llm_recover.system.units import format_bytes
 from tests.device.models import MIB, Fused, parameter, random_bytes, table_of
 
 TABLES = {}
@@ -179,6 +180,19 @@ def test_the_model_of_a_reload_shares_the_weights_that_are_equal(start, device, 
     assert_processed(successor, seed)
     assert_processed(start(Source(device)), seed)
     assert holds(first.weight, 0)
+
+
+def test_a_slab_is_not_kept_for_the_few_weights_in_it_that_are_equal(start, device):
+    def process(model):
+        Quantised.process(model)
+        model.norm = torch.nn.Parameter(torch.ones(64, device=device), requires_grad=False)
+
+    first = start(Source(device, process=process))
+    successor = start(Source(device, seed=7, process=process), succeeds=first)
+    assert sum(slab.size for slab in successor.slabs) <= sum(slab.size for slab in first.slabs) + (
+        2 * MIB if device == "cuda" else 0
+    )
+    assert successor.norm.eq(1).all()
 
 
 def test_a_successors_tables_of_addresses_point_at_the_shared_weights(start, device):

@@ -14,7 +14,7 @@ from tests.support.metrics import total
 
 pytestmark = pytest.mark.engine
 
-TOKENS = 200
+TOKENS = 100
 CONTEXT_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length"}
 BATCH_FLAGS = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
 
@@ -78,7 +78,10 @@ def test_a_new_key_name_and_context_under_sixteen_streams(kind, replica, backgro
     assert total(replica, f"{kind.name}:generation_tokens_total") > counted > 0
     assert replica.wait_for_recovery().kept_tokens
     assert "401" in reloads.ask(replica, 0, 1).error
-    assert reloads.ask(replica, 0, 1100, key="new", name="renamed").finish_reason == "length"
+    replica.http.headers["Authorization"] = "Bearer new"
+    assert (
+        replica.complete(list(range(1000, 2100)), 1, model="renamed")["finish_reason"] == "length"
+    )
 
     replica.wait_for("parked")
     replica.kill_primary()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable
 
 from llm_recover.contract import control, operations
@@ -18,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 # Without a client's answer by then, the new engine is asked for one. Sooner would lengthen a pause.
 _CLIENTS_TURN_SECONDS = 1
-_QUOTED_LINES = 8
+_ERROR = re.compile(r"(error|exception): ", re.IGNORECASE)
+_QUOTED_LINES = 4
 _LONGEST_QUOTED_LINE = 500
 _POLL_SECONDS = 0.005
 
@@ -162,6 +164,9 @@ class Reloading:
             return f"the replica has stopped: {trial.failure or self._replica.ending}"
         explanation = f"the old command serves on, since {trial.failure}"
         if trial.candidate and trial.candidate.failure:
-            lines = trial.candidate.last_output.splitlines()[-_QUOTED_LINES:]
+            lines = trial.candidate.last_output.splitlines()
+            # Libraries go on printing as the process ends.
+            last_error = max((n for n, line in enumerate(lines) if _ERROR.search(line)), default=-1)
+            lines = (lines[: last_error + 1] or lines)[-_QUOTED_LINES:]
             explanation += "".join(f"\n  {line[:_LONGEST_QUOTED_LINE]}" for line in lines)
         return explanation
