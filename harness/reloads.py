@@ -20,7 +20,8 @@ def ask(replica, number, tokens, key=API_KEY, name=NAME):
 
 
 def texts_of(answers):
-    assert [answer.error for answer in answers if answer.finish_reason != "length"] == []
+    broken = [answer for answer in answers if answer.finish_reason != "length"]
+    assert not broken, broken[0]
     return ["".join(answer.pieces) for answer in answers]
 
 

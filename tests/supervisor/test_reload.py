@@ -4,6 +4,7 @@ import json
 import random
 import signal
 import subprocess
+import threading
 import time
 
 import pytest
@@ -271,3 +272,30 @@ def test_kills_at_seeded_moments_leave_a_protected_replica_with_one_command(star
         stream(replica, model=name)
     replica.wait_for("parked")
     assert outcomes == {0, 1}
+
+
+def test_no_request_fails_or_mixes_two_commands_in_many_reloads_under_load(
+    start, model, background
+):
+    replica = start()
+    is_over = threading.Event()
+
+    def keep_asking():
+        templates = set()
+        for _ in range(10_000):
+            if is_over.is_set():
+                break
+            (template,) = {
+                event["template"] for event in stream(replica, templated=True, seconds=0.01)
+            }
+            templates.add(template)
+        return templates
+
+    clients = [background(keep_asking) for _ in range(16)]
+    try:
+        for number in range(6):
+            (model / "template.txt").write_text(str(number // 2))  # every other time it is the same
+            assert replica.reload().returncode == 0
+    finally:
+        is_over.set()
+    assert set.union(*(client.result() for client in clients)) >= {"old", "0", "1"}

@@ -52,7 +52,9 @@ class Keeper:
                 self._layout = Layout(self._pools.built, captured)
             except NotKeptError as error:
                 self._why_none_kept = str(error)
+        scratch = []  # the table of each request's slots, which grows with the context
         if self._layout:
+            scratch = [region for region in spans if region.address not in self._layout.addresses]
             region = KvRegion(captured.backend, self._layout.row_count * torch.int32.itemsize)
             device = self._pools.built[0].req_to_token_pool.req_to_token.device
             storage = storage_at(region.address, region.size, device)
@@ -60,7 +62,7 @@ class Keeper:
             spans[region] = [range(region.size)]
         # A prefill server that has mapped them could write there for an engine that has died.
         are_private = get_disagg().disaggregation_mode == "decode"
-        self._pages = KvPages(self._lifeline, spans, are_private)
+        self._pages = KvPages(self._lifeline, spans, are_private, scratch)
 
     def map_empty(self) -> None:
         self._pools.captured.map(self._pages)
