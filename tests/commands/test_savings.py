@@ -83,6 +83,8 @@ def test_a_failure_before_the_next_shadow_waits_for_it(savings):
         CLEAN.replace("1234.5", "1\u202f234.5"),
         CLEAN.replace("gpus,recovery_seconds", " GPUs , Recovery Seconds").replace("exit", "Exit"),
         f"Ausfälle, März,,\n,,,\n{CLEAN}\n,,,\n\n".encode("cp1252"),
+        CLEAN + "Total,,11,1426.75\n",
+        CLEAN.replace("2026-03-13 10:00:00", "46094.4166666667"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         "".join(f",{line},\n" for line in CLEAN.splitlines()),
         CLEAN.replace("2026-03-13 10:00:00", "13.03.2026 10:00"),

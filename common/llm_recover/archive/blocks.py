@@ -47,20 +47,24 @@ def _worth_compressing(stored: int, size: int) -> bool:
     return 8 * stored < 7 * size
 
 
-def _pack_block(block: bytes) -> bytes:
+def _pack_block(block: bytes, is_thorough: bool) -> bytes:
     if _ZEROS.startswith(block):
         return b""
-    compressed: bytes = lz4.block.compress(block, store_size=False)
+    mode = "high_compression" if is_thorough else "default"
+    compressed: bytes = lz4.block.compress(block, mode, compression=1, store_size=False)
     return compressed if _worth_compressing(len(compressed), len(block)) else block
 
 
-def pack(data: bytes, compress: bool) -> tuple[Run, bytes]:
-    """A run at offset 0, and the bytes to store for it."""
+def pack(data: bytes, compress: bool, is_thorough: bool = False) -> tuple[Run, bytes]:
+    """A run at offset 0, and the bytes to store for it.
+
+    To be thorough takes four times as long, and makes a Python heap a sixth smaller.
+    """
     stored = data
     sizes = None
     if compress:
         starts = range(0, len(data), BLOCK_BYTES)
-        blocks = [_pack_block(data[start : start + BLOCK_BYTES]) for start in starts]
+        blocks = [_pack_block(data[start : start + BLOCK_BYTES], is_thorough) for start in starts]
         if sum(map(len, blocks)) < len(data):
             stored = b"".join(blocks)
             sizes = [len(block) for block in blocks]

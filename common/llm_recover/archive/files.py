@@ -53,9 +53,10 @@ def create_private(path: Path) -> BinaryIO:
 class ArchiveWriter:
     """Several threads may each write a stream at the same time."""
 
-    def __init__(self, path: Path, compress: bool) -> None:
+    def __init__(self, path: Path, compress: bool, is_thorough: bool = False) -> None:
         self._path = path
         self._compress = compress
+        self._is_thorough = is_thorough
         self._data = create_private(path.with_suffix(".data"))
         self._pool = ThreadPoolExecutor(_WORKERS)
         self._appending = threading.Lock()
@@ -84,7 +85,7 @@ class ArchiveWriter:
         self._data.close()
 
     def _pack(self, chunk: bytes) -> tuple[Run, bytes]:
-        return blocks.pack(chunk, self._compress)
+        return blocks.pack(chunk, self._compress, self._is_thorough)
 
 
 class ArchiveReader:

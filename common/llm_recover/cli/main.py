@@ -1,6 +1,7 @@
 """The subcommands. Each imports late, so that the long-lived supervisor loads only what it uses."""
 
 import argparse
+import json
 import math
 import os
 import signal
@@ -285,7 +286,7 @@ def savings(
         if plot:
             plotting.draw(rows, pause, plot.expanduser())
     if as_json:
-        print(msgspec.json.encode(found).decode())
+        print(json.dumps(msgspec.to_builtins(found)))
     else:
         print_savings(found)
 

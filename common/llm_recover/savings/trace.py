@@ -3,9 +3,11 @@
 import csv
 import io
 import math
+import operator
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ MAX_BYTES = 1 << 30
 
 _NEEDED = ("gpus", "recovery_seconds")
 _OPTIONAL = ("time", "kind", "replica")
+_TOTALS = ("total", "total:", "totals", "grand total", "sum")  # a row that begins so is left out
 _SEPARATORS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SPACES = re.compile(r"[\s'\u2019]")  # between groups of digits
@@ -28,6 +31,10 @@ _GROUPED = {
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # about one, or about a thousand
 _DATE = re.compile(r"(\d{1,4})([./-])(\d{1,2})\2(\d{1,4})[ ,T]*(.*)")
 _CLOCK = re.compile(r"(?:(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))? *([ap]m)?)?", re.IGNORECASE)
+_LONGEST_NUMBER = 100
+_SPREADSHEET_DAYS = range(30_000, 80_000)
+_SPREADSHEET_DAY_OF_1970 = 25_569
+_EPOCH = datetime(1970, 1, 1)
 _UNIX_SECONDS = range(10**8, 10**11)
 _UNIX_MILLISECONDS = range(10**11, 10**14)
 
@@ -74,7 +81,7 @@ def _text_of(path: Path) -> str:
     text = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
     if text is None:
         raise ValueError("it is no text; save it as CSV in UTF-8")
-    return str(text)
+    return unicodedata.normalize("NFKC", str(text))
 
 
 def _table(text: str) -> tuple[str, list[_Row]]:
@@ -103,26 +110,28 @@ def _rows(lines: io.StringIO, separator: str, names: list[str], header: int) -> 
     width = len(names)
     while not names[width - 1]:
         width -= 1
-    places = [names.index(name) if name in names else -1 for name in wanted]
+    pick = operator.itemgetter(*(names.index(name) if name in names else -1 for name in wanted))
     reader = _reader(lines, separator)
     last_line = header
     for cells in reader:
         line = last_line + 1
         last_line = header + reader.line_num
-        if not "".join(cells).strip():
+        cells = [cell.strip() for cell in cells]
+        first = next(filter(None, cells), None)
+        if first is None or first.lower() in _TOTALS:
             continue
-        if "".join(cells[len(names) :]).strip() or _is_split_number(cells, width):
+        if len(cells) > width and (any(cells[len(names) :]) or _is_split_number(cells[width])):
             raise ValueError(
                 f"line {line}: it has more cells than the header; a number with a decimal comma "
                 "needs quotes, or another separator"
             )
         cells += [""] * len(names)  # for a short row, and for a column that is not there
-        yield _Row(line, *(cells[place].strip() for place in places))
+        yield _Row(line, *pick(cells))
 
 
-def _is_split_number(cells: list[str], width: int) -> bool:
+def _is_split_number(cell: str) -> bool:
     """Under a column without a name, a remark is harmless."""
-    return width < len(cells) and cells[width].strip().isdecimal()
+    return cell.isdecimal()
 
 
 def _decimal_mark(rows: list[_Row], separator: str) -> str:
@@ -151,11 +160,13 @@ def _failure(row: _Row, mark: str, is_day_first: bool | None, has_times: bool) -
         time = _time(row.time, is_day_first) if has_times else None
     except ValueError as error:
         raise ValueError(f"line {row.line}: {error}") from None
-    return Failure(gpus, seconds, time, row.kind.lower(), row.replica)
+    return Failure(gpus, seconds, time, row.kind.lower().rstrip("."), row.replica)
 
 
 def _number(column: str, cell: str, mark: str) -> float:
-    text = cell if cell.isdecimal() else _SPACES.sub("", cell)
+    if len(cell) < _LONGEST_NUMBER and cell.replace(mark, "", 1).isdecimal():  # as nearly all are
+        return float(cell.replace(mark, "."))
+    text = _SPACES.sub("", cell)
     if _GROUPED[mark].fullmatch(text):
         text = text.replace(".,".replace(mark, ""), "")
     text = text.replace(",", ".")  # files that were pasted together may have both marks
@@ -174,16 +185,20 @@ def _is_day_first(rows: list[_Row]) -> bool | None:
 
 
 def _time(cell: str, is_day_first: bool | None) -> float:
-    if _PLAIN.fullmatch(digits := cell.replace(",", ".")) and math.isfinite(float(digits)):
-        if int(float(digits)) in _UNIX_SECONDS:
-            return float(digits)
-        if int(float(digits)) in _UNIX_MILLISECONDS:
-            return float(digits) / 1000
+    digits = cell.replace(",", ".")
+    if len(cell) < _LONGEST_NUMBER and digits.replace(".", "", 1).isdecimal():
+        number = float(digits)
+        if int(number) in _SPREADSHEET_DAYS:
+            return round((number - _SPREADSHEET_DAY_OF_1970) * timedelta(days=1).total_seconds())
+        if int(number) in _UNIX_SECONDS:
+            return number
+        if int(number) in _UNIX_MILLISECONDS:
+            return number / 1000
     try:
         moment = datetime.fromisoformat(cell.upper().removesuffix(" UTC"))
     except ValueError:
         moment = _local_form(cell, is_day_first)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
 
 
 def _local_form(cell: str, is_day_first: bool | None) -> datetime:

@@ -121,7 +121,6 @@ async def _lead(
     cleanup.push_async_callback(desk.close)
     cleanup.push_async_callback(replica.stop)
     cleanup.push_async_callback(replica.software.close)
-    replica.software.begin(launcher)
     if hosts and membership:
         door = Door(hosts, certificate, membership.admit)
         await door.open()

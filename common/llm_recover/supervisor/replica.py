@@ -230,6 +230,7 @@ class Replica(Host):
         if self.trial is None:  # a candidate may have other weights
             self._record_checksums(engine)
         if rung is None:
+            self.software.begin(self.launcher)  # not sooner, where it would slow a restore
             logger.info("%s is serving on %s", engine.id, self.launcher.service.endpoint)
             return
         self._make_the_killed_step_aside()

@@ -116,7 +116,7 @@ def main(mode: str, listener: str, path: str, setting: str) -> None:
     helper.keep_freed_memory()
     criu, _ = socket.socket(fileno=int(listener)).accept()
     if mode == "capture":
-        capture(criu, ArchiveWriter(Path(path), compress=setting == "lz4"))
+        capture(criu, ArchiveWriter(Path(path), compress=setting == "lz4", is_thorough=True))
     else:
         serve(criu, ArchiveReader(Path(path), index_checksum=setting))
 

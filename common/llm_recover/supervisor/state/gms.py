@@ -67,10 +67,13 @@ class Gms:
         return GmsStatus(None if is_dead else self._pid, sum(sizes.values()))
 
     async def watch(self) -> None:
-        while True:
+        """The replica's own server so starts while the supervisor is still getting ready."""
+        if not self._is_own:
             await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
+        while True:
             with suppress(RecoverError):  # it is in the alert
                 await self._check()
+            await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
 
     async def ensure_running(self) -> None:
         """After the death of a server, its successor has the same pages when this returns.
