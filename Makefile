@@ -25,6 +25,7 @@ test: lint env-vllm-previous env-sglang try-programs .tools/neighbours/.installe
 test-long: .venv-vllm/.dev env-vllm-previous env-sglang try-programs .tools/neighbours/.installed \
 		.tools/ray/.installed
 	-$(MAKE) .tools/verbs/lib
+	-$(MAKE) .tools/kubernetes/bin
 	$(PYTEST) -m long
 
 check: lint
@@ -71,6 +72,11 @@ criu: .tools/criu
 .tools/ray/.installed: requirements/ray.txt .venv-vllm/.installed
 	$(UV) pip install --quiet --python .venv-vllm --target $(@D) --no-deps -r $<
 	touch $@
+
+# A real API server, for the manifests.
+.tools/kubernetes/bin:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+		kubernetes-server kubernetes-client etcd
 
 # Mooncake links to these, even where it uses TCP.
 .tools/verbs/lib: tools/unpack-debian

@@ -73,7 +73,8 @@ class Connection(web.RequestHandler):
         """After a pause of this process, a request may be there that we have not yet read."""
         if self.transport is None or self.transport.is_closing():
             return
-        if self._request_in_progress or self._messages:
+        # Not `_request_in_progress`, which is set only a turn of the loop after a request is taken.
+        if self._waiter is None or self._waiter.done():
             return
         if self._loop.time() - self._answered_at < seconds:
             return
