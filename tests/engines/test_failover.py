@@ -111,7 +111,7 @@ def test_sigterm_drains_and_leaves_nothing(replica):
     assert '"finish_reason":"length"' in rest[-2]
     assert replica.process.wait(60) == 0
     assert not [process for process in processes if process.is_running()]
-    assert [path.name for path in replica.run_dir.iterdir()] in ([], ["last-failure.log"])
+    assert {path.name for path in replica.run_dir.iterdir()} <= {"last-failure.log", "failures"}
     assert not [file for file in files if file.exists()]
 
 

@@ -7,7 +7,6 @@ from collections.abc import Awaitable
 from contextlib import closing, suppress
 
 from llm_recover.contract import control
-from llm_recover.contract.control import VERSION
 from llm_recover.contract.kv_events import Announced, ListAnnounced
 from llm_recover.contract.pins import Location
 from llm_recover.contract.status import Status
@@ -20,9 +19,6 @@ from llm_recover.system.wire import AsyncChannel
 
 logger = logging.getLogger(__name__)
 
-_OTHER_RELEASE = (
-    "it has a release of llm-recover that cannot work with this one; restart the replica"
-)
 _PROGRESS_SECONDS = 0.1
 
 
@@ -39,8 +35,6 @@ async def serve_connection(desk: Desk, sock: socket.socket) -> None:
             logger.error("on the control socket: %s", error)
             return
         match opening:
-            case control.Join(engine) if engine in host.engines and opening.version != VERSION:
-                host.engines[engine].fail("exit", _OTHER_RELEASE)
             case control.Join(engine) if engine in host.engines:
                 await host.engines[engine].serve_lifeline(Link(opening, channel))
             case control.PinInput(source, engine):

@@ -14,6 +14,8 @@ _pids = itertools.count(2**22 + 1)  # above any real one
 
 
 class FakeLink:
+    version = control.VERSION
+
     def __init__(self, engine, role):
         self.role = role
         self.place = Place()

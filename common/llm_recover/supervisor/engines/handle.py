@@ -135,6 +135,8 @@ class EngineHandle:
         if await scarcity.retry_call(is_outside, link.pid, self.tree.pid):
             logger.warning("refused %s, which was not started as a part of %s", link, self.id)
             return
+        if link.version != control.VERSION:
+            self.fail("exit", "it has a release of llm-recover that cannot work with this one")
         if self.is_dead:
             return
         self.links.add(link)

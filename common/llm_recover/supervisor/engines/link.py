@@ -29,6 +29,7 @@ class Link:
     def __init__(self, join: control.Join, channel: AsyncChannel[control.ToSupervisor]) -> None:
         self.role = join.role
         self.place = join.place
+        self.version = join.version
         self.ranks = list(join.ranks)  # those whose weights it holds
         self.pid = unix.peer_of(channel.socket).pid
         self.ended = asyncio.Event()
