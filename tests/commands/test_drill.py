@@ -43,6 +43,7 @@ def test_a_pasted_command_passes_beside_its_live_replica(engine, env, scripted, 
     certificate.write_to_path(tmp_path / "cert.pem")
     live = scripted("--gms-socket", gms.socket, env={"TMPDIR": env["TMPDIR"]})
     live.wait_for("parked")
+    wait_until(lambda: live.status().shadow_cost.host_bytes)  # it is measured in the background
     before, sets = live.status(), gms.sets()
     command = [
         *("LLM_RECOVER=1", f"LLM_RECOVER_GMS_SOCKET={gms.socket}"),

@@ -17,7 +17,7 @@ def drill(command, env, *options, kills=1, program=BIN / "llm-recover"):
 
 
 def assert_passed(report, kills=1, path="shadow"):
-    assert (report.passed, report.problems) == (True, []), report.log
+    assert (report.passed, report.problems) == (True, []), (report.problems, report.log)
     assert (report.wrong_answers, report.failed_requests, report.left_behind) == (0, 0, [])
     assert [recovery["path"] for recovery in report.recoveries] == [path] * kills
     assert len(report.pause_seconds) == kills

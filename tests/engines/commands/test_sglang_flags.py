@@ -86,11 +86,9 @@ def test_each_declared_patch_is_placed_and_each_real_flag_is_reviewed():
 def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(tmp_path):
     # Stands for an SGLang in which one of our targets has moved.
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\n"
-        "if 'LLM_RECOVER_ENGINE_ID' in os.environ and 'sglang.launch_server' in sys.orig_argv:\n"
-        "    from sglang_recover import hooks\n"
-        "    hook = 'sglang_recover.leftovers.report'\n"
-        "    hooks.TARGETS[hook] = 'sglang.srt.entrypoints.http_server.moved'\n"
+        "from sglang_recover.coupling import COUPLING\n"
+        "patch = next(p for p in COUPLING.patches if p.replacement == 'leftovers.report')\n"
+        "vars(patch)['target'] = 'sglang.srt.entrypoints.http_server.moved'\n"
     )
     result = launch(tmp_path, "--enable-recover")
     assert result.returncode == 1

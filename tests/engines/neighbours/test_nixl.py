@@ -95,6 +95,8 @@ def test_a_kill_of_either_server_loses_no_request(release, model, tmp_path, back
         waiting[0].result()
         recovery = decode.wait_for_recovery()
         assert (recovery.path, recovery.kept_tokens >= len(PROMPT)) == ("shadow", True)
-        assert transfers(decode) == 0  # the prefill server may have used those blocks again
+        # The counter goes on from what was last read. The new engine has fetched nothing, since the
+        # prefill server may have used those blocks again.
+        assert transfers(decode) == 2
         assert_decodes(offered_by(prefill))
-        assert transfers(decode) == 1
+        assert transfers(decode) == 3
