@@ -189,10 +189,9 @@ def test_a_slab_is_not_kept_for_the_few_weights_in_it_that_are_equal(start, devi
 
     first = start(Source(device, process=process))
     successor = start(Source(device, seed=7, process=process), succeeds=first)
-    assert sum(slab.size for slab in successor.slabs) <= sum(slab.size for slab in first.slabs) + (
-        2 * MIB if device == "cuda" else 0
-    )
-    assert successor.norm.eq(1).all()
+    before, after = (sum(slab.size for slab in model.slabs) for model in (first, successor))
+    assert after <= before + (2 * MIB if device == "cuda" else 0)
+    assert successor.norm.cpu().eq(1).all()
 
 
 def test_a_successors_tables_of_addresses_point_at_the_shared_weights(start, device):

@@ -63,6 +63,7 @@ def reload_and_watch_weights(replica, background, *command):
 
 def test_a_new_key_name_and_context_under_sixteen_streams(kind, replica, background):
     weights = replica.status().gms.committed_bytes
+    replica.complete(list(range(1000, 1300)), 1)  # no stream is long enough to fill a block of vLLM
     counted = total(replica, f"{kind.name}:generation_tokens_total")
     new = "--api-key", "new", "--served-model-name", "renamed", CONTEXT_FLAGS[kind.name], 2048
     sizes, by_client = reloads.under_streams(

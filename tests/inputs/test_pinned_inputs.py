@@ -77,7 +77,7 @@ def test_files_may_change_move_and_vanish(scripted, tmp_path):
         f"{current}/weights.safetensors has changed",
     )
     shown = run(BIN / "llm-recover", "status", "--dir", replica.run_dir).stdout
-    assert f"The files on disk have moved on; a restart would take them up:\n  {config}" in shown
+    assert f"have moved on; `llm-recover reload` would take them up:\n  {config}" in shown
     ours = {
         folder
         for folder in set(registry().glob("pinned-*")) - copies_before

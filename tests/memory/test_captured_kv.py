@@ -41,7 +41,7 @@ def shapes_for(slots):
 
 def back(kv, shapes):
     """With pages of this process's own."""
-    lifeline = SimpleNamespace(assignment=SimpleNamespace(keep_kv=False))
+    lifeline = SimpleNamespace(place=0, assignment=SimpleNamespace(keep_kv=False))
     kv.map(KvPages(lifeline, kv.spans(shapes)))
     kv.initialise()
 

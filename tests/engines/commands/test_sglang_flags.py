@@ -86,9 +86,13 @@ def test_each_declared_patch_is_placed_and_each_real_flag_is_reviewed():
 def test_the_module_launcher_has_the_flag_and_a_hook_that_fails_stops_the_start(tmp_path):
     # Stands for an SGLang in which one of our targets has moved.
     (tmp_path / "sitecustomize.py").write_text(
-        "from sglang_recover.coupling import COUPLING\n"
-        "patch = next(p for p in COUPLING.patches if p.replacement == 'leftovers.report')\n"
-        "vars(patch)['target'] = 'sglang.srt.entrypoints.http_server.moved'\n"
+        "import os, sys\n"
+        "def move():\n"
+        "    from sglang_recover import hooks\n"
+        "    hook = 'sglang_recover.leftovers.report'\n"
+        "    hooks.TARGETS[hook] = 'sglang.srt.entrypoints.http_server.moved'\n"
+        "if 'llm_recover.engine.forking.parent' in sys.orig_argv:\n"
+        "    os.register_at_fork(after_in_child=move)\n"
     )
     result = launch(tmp_path, "--enable-recover")
     assert result.returncode == 1
