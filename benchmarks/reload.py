@@ -19,6 +19,9 @@ from harness.engines import Protected
 
 TOKENS = 400
 MAX_EXCESS_SECONDS = 0.1
+# Most of a pause is the prefill of the tokens that fill no block, which has 128 in vLLM on a CPU.
+# With the streams spread evenly over a block, there are as many of those at every moment.
+_STAGGER_TOKENS = 128 // reloads.STREAMS
 _FLAGS = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
 _CONTEXT_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length"}
 
@@ -30,13 +33,23 @@ def longest_pause(replica: Protected, change: Callable[[], object], **identity: 
 
     def change_and_recover() -> float:
         change()
-        return replica.wait_for_recovery(earlier + 1).ended_at - time.time() + time.perf_counter()
+        recovery = replica.wait_for_recovery(earlier + 1)
+        say(f"recovered in {recovery.seconds:.3f} s, with {recovery.kept_tokens} tokens kept")
+        return recovery.ended_at - time.time() + time.perf_counter()
 
-    changed_at, by_client = reloads.under_streams(replica, TOKENS, change_and_recover, **identity)
+    changed_at, by_client = reloads.under_streams(
+        replica, TOKENS, change_and_recover, stagger=_STAGGER_TOKENS, **identity
+    )
     answers = [answer for each in reloads.without_refusals(by_client) for answer in each]
     reloads.texts_of(answers)
     gaps = [gap for answer in answers for gap in zip(answer.times, answer.times[1:], strict=False)]
     return max((end - begin for begin, end in gaps if begin < changed_at < end), default=0)
+
+
+def kill_later(replica: Protected) -> None:
+    """About when a reload would hand over, so that the streams have come as far."""
+    time.sleep(replica.wait_for("parked").start_seconds)
+    replica.kill_primary()
 
 
 def main() -> None:
@@ -54,7 +67,8 @@ def main() -> None:
         with Protected(kind, Path(name), *flags, model=model, via=kind.supervisor) as replica:
             identity = {"key": engines.API_KEY, "name": engines.NAME}
             for number in range(1, arguments.rounds + 1):
-                at_failovers.append(longest_pause(replica, replica.kill_primary, **identity))
+                kill = functools.partial(kill_later, replica)
+                at_failovers.append(longest_pause(replica, kill, **identity))
                 new = {"key": f"key-{number}", "name": f"name-{number}"}
                 changes = "--api-key", new["key"], "--served-model-name", new["name"]
                 context = _CONTEXT_FLAGS[kind.name], 1024 + 256 * number
