@@ -22,8 +22,6 @@ MAX_EXCESS_SECONDS = 0.1
 # Most of a pause is the prefill of the tokens that fill no block, which has 128 in vLLM on a CPU.
 # With the streams spread evenly over a block, there are as many of those at every moment.
 _STAGGER_TOKENS = 128 // reloads.STREAMS
-_FLAGS = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
-_CONTEXT_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length"}
 
 
 def longest_pause(replica: Protected, change: Callable[[], object], **identity: str) -> float:
@@ -58,7 +56,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     kind = engines.ENGINES[arguments.engine]
-    flags = *kind.cpu_flags, _FLAGS[kind.name], str(reloads.STREAMS)
+    flags = *kind.cpu_flags, kind.batch_flag, str(reloads.STREAMS)
     flags += ("--max-total-tokens", "16384") if kind is engines.SGLANG else ()
     at_failovers = []
     at_reloads = []
@@ -71,7 +69,7 @@ def main() -> None:
                 at_failovers.append(longest_pause(replica, kill, **identity))
                 new = {"key": f"key-{number}", "name": f"name-{number}"}
                 changes = "--api-key", new["key"], "--served-model-name", new["name"]
-                context = _CONTEXT_FLAGS[kind.name], 1024 + 256 * number
+                context = kind.context_flag, 1024 + 256 * number
                 reload = functools.partial(
                     replica.reload, "--", *replica.command, *changes, *context
                 )

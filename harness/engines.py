@@ -32,6 +32,8 @@ class EngineKind:
     name: str
     switch: tuple[str, ...]  # turns recovery on
     cpu_flags: tuple[str, ...]
+    context_flag: str
+    batch_flag: str
     fault_flags: tuple[str, ...]
     worker_title: str
     lora_flags: tuple[str, ...]
@@ -71,6 +73,8 @@ VLLM = EngineKind(
         *("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"),
         *("--max-num-seqs", "8", "--kv-cache-memory-bytes", str(256 << 20)),
     ),
+    context_flag="--max-model-len",
+    batch_flag="--max-num-seqs",
     fault_flags=("--worker-extension-cls", "harness.vllm_faults.Faults"),
     worker_title="VLLM::Worker",
     lora_flags=("--enable-lora", "--max-lora-rank", "8"),
@@ -86,6 +90,8 @@ SGLANG = EngineKind(
         *("--max-total-tokens", "5760", "--max-running-requests", "8", "--sleep-on-idle"),
         *("--disable-overlap-schedule", "--grammar-backend", "none", "--enable-metrics"),
     ),
+    context_flag="--context-length",
+    batch_flag="--max-running-requests",
     fault_flags=(),  # it finds harness.sglang_faults by its entry point
     worker_title="sglang::scheduler",
     lora_flags=(

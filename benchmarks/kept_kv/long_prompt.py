@@ -13,14 +13,13 @@ from harness.engines import EngineKind
 
 PROMPT_TOKENS = 2000
 _ANSWER_TOKENS = 64
-_CONTEXT_FLAGS = {"vllm": ("--max-model-len", "4096"), "sglang": ("--context-length", "4096")}
 _TEXT = "".join(f"On day {day} the ship sailed {day * 7 % 90} miles north. " for day in range(300))
 
 
 def measure(kind: EngineKind, directory: Path) -> LongPrompt:
     model = engines.model_path()
     prompt = AutoTokenizer.from_pretrained(model).encode(_TEXT)[:PROMPT_TOKENS]
-    flags = *kind.cpu_flags, *_CONTEXT_FLAGS[kind.name]
+    flags = *kind.cpu_flags, kind.context_flag, "4096"
     setup = Setup(kind, model, flags, directory, can_snapshot=False)
     with setup.protected(shadows=1, snapshots=False) as replica:
         replica.wait_for("serving")

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from typing import NoReturn
 
-_OFF_WORDS = ("0", "false", "no", "off")
+OFF_WORDS = ("0", "false", "no", "off")
 
 
 def hand_over_if_asked(switch: str, server_module: str) -> None:
@@ -22,7 +22,7 @@ def hand_over_if_asked(switch: str, server_module: str) -> None:
     pairs = map(" ".join, itertools.pairwise(arguments))
     is_asked = not {switch, switch.replace(" ", "=")}.isdisjoint([*arguments, *pairs])
     wants_help = any(word.partition("=")[0] in ("-h", "--help") for word in arguments)
-    is_off = os.environ.get("LLM_RECOVER", "").strip().lower() in _OFF_WORDS
+    is_off = os.environ.get("LLM_RECOVER", "").strip().lower() in OFF_WORDS
     has_supervisor = "LLM_RECOVER_ENGINE_ID" in os.environ
     if is_server and is_asked and not (wants_help or is_off or has_supervisor):
         become_supervisor(os.environb)

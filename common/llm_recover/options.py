@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llm_recover.early import OFF_WORDS
 from llm_recover.errors import UsageError
 from llm_recover.gms.protocol import MAX_WAIT_SECONDS
 from llm_recover.system.units import MIB
@@ -19,9 +20,8 @@ CPU_VARIABLE = "LLM_RECOVER_CPU"
 _DESTINATION = "recover_"
 
 _ON_WORDS = ("1", "true", "yes", "on")
-_OFF_WORDS = ("0", "false", "no", "off")
-_SWITCH_WORDS = _ON_WORDS + _OFF_WORDS
-_NO_PATH_WORDS = (*_OFF_WORDS, "none", "null", "")
+_SWITCH_WORDS = _ON_WORDS + OFF_WORDS
+_NO_PATH_WORDS = (*OFF_WORDS, "none", "null", "")
 # Whoever writes a smaller number alone means gigabytes, megabytes or a share.
 _SMALLEST_SIZE_WITHOUT_UNIT = 16 * MIB
 

@@ -15,8 +15,6 @@ from tests.support.metrics import total
 pytestmark = pytest.mark.engine
 
 TOKENS = 100
-CONTEXT_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length"}
-BATCH_FLAGS = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +24,7 @@ def model(tmp_path_factory):
 
 
 def start(kind, directory, model, **options):
-    flags = *kind.cpu_flags, BATCH_FLAGS[kind.name], reloads.STREAMS
+    flags = *kind.cpu_flags, kind.batch_flag, reloads.STREAMS
     via = kind.supervisor
     return Protected(
         kind, directory, *flags, model=model, env=cpu_environment(), via=via, **options
@@ -65,7 +63,7 @@ def test_a_new_key_name_and_context_under_sixteen_streams(kind, replica, backgro
     weights = replica.status().gms.committed_bytes
     replica.complete(list(range(1000, 1300)), 1)  # no stream is long enough to fill a block of vLLM
     counted = total(replica, f"{kind.name}:generation_tokens_total")
-    new = "--api-key", "new", "--served-model-name", "renamed", CONTEXT_FLAGS[kind.name], 2048
+    new = "--api-key", "new", "--served-model-name", "renamed", kind.context_flag, 2048
     sizes, by_client = reloads.under_streams(
         replica,
         TOKENS,

@@ -34,8 +34,10 @@ class Changes:
     @property
     def why_requests_stay(self) -> str | None:
         """Why those in flight must finish on the old engine. Otherwise the new one resumes them."""
+        if reason := self.why_no_kv:
+            return reason
         if self.of_text:
-            return self.why_no_kv or f"a reload changed {self.of_text[0]}"
+            return f"a reload changed {self.of_text[0]}"
         if self.context and not self.has_longer_context:
-            return self.why_no_kv or f"a reload may have lowered {self.context}"
-        return self.why_no_kv
+            return f"a reload may have lowered {self.context}"
+        return None

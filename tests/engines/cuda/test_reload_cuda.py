@@ -10,7 +10,6 @@ from harness.engines import ENGINES, SGLANG, Protected, gpu_environment
 from harness.servers import wait_until
 from tests.engines.answers import answers, assert_same_answers, assert_transformers_agrees
 from tests.engines.cuda.test_parallel_cuda import FLAGS
-from tests.engines.test_reload import CONTEXT_FLAGS
 from tests.simulated_gpu import H100, SimulatedGpu
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
@@ -33,11 +32,11 @@ def test_a_longer_context_and_then_a_fine_tune(name, tmp_path):
     write_llama(model := tmp_path / "model", context=4096)
     fine_tune = write_fine_tune(tmp_path / "fine-tune")
     gpu = SimulatedGpu(tmp_path / "gpu", card=H100, computes=kind is SGLANG)
-    flags = *FLAGS[name], CONTEXT_FLAGS[name], 1024
+    flags = *FLAGS[name], kind.context_flag, 1024
     options = {"model": model, "env": gpu_environment(name, gpu), "via": kind.supervisor}
     with Protected(kind, tmp_path, *flags, **options) as replica:
         before = answers(replica.wait_until_up())
-        longer = replica.reload("--", *replica.command, CONTEXT_FLAGS[name], 2048, timeout=900)
+        longer = replica.reload("--", *replica.command, kind.context_flag, 2048, timeout=900)
         assert longer.returncode == 0, longer.stderr
         assert replica.wait_for_recovery().kept_tokens
         assert_same_answers(answers(replica), before)
