@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 
 from harness.servers import BIN, environment, run
+from tests.support.live_files import files_with, paths_in
 
 pytestmark = pytest.mark.slow
 
@@ -69,9 +70,9 @@ def test_no_mark_appears_in_our_log_status_metrics_or_files(scripted):
     status = run(BIN / "llm-recover", "status", "--json", "--dir", replica.run_dir).stdout
     assert "KeyError" in status
     assert MARK not in status + replica.http.get("/metrics").text
-    files = {file.name: file.read_text() for file in replica.run_dir.rglob("*") if file.is_file()}
-    assert "in choke\nKeyError\n" in files["last-failure.log"]
-    assert MARK not in str(files)
+    assert "in choke\nKeyError\n" in (replica.run_dir / "last-failure.log").read_text()
+    assert files_with(MARK, replica.run_dir) == []
+    assert [path for path in paths_in(replica.run_dir) if MARK in path.name] == []
 
 
 @pytest.mark.parametrize("denial", [401, 302, 404])

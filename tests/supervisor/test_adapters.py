@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from tests.support.live_files import contents_in
+
 pytestmark = pytest.mark.slow
 
 
@@ -62,7 +64,7 @@ def test_a_copy_lasts_as_long_as_its_adapter_and_the_requests_that_began_with_it
     replica.wait_for("serving")
 
     def copies():
-        return sorted(file.read_text() for file in replica.run_dir.rglob("adapter_model"))
+        return sorted(text.decode() for _, text in contents_in(replica.run_dir, "adapter_model"))
 
     adapters(replica, name="a", path=write("a", "first"))
     adapters(replica, name="b", path=write("b", "unloaded"))

@@ -6,6 +6,7 @@ import pytest
 
 from harness.engines import NAME, SGLANG
 from tests.engines.stream_cases import CHAT, COUNTING, user
+from tests.support.live_files import files_with
 
 pytestmark = pytest.mark.engine
 
@@ -115,5 +116,4 @@ def test_a_stored_response_needs_the_key_and_reaches_no_file(replica):
     assert replica.http.get(f"{RESPONSES}/{stored['id']}", headers=wrong_key).status_code == 401
     assert replica.http.get(f"{RESPONSES}/resp_unknown").status_code == 404
     assert "will end with this engine" not in replica.log
-    files = [path for path in replica.directory.rglob("*") if path.is_file()]
-    assert [path for path in files if secret.encode() in path.read_bytes()] == []
+    assert files_with(secret, replica.directory) == []

@@ -14,6 +14,7 @@ from harness.engines import API_KEY, NAME
 from tests.engines import stream_cases
 from tests.engines.stream_cases import CASES, CHAT, COMPLETIONS, COUNTING, GREEDY
 from tests.support import streams
+from tests.support.live_files import files_with
 
 # The client calls /v1/completions deprecated.
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -149,6 +150,7 @@ def ask_all(replica, count, tokens, faults=None):
             base_url=f"{replica.url}/v1",
             api_key=API_KEY,
             max_retries=0,
+            timeout=replica.timeout,  # also for connecting, which a busy machine can delay
             http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
         ) as client:
             return await asyncio.gather(*(ask(client, n, on_event, tokens) for n in range(count)))
@@ -212,6 +214,5 @@ def test_one_answer_across_two_failovers_and_the_snapshot_rung(replica):
 
 def test_no_prompt_reached_a_log_or_a_file(replica):
     ask_all(replica, 2, 10, {4: replica.kill_primary})
-    files = [path for path in replica.directory.rglob("*") if path.is_file()]
-    assert replica.log_path in files
-    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+    assert replica.log_path in files_with("[recover]", replica.directory)
+    assert files_with(SECRET, replica.directory) == []
