@@ -19,7 +19,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from llm_recover.contract.control import BorrowKvTable
 from llm_recover.engine.kv import pages, table
 from sglang_recover import hooks, seed
-from sglang_recover.rank import kv, seeds
+from sglang_recover.rank import kv, readmission, seeds
 from sglang_recover.rank import scheduler as ours
 from sglang_recover.rank.kept_kv import recording
 from sglang_recover.rank.kept_kv.keeper import Keeper
@@ -36,6 +36,7 @@ SETTINGS = {
 }
 SECRET = "secret"
 _HOOKS = [kv.region, ours.configure_kv, ours.init_memory_pools, ours.settle_kv, ours.admit]
+_RESUMING_HOOKS = [seeds.enqueue, readmission.choose_prefills]
 
 _lent = {}
 
@@ -71,7 +72,7 @@ class Rig:
 
     def __init__(self, model, **settings):
         pages.borrow = table.borrow = _lend
-        hooks.apply([*_HOOKS, ours.run_batch, seeds.enqueue, *recording.HOOKS])
+        hooks.apply([*_HOOKS, ours.run_batch, *_RESUMING_HOOKS, *recording.HOOKS])
         arguments = sglang.ServerArgs(model_path=str(model), **SETTINGS | settings)
         arguments.resolve_once()
         ranks = sglang.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
@@ -95,9 +96,9 @@ class Rig:
     def finish_load(self):
         pass
 
-    def send(self, name, prompt, output, length, salt, logprobs=True):
+    def send(self, name, prompt, output, length, salt, logprobs=True, ignore_eos=True):
         """Returns SGLang's request."""
-        sampling = SamplingParams(temperature=0, max_new_tokens=length, ignore_eos=True)
+        sampling = SamplingParams(temperature=0, max_new_tokens=length, ignore_eos=ignore_eos)
         sampling.normalize(None)
         self.scheduler.handle_generate_request(
             TokenizedGenerateReqInput(

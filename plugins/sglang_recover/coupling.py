@@ -137,6 +137,11 @@ _IN_THE_SCHEDULER = [
         "A request's grammar must see that earlier output, and is compiled only by now.",
     ),
     Patch(
+        f"{_SCHEDULER}._get_new_batch_prefill_raw",
+        "rank.readmission.choose_prefills",
+        "It would reserve more for a resumed request than the last engine did, and so delay it.",
+    ),
+    Patch(
         "sglang.srt.distributed.device_communicators.triton_symm_mem_ag"
         ".MultimemAllGatherer.__init__",
         "communicators.create_gatherer",
@@ -310,6 +315,7 @@ _ASSIGNED = [
     *_members(_SCHEDULER, "idle_sleeper max_req_input_len"),
     *_members(_SCHEDULER, "enable_hicache_storage enable_hierarchical_cache enable_lmcache"),
     f"{_SCHEDULER}._event_loop_should_restart",
+    f"{_SCHEDULER_PARTS}.prefill_admission.CLIP_MAX_NEW_TOKENS",
     f"{_MANAGER}.bootstrap_server",
     "sglang.srt.disaggregation.decode.DecodePreallocQueue._submit_prefill_recompute",
     f"{_RUNNER}.kv_offload_fenced_on_forward_stream",

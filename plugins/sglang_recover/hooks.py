@@ -58,7 +58,17 @@ def for_api_server() -> list[Hook]:
 
 
 def for_scheduler() -> list[Hook]:
-    from sglang_recover.rank import calls, events, host_cache, kv, loader, roles, scheduler, seeds
+    from sglang_recover.rank import (
+        calls,
+        events,
+        host_cache,
+        kv,
+        loader,
+        readmission,
+        roles,
+        scheduler,
+        seeds,
+    )
     from sglang_recover.rank.kept_kv import recording
 
     return [
@@ -85,6 +95,7 @@ def for_scheduler() -> list[Hook]:
         scheduler.admit,
         scheduler.read_adapter,
         seeds.enqueue,
+        readmission.choose_prefills,
         communicators.create_gatherer,
         *recording.HOOKS,
     ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from sglang_recover import seed
-from sglang_recover.rank import roles
+from sglang_recover.rank import readmission, roles
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
@@ -25,6 +25,8 @@ def sow(scheduler: Scheduler, request: Req, secret: str) -> None:
         if request.return_logprob:
             _pad_logprobs(request, tokens)
         _seeded.add(request)
+        if not roles.is_decoding():  # that role has another queue, and no prefills
+            readmission.expect(request)
 
 
 def enqueue(
