@@ -14,11 +14,11 @@ STREAMS = 16
 _MOST_ANSWERS = 1000
 
 
-def ask(replica, number, tokens, key=API_KEY, name=NAME, stagger=0):
+def ask(replica, number, tokens, key=API_KEY, name=NAME, stagger=0, **listener):
     """Each client's prompt has `stagger` tokens more than the one before."""
     prompt = f"Story number {number} begins:" + " and" * (number * stagger)
     request = replica.request(prompt, tokens, model=name)
-    return CompletionClient(replica.port, key).stream(request)
+    return CompletionClient(replica.port, key).stream(request, **listener)
 
 
 def texts_of(answers):

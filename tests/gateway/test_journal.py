@@ -14,7 +14,7 @@ from llm_recover.gateway import body as bodies
 from llm_recover.gateway import exchange
 from llm_recover.gateway.replies import RefusalError
 from llm_recover.resume.frames import JOURNAL_HEADER, FrameReader
-from llm_recover.resume.journal import Journal, current_journal
+from llm_recover.resume.journal import Journal, current_journal, paced
 from llm_recover.resume.middleware import call_with_journal
 
 # A model may say anything, and none of it may be taken for a field.
@@ -113,3 +113,25 @@ async def test_the_gateway_keeps_no_more_than_its_limits(monkeypatch, caplog):
         await new.body.read_if_small()
     first.forget()
     assert kept.total == 0
+
+
+def test_a_round_of_the_loop_replays_little_however_many_streams_resume():
+    steps, replayed, by_round = range(500), [], []
+
+    async def replay():
+        own = []
+        async for step in paced(steps):
+            own.append(step)
+            replayed.append(step)
+        return own
+
+    async def count_rounds():
+        replays = asyncio.gather(*(replay() for _ in range(20)))
+        while not replays.done():
+            before = len(replayed)
+            await asyncio.sleep(0)
+            by_round.append(len(replayed) - before)
+        return replays.result()
+
+    assert asyncio.run(count_rounds()) == [list(steps)] * 20
+    assert max(by_round) == 64

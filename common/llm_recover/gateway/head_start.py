@@ -22,7 +22,10 @@ class HeadStart:
 
     async def wait(self, request: Hashable) -> None:
         if request not in self._resumed:
-            await self._is_over.wait()
+            await self.until_over()
+
+    async def until_over(self) -> None:
+        await self._is_over.wait()
 
     def has_had_its_turn(self, request: Hashable) -> None:
         if request in self._resumed:

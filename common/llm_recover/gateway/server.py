@@ -74,9 +74,7 @@ class Gateway:
         self._delivery.prepare(upstream, failure)
         self.switch.route_to(upstream)
         if failure is None or self._has_new_service:
-            self._has_new_service = False
-            self._background.start(self._scrapes.prime(upstream))
-            self.renew_descriptions()
+            self._background.start(self._learn_stand_ins(upstream))
 
     def change_service(self, service: Service, old: Identity, new: Identity) -> None:
         """For an engine of another command, before `route_to`."""
@@ -130,6 +128,14 @@ class Gateway:
         self._background.cancel()
         await self.switch.close("the server is shutting down")
         await self._port.close()
+
+    async def _learn_stand_ins(self, upstream: Upstream) -> None:
+        """After the resumed requests, since an engine's first `/metrics` holds its server up."""
+        await upstream.head_start.until_over()
+        if not upstream.is_cut_off:
+            self._has_new_service = False
+            self.renew_descriptions()
+            await self._scrapes.prime(upstream)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         route = route_of(request.path, self._service.root_path)

@@ -5,6 +5,7 @@ several generations, as with `n` or several prompts, and each of those has a `Tr
 """
 
 import asyncio
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _SIZE_BYTES = 4
-_STEPS_BETWEEN_PAUSES = 64
+_STEPS_IN_A_TURN = 64
 
 
 class _Output(Struct, array_like=True, tag=0):
@@ -204,11 +205,22 @@ class Track(Generic[_T]):
 
 
 async def paced(steps: Sequence[_T]) -> AsyncIterator[_T]:
-    """The steps, with pauses. A long replay would otherwise keep the event loop to itself."""
+    """The steps, in short turns that all replays share, so that the event loop stays quick.
+
+    A server accepts one connection in each round of its loop. If every replay ran in every round,
+    the last resumed requests would reach the scheduler only after the first had been replayed.
+    """
+    turn = _replay_turn(asyncio.get_running_loop())
     for count, step in enumerate(steps):
-        if count % _STEPS_BETWEEN_PAUSES == 0:
-            await asyncio.sleep(0)
+        if count % _STEPS_IN_A_TURN == 0:
+            async with turn:
+                await asyncio.sleep(0)
         yield step
+
+
+@functools.lru_cache(maxsize=1)
+def _replay_turn(_loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    return asyncio.Lock()
 
 
 current_journal: ContextVar[Journal | None] = ContextVar("current_journal", default=None)
