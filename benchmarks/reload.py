@@ -76,7 +76,7 @@ def pause_at_failover(replica: Protected, pieces: int, **identity: str) -> Pause
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=engines.ENGINES, default="vllm")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     kind = engines.ENGINES[arguments.engine]
     flags = *kind.cpu_flags, kind.batch_flag, str(reloads.STREAMS)

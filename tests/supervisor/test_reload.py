@@ -90,6 +90,21 @@ def test_streams_go_on_under_a_new_key_and_name_and_the_old_ones_are_refused(sta
     assert [record["engine"] for record in replica.failures()][:1] == ["e4"]
 
 
+def test_routers_get_the_reloaded_engines_models_in_its_recovery(start, background):
+    replica = start()
+    replica.wait_for("parked")
+    answer = begin_waiting_stream(replica, background)
+    replica.script("e4.slow-promotion")
+    assert replica.reload().returncode == 0
+    answer.result()
+    assert replica.wait_for("parked").id == "e4"
+    replica.kill_primary()
+    replica.wait_until(lambda: replica.status().state == "recovering")
+    assert replica.http.get("/v1/models").json()["data"][0]["id"] == "scripted"
+    assert replica.status().state == "recovering"
+    replica.unscript("e4.slow-promotion")
+
+
 def test_after_a_change_of_files_requests_finish_on_the_old_engine(start, model, background):
     replica = start()
     answer = begin_waiting_stream(replica, background, templated=True)

@@ -70,7 +70,7 @@ class Reloading:
             raise RecoverError(self._explain(trial))
         logger.info("%s has answered, so the reload stands", trial.name)
         self._doing = "letting go of the old command"
-        await replica.keep_reloaded_weights()
+        await replica.settle_after_reload()
         await self._until_the_killed_are_gone()
         await new.gms.evict_unused(plan.key for plan in old_weights)
         if old.snapshots:

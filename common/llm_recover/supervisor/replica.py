@@ -75,8 +75,11 @@ class Replica(Host):
     def launcher_of(self, engine: str) -> Launcher:
         return self.trial.launcher if self.trial and engine == self.trial.name else self.launcher
 
-    async def keep_reloaded_weights(self) -> None:
+    async def settle_after_reload(self) -> None:
         await self.launcher.keep_weights(self.baseline)
+        if upstream := self.gateway.switch.serving:  # the rest would lengthen the streams' pause
+            await upstream.head_start.until_over()
+        self.software.begin(self.launcher)
         for primary in self.roster.in_phase(Phase.SERVING):
             self._record_checksums(self.engines[primary])
 
@@ -134,7 +137,6 @@ class Replica(Host):
             self.launcher = trial.launcher
             self.baseline.become(trial.baseline)
             self.client_state.adapters.take_command_of(trial.candidate)
-            self.software.begin(trial.launcher)
         trial.end(failure)
 
     def _carry_out(self, action: actions.Action) -> None:
