@@ -14,7 +14,7 @@ import psutil
 
 from llm_recover.contract.archive_summary import Summary
 from llm_recover.errors import SnapshotError
-from llm_recover.snapshot.process import helper, requirements
+from llm_recover.snapshot.process import helper, requirements, standstill
 from llm_recover.system import scarcity, unix
 from llm_recover.system.processes import Child
 from llm_recover.system.waiting import ends_within, first_of, running_timeout
@@ -82,7 +82,10 @@ class Criu:
         options = ["--tree", str(pid), "--leave-running", "--external", external]
         options += [f"--skip-mnt={path}" for path in unused_mounts]
         stream = Stream(archive, "lz4" if compress else "raw")
-        async with self._running("dump", options, stream) as run:
+        async with (
+            standstill.after_dump(pid) as script,
+            self._running("dump", [*options, "--action-script", script], stream) as run,
+        ):
             assert run.streamer is not None
             watch(run.streamer)
             await run.finish()
