@@ -23,7 +23,7 @@ from llm_recover.servers.client import Answer
 
 TOKENS = 800
 MAX_EXCESS_SECONDS = 0.1
-# Most of a pause is the prefill of the tokens that fill no block, which has 128 in vLLM on a CPU.
+# A pause includes the prefill of the tokens that fill no block, which has 128 in vLLM on a CPU.
 # With the streams spread evenly over a block, there are as many of those at every moment.
 _STAGGER_TOKENS = 128 // reloads.STREAMS
 

@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from harness.servers import environment, run
+from harness.servers import environment, run, wait_until
 from llm_recover.snapshot.process import helper
 from llm_recover.snapshot.process.criu import Criu, Stream
 from llm_recover.snapshot.process.sandbox import Sandbox
@@ -47,7 +48,8 @@ async def dump_and_restore(program, counter, directory):
     clone = ProcessTree("clone", Sandbox(criu.pasta))
     try:
         original.run([str(counter)], environment())
-        await asyncio.sleep(1)
+        # The leader starts its second thread after the counter.
+        wait_until(lambda: psutil.Process(original.pid).num_threads() == 2)
         names = [str(Path(f"/proc/{original.pid}/fd/{n}").readlink()) for n in (0, 1)]
         archive = directory / "images"
         summary = await criu.dump(original.pid, original.sandbox.network, archive, True, print)

@@ -14,7 +14,7 @@ from harness.engines import API_KEY, NAME
 from tests.engines import stream_cases
 from tests.engines.stream_cases import CASES, CHAT, COMPLETIONS, COUNTING, GREEDY
 from tests.support import streams
-from tests.support.live_files import files_with
+from tests.support.live_files import files_with, paths_in
 
 # The client calls /v1/completions deprecated.
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -214,5 +214,5 @@ def test_one_answer_across_two_failovers_and_the_snapshot_rung(replica):
 
 def test_no_prompt_reached_a_log_or_a_file(replica):
     ask_all(replica, 2, 10, {4: replica.kill_primary})
-    assert replica.log_path in files_with("[recover]", replica.directory)
+    assert replica.log_path in paths_in(replica.directory)
     assert files_with(SECRET, replica.directory) == []

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from harness.checkpoints import write_llama
-from harness.engines import cpu_environment
-from harness.servers import ROOT, run
+from tests.kv.sglang.programs import run_program
 
 pytestmark = pytest.mark.engine
 
@@ -31,10 +30,8 @@ UNTIL_IT_SHOWS = 2000  # a series ends at its first error
 
 def kill(directory, cases):
     """The counts of each case, which is a setup, a flaw and a number of lives."""
-    python = ROOT / ".venv-sglang" / "bin" / "python"
-    command = python, "-m", "tests.kv.sglang.kills", directory
     arguments = [":".join(map(str, case)) for case in cases]
-    result = run(*command, *arguments, env=cpu_environment(), timeout=1700, cwd=ROOT)
+    result = run_program("kills", directory, *arguments, timeout=1700)
     print(result.stderr[-8000:])
     found = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     assert (result.returncode, len(found)) == (0, len(cases))
@@ -56,8 +53,7 @@ def test_a_few_dozen_kills_change_no_log_probability(tmp_path):
 
 def test_a_page_whose_predecessor_was_filled_anew_is_not_kept():
     """The kills never meet this, since a request's pages are freed from its end."""
-    python = ROOT / ".venv-sglang" / "bin" / "python"
-    result = run(python, "-m", "tests.kv.sglang.stale_link", env=cpu_environment(), cwd=ROOT)
+    result = run_program("stale_link")
     assert result.stdout.splitlines()[-1:] == ["[[1, 2, 3], [1, 2]]"], result.stderr
 
 
@@ -65,9 +61,7 @@ def test_a_page_whose_predecessor_was_filled_anew_is_not_kept():
 def test_nothing_is_kept_under_either_kind_of_context_parallelism(tmp_path):
     """Neither runs on a CPU, or with the kernels that the simulated GPU computes."""
     write_llama(tmp_path)
-    python = ROOT / ".venv-sglang" / "bin" / "python"
-    command = python, "-m", "tests.kv.sglang.divided_context", tmp_path
-    result = run(*command, env=cpu_environment(), cwd=ROOT)
+    result = run_program("divided_context", tmp_path)
     reason = "its ranks divide the context between them"
     assert result.stdout.splitlines()[-1:] == [json.dumps([None, reason, reason])], result.stderr
 
